@@ -1,0 +1,125 @@
+//! The registered models. Nothing unregisters one.
+
+use std::collections::BTreeMap;
+
+use clockwork_proto::{LoadModelFromDisk, LoadModelResult, ModelInfo, Status};
+
+use crate::{Failure, ModelProfile, PAGE_BYTES, limits};
+
+/// All the copies that one action registered.
+#[derive(Debug)]
+pub(crate) struct Registered<M> {
+    pub model: M,
+    pub profile: ModelProfile,
+    path: String,
+    last_id: i32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Registry<M> {
+    by_first_id: BTreeMap<i32, Registered<M>>,
+    ids: usize,
+    listing_bytes: usize,
+}
+
+impl<M> Registry<M> {
+    pub fn new() -> Self {
+        Self { by_first_id: BTreeMap::new(), ids: 0, listing_bytes: 0 }
+    }
+
+    /// The model, or a failure with the status that this kind of action has for an unknown one.
+    pub fn require(&self, id: i32, unknown: Status) -> Result<&Registered<M>, Failure> {
+        self.overlapping(id, id)
+            .ok_or_else(|| Failure::new(unknown, format!("model {id} is not registered")))
+    }
+
+    fn overlapping(&self, first: i32, last: i32) -> Option<&Registered<M>> {
+        let (_, nearest) = self.by_first_id.range(..=last).next_back()?;
+        (nearest.last_id >= first).then_some(nearest)
+    }
+
+    /// Whether the action's ids are free and within the limits. Returns the last of them.
+    pub fn check(&self, action: &LoadModelFromDisk) -> Result<i32, Failure> {
+        let (first, copies) = (action.model_id, action.no_of_copies);
+        let Some(last) = (copies > 0).then(|| first.checked_add(copies - 1)).flatten() else {
+            let message = format!("{copies} copies from id {first} is not a range of ids");
+            return Err(Failure::new(Status::INVALID_ACTION, message));
+        };
+        if self.overlapping(first, last).is_some() {
+            let message = format!("an id from {first} to {last} is already registered");
+            return Err(Failure::new(Status::MODEL_ID_EXISTS, message));
+        }
+        if action.model_path.len() > limits::PATH_BYTES {
+            let message = format!("the path is over the limit of {} bytes", limits::PATH_BYTES);
+            return Err(Failure::new(Status::BAD_MODEL_PATH, message));
+        }
+        if self.ids + copies as usize > limits::MODELS {
+            let message =
+                format!("{copies} more copies would pass the limit of {} models", limits::MODELS);
+            return Err(Failure::new(Status::RUNTIME_ERROR, message));
+        }
+        Ok(last)
+    }
+
+    /// Registers the copies. The caller fills in the result's timestamps.
+    pub fn insert(
+        &mut self,
+        action: LoadModelFromDisk,
+        model: M,
+        mut profile: ModelProfile,
+    ) -> Result<LoadModelResult, Failure> {
+        let last_id = self.check(&action)?;
+        profile.exec_ns.retain(|&(size, time_ns)| {
+            size == 1 || (size <= action.max_batch_size && time_ns <= action.max_exec_duration)
+        });
+        // Upper bounds on an entry's fixed fields, and on a batch size with its time.
+        let entry_bytes = action.model_path.len() + 64 + 17 * profile.exec_ns.len();
+        let listing_bytes = self.listing_bytes + entry_bytes * action.no_of_copies as usize;
+        if listing_bytes > limits::MODEL_LISTING_BYTES {
+            let message =
+                "the list of models would no longer fit a state result; ask for fewer copies";
+            return Err(Failure::new(Status::RUNTIME_ERROR, message));
+        }
+        self.listing_bytes = listing_bytes;
+        self.ids += action.no_of_copies as usize;
+
+        let (supported_batch_sizes, batch_size_exec_times_nanos) =
+            profile.exec_ns.iter().copied().unzip();
+        let result = LoadModelResult {
+            action_id: action.action_id,
+            input_size: profile.input_bytes,
+            output_size: profile.output_bytes,
+            supported_batch_sizes,
+            weights_size_in_cache: u64::from(profile.pages()) * PAGE_BYTES,
+            num_weights_pages: profile.pages(),
+            weights_load_time_nanos: profile.load_ns,
+            batch_size_exec_times_nanos,
+            copies_created: action.no_of_copies,
+            ..Default::default()
+        };
+        self.by_first_id.insert(
+            action.model_id,
+            Registered { model, profile, path: action.model_path, last_id },
+        );
+        Ok(result)
+    }
+
+    pub fn listing(&self) -> Vec<ModelInfo> {
+        let mut models = Vec::with_capacity(self.ids);
+        for (&first_id, Registered { profile, path, last_id, .. }) in &self.by_first_id {
+            models.extend((first_id..=*last_id).map(|id| ModelInfo {
+                id,
+                source: path.clone(),
+                input_size: profile.input_bytes,
+                output_size: profile.output_bytes,
+                supported_batch_sizes: profile.exec_ns.iter().map(|&(size, _)| size).collect(),
+                weights_size: profile.weights_bytes,
+                num_weights_pages: profile.pages(),
+                weights_load_time_nanos: profile.load_ns,
+                batch_size_exec_times_nanos:
+                    profile.exec_ns.iter().map(|&(_, time_ns)| time_ns).collect(),
+            }));
+        }
+        models
+    }
+}

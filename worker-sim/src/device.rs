@@ -1,0 +1,196 @@
+//! GPUs that take as long as a profile says, and the faults that lie in the card.
+
+use bytes::Bytes;
+use clockwork_proto::{ActionKind, Fact, Timing};
+use rand::RngExt;
+use worker_core::{Device, Done, Failure, Finished, Job, Lane, ModelProfile};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Simulator, fault::Kind, models, outputs, planted::Planted};
+
+/// A V100's, as Clockwork's emulator reports it.
+const CLOCK_MHZ: f64 = 1380.0;
+
+pub(crate) struct Model {
+    /// Without the `slow-profile` fault.
+    profile: ModelProfile,
+    key: u64,
+}
+
+#[derive(Clone, Default)]
+struct Card {
+    loading_until_ns: u64,
+    leaked_pages: u32,
+    previous_output: Bytes,
+}
+
+pub(crate) struct SimulatedDevice {
+    simulator: Simulator,
+    worker: u32,
+    cards: Vec<Card>,
+    pub planted: Planted,
+}
+
+impl SimulatedDevice {
+    pub fn new(simulator: Simulator, worker: u32, planted: Planted) -> Self {
+        Self { cards: vec![Card::default(); simulator.gpus as usize], simulator, worker, planted }
+    }
+
+    fn register(&self, path: &str) -> Result<Done<Model>, Failure> {
+        let profile = models::find(path, self.simulator.model_dir.as_ref())?;
+        let mut promised = profile.clone();
+        for fault in self.planted.of_kind(Kind::SlowProfile) {
+            for time_ns in promised
+                .exec_ns
+                .iter_mut()
+                .map(|(_, time_ns)| time_ns)
+                .chain([&mut promised.load_ns])
+            {
+                *time_ns = scaled(*time_ns, 1.0 + fault.by);
+            }
+        }
+        Ok(Done::Registered(Model { profile, key: xxh3_64(path.as_bytes()) }, promised))
+    }
+
+    /// The share of its usual clock at which a GPU runs.
+    fn clock_share(&self, gpu: u32, now_ns: u64) -> f64 {
+        self.planted.active(Kind::Throttle, gpu, now_ns).map(|fault| 1.0 - fault.by).product()
+    }
+
+    fn timing(&mut self, gpu: u32, action: ActionKind, at_ns: u64, profiled_ns: u64) -> Timing {
+        if self.planted.is_empty() {
+            return Timing::lasting(at_ns, profiled_ns);
+        }
+        let is_infer = action == ActionKind::Infer;
+        let mut factor = if is_infer { 1.0 / self.clock_share(gpu, at_ns) } else { 1.0 };
+        let kinds = [Kind::Slow, Kind::SlowProfile, Kind::Drift, Kind::Jitter, Kind::Interference];
+        for strike in self.planted.strikes(&kinds, gpu, action, at_ns) {
+            let strength = match strike.kind {
+                Kind::Drift => (strike.age_ns as f64 / strike.time_ns.max(1) as f64).min(1.0),
+                Kind::Jitter => self.planted.random.random_range(-1.0..=1.0),
+                Kind::Interference => {
+                    f64::from(is_infer && at_ns <= self.cards[gpu as usize].loading_until_ns)
+                }
+                _ => 1.0,
+            };
+            factor *= 1.0 + strike.by * strength;
+        }
+        Timing::lasting(at_ns, scaled(profiled_ns, factor))
+    }
+
+    fn leak(&mut self, gpu: u32, at_ns: u64) {
+        let total = self.simulator.cache_pages;
+        for strike in self.planted.strikes(&[Kind::Leak], gpu, ActionKind::LoadWeights, at_ns) {
+            let leaked = &mut self.cards[gpu as usize].leaked_pages;
+            *leaked = (*leaked + total.div_ceil(100))
+                .min((f64::from(total) * strike.by) as u32)
+                .max(*leaked);
+        }
+    }
+
+    fn output(
+        &mut self,
+        gpu: u32,
+        at_ns: u64,
+        model: &Model,
+        input: &[u8],
+        batch_size: u32,
+    ) -> Bytes {
+        if input.is_empty() {
+            return Bytes::new();
+        }
+        let right = Bytes::from(outputs::compute(
+            model.key,
+            input,
+            batch_size as usize,
+            model.profile.output_bytes as usize,
+        ));
+        if self.planted.is_empty() || right.is_empty() {
+            return right;
+        }
+        let previous =
+            std::mem::replace(&mut self.cards[gpu as usize].previous_output, right.clone());
+        // `wrong-output` gets its chance only when it would change something.
+        let can_swap = previous.len() == right.len() && previous != right;
+        let kinds = &[Kind::WrongOutput, Kind::FlipBit, Kind::ZeroOutput][usize::from(!can_swap)..];
+        let mut output = right.to_vec();
+        for strike in self.planted.strikes(kinds, gpu, ActionKind::Infer, at_ns) {
+            match strike.kind {
+                Kind::WrongOutput => output.copy_from_slice(&previous),
+                Kind::ZeroOutput => output.fill(0),
+                _ => {
+                    let bit = self.planted.random.random_range(0..8 * output.len());
+                    output[bit / 8] ^= 1 << (bit % 8);
+                }
+            }
+        }
+        output.into()
+    }
+}
+
+fn scaled(time_ns: u64, factor: f64) -> u64 {
+    ((time_ns as f64 * factor).round() as u64).max(1)
+}
+
+impl Device for SimulatedDevice {
+    type Model = Model;
+
+    fn cache_pages(&self) -> Vec<u32> {
+        vec![self.simulator.cache_pages; self.cards.len()]
+    }
+
+    fn facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact> {
+        let is_throttled = self.clock_share(gpu, now_ns) < 1.0;
+        let facts = [
+            ("name", "Simulated V100".to_owned()),
+            ("serial", format!("SIM-{}-{gpu}", self.worker)),
+            (
+                "throttle_reasons",
+                if is_throttled { "hw_thermal_slowdown" } else { "none" }.to_owned(),
+            ),
+            ("ecc_uncorrected", self.planted.active(Kind::Ecc, gpu, now_ns).count().to_string()),
+        ];
+        facts.map(|(key, value)| Fact { key: key.into(), value }).into()
+    }
+
+    fn start(&mut self, lane: Lane, at_ns: u64, job: Job<'_, Model>) -> Option<Finished<Model>> {
+        let gpu = match lane {
+            Lane::Weights(gpu) | Lane::Execution(gpu) => gpu,
+            Lane::Registry => 0,
+        };
+        let (end_ns, outcome) = match job {
+            Job::Register { path } => (at_ns, self.register(path)),
+            Job::Evict { .. } => (at_ns, Ok(Done::Weights(Timing::lasting(at_ns, 0)))),
+            Job::Load { model, .. } => {
+                let timing =
+                    self.timing(gpu, ActionKind::LoadWeights, at_ns, model.profile.load_ns);
+                self.cards[gpu as usize].loading_until_ns = timing.end;
+                self.leak(gpu, at_ns);
+                (timing.end, Ok(Done::Weights(timing)))
+            }
+            Job::Infer { model, batch_size, input, .. } => {
+                let profiled_ns =
+                    model.profile.padded(batch_size).map_or(0, |(_, time_ns)| time_ns);
+                let exec = self.timing(gpu, ActionKind::Infer, at_ns, profiled_ns);
+                let clock_mhz = ((CLOCK_MHZ * self.clock_share(gpu, at_ns)) as u32).max(1);
+                let done = Done::Inferred {
+                    copy_input: Timing::lasting(exec.begin, 0),
+                    exec,
+                    copy_output: Timing::lasting(exec.end, 0),
+                    clock_mhz: (clock_mhz, clock_mhz),
+                    output: self.output(gpu, at_ns, model, &input, batch_size),
+                };
+                (exec.end, Ok(done))
+            }
+        };
+        Some(Finished { at_ns: end_ns, outcome })
+    }
+
+    fn lost_pages(&mut self, gpu: u32, now_ns: u64) -> u32 {
+        let leaked = &mut self.cards[gpu as usize].leaked_pages;
+        if *leaked > 0 && self.planted.active(Kind::Leak, gpu, now_ns).next().is_none() {
+            *leaked = 0;
+        }
+        *leaked
+    }
+}

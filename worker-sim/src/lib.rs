@@ -1,0 +1,32 @@
+//! A simulated Clockwork worker: it speaks the whole protocol and takes as long as a model's
+//! profile says, with no GPU. [`Fault`]s make it misbehave on purpose.
+//!
+//! ```
+//! use worker_sim::Simulator;
+//!
+//! let simulator = Simulator::builder().gpus(2).fault("slow:gpu=1,by=30%".parse()?).build()?;
+//! let server = simulator.listen("127.0.0.1:0")?;
+//! println!("listening on {}", server.address());
+//! // The worker stops when `server` is dropped.
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod device;
+mod fault;
+mod measurements;
+mod misbehaviour;
+mod models;
+mod outputs;
+mod planted;
+mod server;
+mod simulator;
+mod virtual_worker;
+
+pub use fault::{Fault, ParseFaultError};
+pub use server::Server;
+pub use simulator::{BuildError, Builder, Simulator};
+#[doc(hidden)]
+pub use virtual_worker::VirtualWorker;

@@ -1,0 +1,93 @@
+//! Decides when a worker's faults strike.
+
+use clockwork_proto::ActionKind;
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+
+use crate::{Fault, fault::Kind};
+
+pub(crate) struct Planted {
+    /// `count` is what each has left.
+    faults: Vec<Fault>,
+    /// When the first connection came, from which the faults' times count.
+    origin_ns: Option<u64>,
+    pub random: Xoshiro256PlusPlus,
+}
+
+/// A fault that struck.
+#[derive(Clone, Copy)]
+pub(crate) struct Strike {
+    pub kind: Kind,
+    pub by: f64,
+    pub time_ns: i64,
+    pub status: clockwork_proto::Status,
+    /// How long the fault has been active.
+    pub age_ns: u64,
+}
+
+impl Planted {
+    pub fn new(faults: impl Iterator<Item = Fault>, seed: u64) -> Self {
+        Self {
+            faults: faults.collect(),
+            origin_ns: None,
+            random: Xoshiro256PlusPlus::seed_from_u64(seed),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.faults.is_empty()
+    }
+
+    pub fn start_clock(&mut self, now_ns: u64) {
+        self.origin_ns.get_or_insert(now_ns);
+    }
+
+    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Fault> {
+        self.faults.iter().filter(move |fault| fault.kind == kind)
+    }
+
+    /// The faults of a kind that are in their period, on this GPU.
+    pub fn active(&self, kind: Kind, gpu: u32, now_ns: u64) -> impl Iterator<Item = &Fault> {
+        self.of_kind(kind).filter(move |fault| age_ns(fault, self.origin_ns, gpu, now_ns).is_some())
+    }
+
+    /// When faults of a kind begin and end.
+    pub fn periods(&self, kind: Kind) -> impl Iterator<Item = (u64, u64)> {
+        self.of_kind(kind).filter_map(|fault| {
+            let begin_ns = self.origin_ns? + fault.from_ns;
+            Some((begin_ns, begin_ns.saturating_add(fault.for_ns)))
+        })
+    }
+
+    /// Gives each fault of these kinds its chance at one action.
+    pub fn strikes(
+        &mut self,
+        kinds: &[Kind],
+        gpu: u32,
+        action: ActionKind,
+        now_ns: u64,
+    ) -> Vec<Strike> {
+        let mut strikes = Vec::new();
+        for fault in self.faults.iter_mut().filter(|fault| kinds.contains(&fault.kind)) {
+            if let Some(age_ns) = age_ns(fault, self.origin_ns, gpu, now_ns)
+                && fault.action.is_none_or(|only| only == action)
+                && fault.count > 0
+                && self.random.random_bool(fault.rate)
+            {
+                fault.count -= 1;
+                strikes.push(Strike {
+                    kind: fault.kind,
+                    by: fault.by,
+                    time_ns: fault.time_ns,
+                    status: fault.status,
+                    age_ns,
+                });
+            }
+        }
+        strikes
+    }
+}
+
+fn age_ns(fault: &Fault, origin_ns: Option<u64>, gpu: u32, now_ns: u64) -> Option<u64> {
+    let age_ns = now_ns.checked_sub(origin_ns? + fault.from_ns)?;
+    (age_ns < fault.for_ns && fault.gpu.is_none_or(|only| only == gpu)).then_some(age_ns)
+}
