@@ -19,7 +19,14 @@ pub trait Device {
     /// What to say about a card in a state result.
     fn facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact>;
 
-    /// Starts a job on a lane that is idle at `at_ns`.
+    /// How many jobs the lane may hold at once. With more than one, hardware can begin the next
+    /// job without waiting for the host. Such a lane must still run its jobs one at a time and in
+    /// order, and report all of them through [`poll_finished`](Self::poll_finished).
+    fn depth(&self, _lane: Lane) -> usize {
+        1
+    }
+
+    /// Starts a job on a lane that has room for it at `at_ns`.
     ///
     /// A device that knows the outcome already returns it, and the lane stays busy until its
     /// `at_ns`. Any other returns `None`, and later gives it to [`poll_finished`](Self::poll_finished).
@@ -59,6 +66,8 @@ pub enum Job<'a, M> {
     Register {
         /// As the controller sent it, so not to be trusted.
         path: &'a str,
+        /// Larger batches will not be offered, so they need no profile.
+        max_batch_size: u32,
     },
     /// Copy the weights into `pages`, in order. Ends in [`Done::Weights`].
     Load {

@@ -50,6 +50,10 @@ impl LaneQueue {
         self.waiting.first_key_value().map(|(&(earliest_ns, _), _)| earliest_ns)
     }
 
+    pub fn first(&self) -> Option<&Queued> {
+        self.waiting.values().next()
+    }
+
     pub fn pop_due(&mut self, now_ns: u64) -> Option<Queued> {
         self.waiting
             .first_entry()

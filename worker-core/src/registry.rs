@@ -27,10 +27,13 @@ impl<M> Registry<M> {
         Self { by_first_id: BTreeMap::new(), ids: 0, listing_bytes: 0 }
     }
 
+    pub fn get(&self, id: i32) -> Option<&Registered<M>> {
+        self.overlapping(id, id)
+    }
+
     /// The model, or a failure with the status that this kind of action has for an unknown one.
     pub fn require(&self, id: i32, unknown: Status) -> Result<&Registered<M>, Failure> {
-        self.overlapping(id, id)
-            .ok_or_else(|| Failure::new(unknown, format!("model {id} is not registered")))
+        self.get(id).ok_or_else(|| Failure::new(unknown, format!("model {id} is not registered")))
     }
 
     fn overlapping(&self, first: i32, last: i32) -> Option<&Registered<M>> {

@@ -4,6 +4,7 @@
 //! late wake-ups do not add up.
 
 mod admit;
+mod ahead;
 mod run;
 
 use std::{
@@ -24,9 +25,10 @@ use crate::{
 
 struct LaneState<M> {
     queue: LaneQueue,
-    running: Option<Running>,
-    /// How the running job ends, once that is known.
-    finished: Option<Finished<M>>,
+    /// What the device holds, oldest first: at most its [`depth`](Device::depth).
+    running: VecDeque<Running>,
+    /// How the oldest of those end, once that is known.
+    finished: VecDeque<Finished<M>>,
     /// The one entry of `wakeups` that counts for this lane.
     wake_ns: Option<u64>,
 }
@@ -59,8 +61,8 @@ impl<D: Device> Worker<D> {
         let caches: Vec<_> = device.cache_pages().into_iter().map(PageCache::new).collect();
         let idle = || LaneState {
             queue: LaneQueue::default(),
-            running: None,
-            finished: None,
+            running: VecDeque::new(),
+            finished: VecDeque::new(),
             wake_ns: None,
         };
         Self {
@@ -91,12 +93,13 @@ impl<D: Device> Worker<D> {
         let now_ns = self.now_ns;
         loop {
             let state = &mut self.lanes[index(lane)];
-            if let Some(finished) = state.finished.take_if(|finished| finished.at_ns <= now_ns) {
-                if let Some(running) = state.running.take() {
+            if let Some(finished) = state.finished.pop_front_if(|finished| finished.at_ns <= now_ns)
+            {
+                if let Some(running) = state.running.pop_front() {
                     self.finish(lane, running, finished);
                 }
-            } else if state.running.is_none()
-                && let Some(action) = state.queue.pop_due(now_ns)
+            } else if (state.running.is_empty() || self.may_start_ahead(lane))
+                && let Some(action) = self.lanes[index(lane)].queue.pop_due(now_ns)
             {
                 self.start(lane, action);
             } else {
@@ -107,8 +110,8 @@ impl<D: Device> Worker<D> {
 
     fn schedule(&mut self, lane: Lane) {
         let state = &mut self.lanes[index(lane)];
-        let wake_ns = match &state.running {
-            Some(_) => state.finished.as_ref().map(|finished| finished.at_ns),
+        let wake_ns = match state.running.front() {
+            Some(_) => state.finished.front().map(|finished| finished.at_ns),
             None => state.queue.earliest_ns(),
         };
         if wake_ns == std::mem::replace(&mut state.wake_ns, wake_ns) {
@@ -183,7 +186,7 @@ impl<D: Device> Service for Worker<D> {
 
     fn poll_device(&mut self, cx: &mut Context<'_>) {
         while let Poll::Ready((lane, finished)) = self.device.poll_finished(cx) {
-            self.lanes[index(lane)].finished = Some(finished);
+            self.lanes[index(lane)].finished.push_back(finished);
             self.schedule(lane);
         }
     }

@@ -159,7 +159,7 @@ impl Device for SimulatedDevice {
             Lane::Registry => 0,
         };
         let (end_ns, outcome) = match job {
-            Job::Register { path } => (at_ns, self.register(path)),
+            Job::Register { path, .. } => (at_ns, self.register(path)),
             Job::Evict { .. } => (at_ns, Ok(Done::Weights(Timing::lasting(at_ns, 0)))),
             Job::Load { model, .. } => {
                 let timing =

@@ -14,21 +14,21 @@ use crate::{
 pub(super) struct Running {
     ticket: Ticket,
     began_ns: u64,
-    step: Step,
+    pub step: Step,
 }
 
 /// What is left to do once the device has finished.
-enum Step {
+pub(super) enum Step {
     Register(Box<LoadModelFromDisk>),
     Load { model: i32, version: u64 },
     Evict,
-    Infer { model: i32, version: u64 },
+    Infer { model: i32, version: u64, padded_batch_size: u32 },
 }
 
 /// What is left to do, and the outcome if the device knows it already.
 type Started<M> = (Step, Option<Finished<M>>);
 
-fn gpu_of(lane: Lane) -> u32 {
+pub(super) fn gpu_of(lane: Lane) -> u32 {
     match lane {
         Lane::Weights(gpu) | Lane::Execution(gpu) => gpu,
         Lane::Registry => 0,
@@ -41,8 +41,8 @@ impl<D: Device> Worker<D> {
         match self.start_job(lane, action) {
             Ok((step, finished)) => {
                 let state = &mut self.lanes[index(lane)];
-                state.running = Some(Running { ticket, began_ns: self.now_ns, step });
-                state.finished = finished;
+                state.running.push_back(Running { ticket, began_ns: self.now_ns, step });
+                state.finished.extend(finished);
             }
             Err(failure) => self.answer(ticket, Err(failure)),
         }
@@ -66,8 +66,11 @@ impl<D: Device> Worker<D> {
         Ok(match action.work {
             Work::Register(request) => {
                 self.registry.check(&request)?;
-                let finished =
-                    self.device.start(lane, now_ns, Job::Register { path: &request.model_path });
+                let job = Job::Register {
+                    path: &request.model_path,
+                    max_batch_size: request.max_batch_size,
+                };
+                let finished = self.device.start(lane, now_ns, job);
                 (Step::Register(request), finished)
             }
             Work::Load { model } => {
@@ -109,7 +112,8 @@ impl<D: Device> Worker<D> {
                     padded_batch_size,
                     input,
                 };
-                (Step::Infer { model, version: held.version }, self.device.start(lane, now_ns, job))
+                let step = Step::Infer { model, version: held.version, padded_batch_size };
+                (step, self.device.start(lane, now_ns, job))
             }
         })
     }
@@ -152,7 +156,7 @@ impl<D: Device> Worker<D> {
             }
             (Step::Evict, Ok(Done::Weights(timing))) => Ok(Reply::EvictWeights(weights(timing))),
             (
-                Step::Infer { model, version },
+                Step::Infer { model, version, .. },
                 Ok(Done::Inferred { copy_input, exec, copy_output, clock_mhz, output }),
             ) => {
                 if self.caches[gpu as usize]
