@@ -1,0 +1,68 @@
+#!/usr/bin/env python3
+"""Compiles worker-cuda's kernels to the PTX that it embeds. Needs no GPU.
+
+    pip install nvidia-cuda-nvrtc-cu12==12.1.105
+    scripts/cuda/build_ptx.py [--check]
+
+A later NVRTC would write PTX that older drivers refuse.
+"""
+
+import argparse
+import ctypes
+import importlib.metadata
+import sys
+from pathlib import Path
+
+PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.1.105"
+KERNELS = Path(__file__).resolve().parents[2] / "worker-cuda" / "kernels"
+# Only the source's own fmaf calls fuse, so that no card's compiler rounds differently.
+OPTIONS = [b"--gpu-architecture=compute_50", b"--std=c++17", b"--fmad=false"]
+
+
+def load_nvrtc() -> ctypes.CDLL:
+    try:
+        package = importlib.metadata.distribution(PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        package = None
+    if package is None or package.version != VERSION:
+        sys.exit(f"error: first run: pip install {PACKAGE}=={VERSION}")
+    folder = Path(str(package.locate_file("nvidia/cuda_nvrtc/lib")))
+    ctypes.CDLL(str(folder / "libnvrtc-builtins.so.12.1"))
+    return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
+
+
+def compile_to_ptx(source: bytes) -> bytes:
+    nvrtc, program = load_nvrtc(), ctypes.c_void_p()
+
+    def text(kind: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
+        return buffer.value
+
+    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None):
+        sys.exit("error: NVRTC could not create a program")
+    options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
+    failed = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
+    sys.stderr.write(text("ProgramLog").decode())
+    if failed:
+        sys.exit("error: kernels.cu does not compile")
+    return text("PTX")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--check", action="store_true", help="fail if the PTX is out of date")
+    check = parser.parse_args().check
+    ptx, target = compile_to_ptx((KERNELS / "kernels.cu").read_bytes()), KERNELS / "kernels.ptx"
+    if not check:
+        target.write_bytes(ptx)
+    elif target.read_bytes() != ptx:
+        sys.exit(f"error: {target} is out of date; run scripts/cuda/build_ptx.py")
+
+
+if __name__ == "__main__":
+    main()

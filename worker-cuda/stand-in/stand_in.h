@@ -1,0 +1,42 @@
+// A stand-in for NVIDIA's driver, for testing worker-cuda with no GPU. docs/worker-cuda.md lists
+// its settings and faults.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <unistd.h>
+
+struct Dim3 {
+    unsigned x, y, z;
+};
+
+struct Kernel {
+    const char* name;
+    size_t argument_bytes;
+    void (*run)(const void* arguments);
+};
+
+const Kernel* find_kernel(const std::string& name);
+bool takes_block(Dim3 block);
+void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments);
+
+inline long setting(const char* name, long otherwise) {
+    const char* value = getenv(name);
+    return value ? atol(value) : otherwise;
+}
+
+// A fault is a file, so that a test can plant one in mid-run.
+inline std::string fault_file(int gpu, const char* fault) {
+    const char* folder = getenv("STAND_IN_FAULTS");
+    return folder ? folder + ("/gpu" + std::to_string(gpu) + "." + fault) : "";
+}
+
+inline bool has_fault(int gpu, const char* fault) {
+    return access(fault_file(gpu, fault).c_str(), F_OK) == 0;
+}
+
+// For a fault that strikes once.
+inline bool take_fault(int gpu, const char* fault) {
+    return unlink(fault_file(gpu, fault).c_str()) == 0;
+}

@@ -1,0 +1,8 @@
+//! The whole worker, as a process on the stand-in driver, driven over loopback.
+
+mod corruption;
+mod failures;
+mod harness;
+mod health;
+mod inference;
+mod startup;
