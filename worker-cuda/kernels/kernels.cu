@@ -189,7 +189,8 @@ template <u32 ROWS> INLINE void convolve(const ConvArgs& args) {
     for (u32 half = 0; half < 2; half++) {
         const u32 column = blockIdx.y * TILE_COLUMNS + 32 * half + 4 * x;
         if (column >= args.columns) continue;
-        const float4 bias = args.splits > 1 ? splat(0.0f) : __ldg(paged(args, args.bias_at + column));
+        const float4 bias =
+            args.splits > 1 ? splat(0.0f) : __ldg(paged(args, args.bias_at + column));
 #pragma unroll
         for (u32 i = 0; i < ROWS; i++) {
             const u32 row = first_row + y + 16 * i, at = row * args.columns + column;
@@ -250,10 +251,11 @@ KERNEL average_pool(PoolArgs args) {
     const u32 at = thread_in_grid(), pixels = args.input_side * args.input_side;
     if (at >= args.output_vectors) return;
     const u32 image = at / args.pixel_vectors;
-    const float4* channel = args.input + image * pixels * args.pixel_vectors + at % args.pixel_vectors;
+    const float4* channel =
+        args.input + image * pixels * args.pixel_vectors + at % args.pixel_vectors;
     float4 sum = splat(0.0f);
 #pragma unroll 7
-    for (u32 pixel = 0; pixel < pixels; pixel++) sum = add(sum, channel[pixel * args.pixel_vectors]);
+    for (u32 i = 0; i < pixels; i++) sum = add(sum, channel[i * args.pixel_vectors]);
     args.output[at] = make_float4(sum.x / pixels, sum.y / pixels, sum.z / pixels, sum.w / pixels);
 }
 

@@ -133,7 +133,9 @@ Result cuGetErrorName(int error, const char** name) {
     return *name ? SUCCESS : INVALID_VALUE;
 }
 Result cuGetErrorString(int, const char** text) { return *text = "says the stand-in", SUCCESS; }
-Result cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_CUDA", 12010), SUCCESS; }
+Result cuDriverGetVersion(int* version) {
+    return *version = setting("STAND_IN_CUDA", 12010), SUCCESS;
+}
 Result cuDeviceGetCount(int* count) {
     return *count = std::min<long>(setting("STAND_IN_GPUS", 1), MAX_GPUS), SUCCESS;
 }
@@ -152,7 +154,9 @@ Result cuDeviceGetAttribute(int* value, int attribute, int) {
     constexpr int CLOCK_RATE_KHZ = 13;
     return *value = 1'000'000, attribute == CLOCK_RATE_KHZ ? SUCCESS : INVALID_VALUE;
 }
-Result cuDevicePrimaryCtxRetain(Gpu** context, int device) { return *context = gpus + device, SUCCESS; }
+Result cuDevicePrimaryCtxRetain(Gpu** context, int device) {
+    return *context = gpus + device, SUCCESS;
+}
 Result cuCtxSetCurrent(Gpu* context) { return current = context, SUCCESS; }
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -239,9 +243,8 @@ Result cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, 
                       unsigned threads_y, unsigned threads_z, unsigned, Stream* stream,
                       char** parameters, void**) {
     CHECK(stream->gpu);
-    if (!x || !y || !z || y > 65535 || z > 65535 || !takes_block({threads_x, threads_y, threads_z})) {
-        return INVALID_VALUE;
-    }
+    if (!x || !y || !z || y > 65535 || z > 65535) return INVALID_VALUE;
+    if (!takes_block({threads_x, threads_y, threads_z})) return INVALID_VALUE;
     std::vector<char> arguments(parameters[0], parameters[0] + kernel->argument_bytes);
     stream->push([=, gpu = current] {
         if (gpu->last_upload && take_fault(id(gpu), "flip-at-rest")) *gpu->last_upload ^= 1;

@@ -83,7 +83,7 @@ void run_block() {
             waiting += fiber.at_barrier;
         }
         if (waiting != 0 && waiting != THREADS) {
-            fprintf(stderr, "stand-in: only some threads of %s reach a barrier\n", block->kernel->name);
+            fprintf(stderr, "stand-in: threads of %s skip a barrier\n", block->kernel->name);
             abort();
         }
     }

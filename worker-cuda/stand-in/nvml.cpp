@@ -9,7 +9,8 @@ namespace {
 enum Result { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
 
 // A file named after the reading overrides it; with no number in it, the reading fails.
-template <class T> Result reading(long handle, const char* name, T* value, unsigned long long usual) {
+template <class T>
+Result reading(long handle, const char* name, T* value, unsigned long long usual) {
     FILE* file = fopen(fault_file(handle - 1, name).c_str(), "r");
     const bool known = !file || fscanf(file, "%llu", &usual) == 1;
     if (file) fclose(file);
