@@ -1,0 +1,115 @@
+use std::time::Duration;
+
+use rand::{Rng, RngExt};
+
+use crate::{
+    Action, Completion, Gpu, GpuId, ModelId, Refused, Request, Time,
+    engine::{Engine, Sink},
+    session::Callbacks,
+};
+
+/// What a [`Policy`](crate::Policy) can see and do during a hook.
+pub struct Context<'a, P> {
+    pub(crate) engine: &'a mut Engine,
+    pub(crate) callbacks: &'a mut Callbacks<P>,
+}
+
+impl<P> Context<'_, P> {
+    /// Sends an action. It completes exactly once, in [`Policy::completed`](crate::Policy::completed).
+    #[inline]
+    pub fn submit(&mut self, gpu: GpuId, action: Action) -> Result<(), Refused> {
+        self.engine.submit(gpu, action, Sink::Policy)
+    }
+
+    /// Sends an action. It completes exactly once, in `then`, and never before this hook returns.
+    pub fn submit_then(
+        &mut self,
+        gpu: GpuId,
+        action: Action,
+        then: impl FnOnce(&mut P, &mut Context<'_, P>, Completion) -> Result<(), Refused>
+        + Send
+        + 'static,
+    ) -> Result<(), Refused> {
+        self.engine.submit(gpu, action, Sink::Callback(self.callbacks.vacant_key()))?;
+        self.callbacks.insert(Box::new(then));
+        Ok(())
+    }
+
+    /// Has [`Policy::timer`](crate::Policy::timer) called with `token` at that time. Timers cannot
+    /// be cancelled, and those left when the run ends never fire.
+    pub fn set_timer(&mut self, at: Time, token: u64) -> Result<(), Refused> {
+        self.engine.set_timer(at, token)
+    }
+
+    /// Has [`Policy::flushed`](crate::Policy::flushed) called once, when nothing waits to be written.
+    pub fn notify_when_flushed(&mut self) {
+        self.engine.wants_flushed = true;
+    }
+
+    /// Ends the run as planned: outstanding actions drain, and it is not `incomplete`.
+    pub fn finish(&mut self) {
+        self.engine.finish();
+    }
+
+    /// Counts a request of the policy's own in the reports' `requests`. Record each one once.
+    pub fn record(&mut self, request: Request) {
+        self.engine.record_request(request);
+    }
+
+    /// Tells the user something, such as that a setting cannot take effect. Repeats are dropped.
+    pub fn note(&mut self, text: impl AsRef<str>) {
+        self.engine.note(text.as_ref());
+    }
+
+    /// The time of the event that this hook is for. It stands still during the hook.
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.engine.now
+    }
+
+    /// When the warm-up ends and the measured period begins.
+    pub fn measured_from(&self) -> Time {
+        self.engine.schedule.measured_from
+    }
+
+    /// When the measured period is to end; [`Time::MAX`] if the run has no duration.
+    pub fn measured_until(&self) -> Time {
+        self.engine.schedule.measured_until
+    }
+
+    /// How long the controller waits for a result.
+    pub fn timeout(&self) -> Duration {
+        self.engine.settings.timeout
+    }
+
+    /// Every GPU that has been ready at some time.
+    pub fn gpus(&self) -> impl ExactSizeIterator<Item = GpuId> + use<P> {
+        (0..self.engine.gpus.len() as u32).map(GpuId)
+    }
+
+    /// The books on one GPU. Panics if the id is another controller's.
+    #[inline]
+    pub fn gpu(&self, gpu: GpuId) -> Gpu<'_> {
+        self.engine.gpu(gpu)
+    }
+
+    /// Every copy of every model.
+    pub fn models(&self) -> impl ExactSizeIterator<Item = ModelId> + use<P> {
+        (0..self.engine.models.len() as u32).map(ModelId)
+    }
+
+    /// The path of the model of which this is a copy. Panics if the id is another controller's.
+    pub fn model_path(&self, model: ModelId) -> &str {
+        &self.engine.settings.models[self.engine.models[model.index()] as usize].path
+    }
+
+    /// 64 random bits that follow from the controller's seed. They can seed another generator.
+    pub fn random_u64(&mut self) -> u64 {
+        self.engine.random.next_u64()
+    }
+
+    /// A random number from 0 up to but not including 1, which follows from the controller's seed.
+    pub fn random_f64(&mut self) -> f64 {
+        self.engine.random.random()
+    }
+}

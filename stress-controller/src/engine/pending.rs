@@ -1,0 +1,172 @@
+//! The one table of outstanding actions, by id.
+
+use super::Sink;
+use crate::{ActionKind, GpuId, ModelId, Time};
+
+/// Ids are 31 bits.
+const ID_MASK: u32 = i32::MAX as u32;
+const FIRST_CAPACITY: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pending {
+    pub id: i32,
+    pub worker: u32,
+    pub kind: ActionKind,
+    pub submitted: Time,
+    pub expires: Time,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Purpose {
+    Work(Work),
+    /// A step of the handshake; for a registration, which entry of the settings' models.
+    Handshake(u32),
+    Probe,
+}
+
+/// A policy's action.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    pub gpu: GpuId,
+    pub model: ModelId,
+    pub batch: u32,
+    pub tag: u64,
+    pub sink: Sink,
+    pub may_be_late: bool,
+    pub has_input: bool,
+    /// Which seeded input it carries, if its output is to be checked.
+    pub checked_input: Option<u8>,
+    /// The GPU's `load_changes` at submission.
+    pub load_changes: u32,
+}
+
+/// An action lives in the slot that its id's low bits name. Ids count up and skip those whose slot
+/// is taken, so a lookup is one index, and an id that wraps round never meets a live one.
+pub(super) struct PendingTable {
+    slots: Vec<Option<Pending>>,
+    len: usize,
+    next_id: u32,
+    ids_passed: u64,
+}
+
+impl PendingTable {
+    pub fn new(first_id: u32) -> Self {
+        Self {
+            slots: vec![None; FIRST_CAPACITY],
+            len: 0,
+            next_id: first_id & ID_MASK,
+            ids_passed: 0,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Stores the action under a new id, which it returns.
+    #[inline]
+    pub fn insert(&mut self, action: Pending) -> i32 {
+        if self.len >= self.slots.len() / 2 {
+            self.grow();
+        }
+        loop {
+            let id = self.next_id as i32;
+            self.next_id = (self.next_id + 1) & ID_MASK;
+            self.ids_passed += 1;
+            let slot = self.slot(id);
+            if slot.is_none() {
+                *slot = Some(Pending { id, ..action });
+                self.len += 1;
+                return id;
+            }
+        }
+    }
+
+    /// Removes the action, if it is outstanding on that worker.
+    #[inline]
+    pub fn take(&mut self, id: i32, worker: u32) -> Option<Pending> {
+        let action = self.slot(id).take_if(|action| action.id == id && action.worker == worker)?;
+        self.len -= 1;
+        Some(action)
+    }
+
+    /// Removes the actions that match, oldest first.
+    pub fn take_where(&mut self, mut matches: impl FnMut(&Pending) -> bool) -> Vec<Pending> {
+        let mut taken: Vec<_> = self
+            .slots
+            .iter_mut()
+            .filter_map(|slot| slot.take_if(|action| matches(action)))
+            .collect();
+        self.len -= taken.len();
+        taken.sort_unstable_by_key(|action| std::cmp::Reverse(self.age(action.id)));
+        taken
+    }
+
+    /// Whether the count has passed this id, so that it may have been sent.
+    pub fn has_passed(&self, id: i32) -> bool {
+        id >= 0 && u64::from(self.age(id)) < self.ids_passed
+    }
+
+    fn age(&self, id: i32) -> u32 {
+        self.next_id.wrapping_sub(1).wrapping_sub(id as u32) & ID_MASK
+    }
+
+    #[inline]
+    fn slot(&mut self, id: i32) -> &mut Option<Pending> {
+        let mask = self.slots.len() - 1;
+        &mut self.slots[id as usize & mask]
+    }
+
+    /// Ids that differ in their low bits still differ with one bit more, so none collide.
+    #[cold]
+    fn grow(&mut self) {
+        let doubled = vec![None; 2 * self.slots.len()];
+        for action in std::mem::replace(&mut self.slots, doubled).into_iter().flatten() {
+            *self.slot(action.id) = Some(action);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn action(worker: u32) -> Pending {
+        let kind = ActionKind::GetWorkerState;
+        Pending {
+            id: 0,
+            worker,
+            kind,
+            submitted: Time::ZERO,
+            expires: Time::MAX,
+            purpose: Purpose::Probe,
+        }
+    }
+
+    #[test]
+    fn ids_wrap_to_zero_and_survive_growth() {
+        let mut table = PendingTable::new(ID_MASK - 99);
+        let ids: Vec<_> = (0..300).map(|worker| table.insert(action(worker))).collect();
+        assert_eq!((ids[99], ids[100]), (i32::MAX, 0));
+        assert!(table.has_passed(i32::MAX) && table.has_passed(199));
+        assert!(!table.has_passed(200) && !table.has_passed(-1));
+        assert!(table.take(ids[5], 6).is_none(), "another worker cannot answer it");
+        assert!(table.take(ids[5], 5).is_some() && table.take(ids[5], 5).is_none());
+        let order: Vec<_> = table.take_where(|_| true).iter().map(|action| action.worker).collect();
+        assert_eq!(order, (0..300).filter(|&worker| worker != 5).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_live_id_is_skipped_when_the_count_comes_round_again() {
+        let mut table = PendingTable::new(7);
+        let stuck = table.insert(action(0));
+        table.next_id = 7;
+        assert_eq!((stuck, table.insert(action(1))), (7, 8));
+        assert_eq!(table.take(stuck, 0).unwrap().worker, 0);
+    }
+}

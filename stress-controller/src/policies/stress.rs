@@ -1,0 +1,199 @@
+//! The closed loop that keeps both lanes of every GPU busy.
+
+mod rotation;
+
+use self::rotation::Rotation;
+use crate::{
+    Completion, ConfigError, Context, GpuId, MAX_OUTSTANDING, ModelId, Policy, Refused, Time,
+};
+
+const MAX_WINDOW: u32 = 1 << 16;
+/// Any other token is a GPU's index.
+const RESUME_LOADS: u64 = u64::MAX;
+
+#[derive(Clone, Debug)]
+struct Options {
+    max_resident: Option<u32>,
+    max_loads: u32,
+    max_infers: u32,
+    batch: u32,
+    infers: bool,
+    churns: bool,
+}
+
+/// Keeps every GPU loading, evicting and running models, as Clockwork's stress controller does.
+///
+/// Each GPU loads its non-resident models in turn, evicts its oldest while it holds too many, and
+/// spreads Infers over the rest. It never evicts a model that has an Infer outstanding, and backs
+/// off after errors. Loads pause for the middle third of the warm-up, so that Infers can be timed
+/// with and without one.
+#[derive(Debug)]
+pub struct Stress {
+    options: Options,
+    pause: std::ops::Range<Time>,
+    gpus: Vec<Option<Rotation>>,
+}
+
+/// Builds a [`Stress`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StressBuilder(Options);
+
+impl Default for Stress {
+    fn default() -> Self {
+        Self::new(Self::builder().0)
+    }
+}
+
+impl Stress {
+    /// Starts from two loads and two Infers outstanding on each GPU, at batch size 1.
+    pub fn builder() -> StressBuilder {
+        StressBuilder(Options {
+            max_resident: None,
+            max_loads: 2,
+            max_infers: 2,
+            batch: 1,
+            infers: true,
+            churns: true,
+        })
+    }
+
+    fn new(options: Options) -> Self {
+        Self { options, pause: Time::ZERO..Time::ZERO, gpus: Vec::new() }
+    }
+
+    /// Lets `change` update a GPU's rotation, then sends whatever is due there.
+    #[inline]
+    fn step(
+        &mut self,
+        cx: &mut Context<'_, Self>,
+        index: usize,
+        change: impl FnOnce(&mut Rotation, &mut Context<'_, Self>) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        let Some(Some(rotation)) = self.gpus.get_mut(index) else { return Ok(()) };
+        change(rotation, cx)?;
+        rotation.pump(cx, &self.options, self.pause.contains(&cx.now()))
+    }
+}
+
+impl StressBuilder {
+    /// Evict while a GPU holds more models than this. By default it is the least of 20, one fewer
+    /// than the models, and what fits beside the loads; without churn, it is all that fit.
+    pub fn max_resident(mut self, count: u32) -> Self {
+        self.0.max_resident = Some(count);
+        self
+    }
+
+    /// Outstanding loads on each GPU, from 1 to 65,536.
+    pub fn max_loads(mut self, count: u32) -> Self {
+        self.0.max_loads = count;
+        self
+    }
+
+    /// Outstanding Infers on each GPU, from 1 to 65,536.
+    pub fn max_infers(mut self, count: u32) -> Self {
+        self.0.max_infers = count;
+        self
+    }
+
+    /// Each Infer's batch size. Give it to [`Builder::largest_batch`](crate::Builder::largest_batch) too.
+    pub fn batch(mut self, size: u32) -> Self {
+        self.0.batch = size;
+        self
+    }
+
+    /// With `false`, only loads and evicts.
+    pub fn infers(mut self, sends: bool) -> Self {
+        self.0.infers = sends;
+        self
+    }
+
+    /// With `false`, loads what fits and then only runs Infers.
+    pub fn churn(mut self, churns: bool) -> Self {
+        self.0.churns = churns;
+        self
+    }
+
+    /// Checks the settings.
+    pub fn build(self) -> Result<Stress, ConfigError> {
+        let options = self.0;
+        for (setting, count) in [
+            ("max-loads", options.max_loads),
+            ("max-infers", options.max_infers),
+            ("batch", options.batch),
+        ] {
+            if !(1..=MAX_WINDOW).contains(&count) {
+                return Err(ConfigError::new(
+                    setting,
+                    format!("{setting} must be from 1 to {MAX_WINDOW}, not {count}"),
+                ));
+            }
+        }
+        if !options.churns && (!options.infers || options.max_resident == Some(0)) {
+            return Err(ConfigError::new(
+                "no-churn",
+                "with no churn, and no Infers or no resident model, there is nothing to do",
+            ));
+        }
+        Ok(Stress::new(options))
+    }
+}
+
+impl Policy for Stress {
+    fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
+        // Half is left for evicts, and for workers that join late.
+        let share = (MAX_OUTSTANDING / 4 / cx.gpus().len().max(1)).max(1) as u32;
+        for (setting, window) in [
+            ("max-loads", &mut self.options.max_loads),
+            ("max-infers", &mut self.options.max_infers),
+        ] {
+            if *window > share {
+                cx.note(format!("{setting} is lowered from {window} to {share}, to keep the fleet within {MAX_OUTSTANDING} outstanding actions"));
+                *window = share;
+            }
+        }
+        let third = (cx.measured_from() - cx.now()) / 3;
+        if self.options.churns && self.options.infers && !third.is_zero() {
+            self.pause = cx.now() + third..cx.now() + 2 * third;
+            cx.set_timer(self.pause.end, RESUME_LOADS)?;
+        }
+        Ok(())
+    }
+
+    fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
+        self.gpus.resize_with(cx.gpus().len(), || None);
+        self.gpus[gpu.index()] = Some(Rotation::new(cx, gpu, &self.options));
+        self.step(cx, gpu.index(), |_, _| Ok(()))
+    }
+
+    fn gpu_lost(&mut self, _: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
+        self.gpus.get_mut(gpu.index()).map(Option::take);
+        Ok(())
+    }
+
+    #[inline]
+    fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
+        self.step(cx, done.gpu().index(), |rotation, cx| rotation.completed(cx, &done))
+    }
+
+    fn residency_changed(
+        &mut self,
+        cx: &mut Context<'_, Self>,
+        gpu: GpuId,
+        model: ModelId,
+    ) -> Result<(), Refused> {
+        self.step(cx, gpu.index(), |rotation, cx| {
+            rotation.refile(cx, model);
+            Ok(())
+        })
+    }
+
+    fn timer(&mut self, cx: &mut Context<'_, Self>, token: u64) -> Result<(), Refused> {
+        let mut indexes = if token == RESUME_LOADS {
+            0..self.gpus.len()
+        } else {
+            token as usize..token as usize + 1
+        };
+        indexes.try_for_each(|index| self.step(cx, index, |_, _| Ok(())))
+    }
+}

@@ -1,0 +1,68 @@
+//! Reports as text for people. [`Summary`](crate::report::Summary) prints through `Display`.
+
+mod clockwork;
+mod findings;
+mod summary;
+mod table;
+mod units;
+
+use std::io::Write;
+
+pub(crate) use self::units::{Count, Nanos};
+use crate::{Observer, report::Interval};
+
+/// How a [`Printer`] shows an interval.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// Aligned columns with units: the fleet's totals, and its GPUs or the worst of them.
+    Table,
+    /// The lines of Clockwork's stress controller, for every GPU.
+    Clockwork,
+}
+
+/// An observer that prints each interval. If its output fails, it goes quiet and the run goes on.
+#[derive(Debug)]
+pub struct Printer<W> {
+    format: Format,
+    output: Option<W>,
+    table: table::LiveTable,
+}
+
+impl<W> Printer<W> {
+    /// Prints to `output`, with one write for each interval.
+    pub fn new(format: Format, output: W) -> Self {
+        Self { format, output: Some(output), table: table::LiveTable::default() }
+    }
+}
+
+impl<W: Write + Send + 'static> Observer for Printer<W> {
+    fn interval(&mut self, interval: &Interval) {
+        let Some(output) = &mut self.output else { return };
+        let text = match self.format {
+            Format::Table => self.table.render(interval),
+            Format::Clockwork => clockwork::render(interval),
+        };
+        if output.write_all(text.as_bytes()).and_then(|()| output.flush()).is_err() {
+            self.output = None;
+        }
+    }
+
+    fn is_expendable(&self) -> bool {
+        true
+    }
+}
+
+/// Text from outside, cut short and with nothing that a terminal would act on.
+pub(crate) fn printable(text: &str, max_chars: usize) -> String {
+    let is_reordering = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}');
+    let mut shown = String::new();
+    for (index, c) in text.chars().enumerate() {
+        match c {
+            _ if index == max_chars => return shown + "...",
+            _ if c.is_control() || is_reordering(c) => shown.extend(c.escape_default()),
+            _ => shown.push(c),
+        }
+    }
+    shown
+}

@@ -1,0 +1,191 @@
+//! The closing summary. The verdict comes last, where a terminal leaves it in sight.
+
+use std::fmt;
+
+use super::{
+    Count, Nanos, findings, printable,
+    table::{self, Row, gpu_name},
+    units::or_dash,
+};
+use crate::{
+    findings::{Check, Severity},
+    report::{self, ActionCounts, Breakdown, Distribution, Summary, Verdict},
+};
+
+const LISTED_MODELS: usize = 16;
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.gpus.len() == 1 { "" } else { "s" };
+        writeln!(
+            f,
+            "Summary of {} measured on {} GPU{plural}\n",
+            Nanos(self.measured_ns as f64),
+            Count(self.gpus.len() as u64)
+        )?;
+        self.statistics(f)?;
+        self.percentiles(f)?;
+        self.where_time_goes(f)?;
+        self.totals(f)?;
+        for group in findings::groups(&self.findings) {
+            writeln!(f)?;
+            findings::paragraph(f, &group)?;
+        }
+        self.conclusion(f)
+    }
+}
+
+impl Summary {
+    fn statistics(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = self.gpus.len();
+        let listed = report::worst(&self.gpus, table::gpus_to_list(count), |gpu| {
+            (gpu.status, report::badness(&gpu.load, &gpu.infer))
+        });
+        let mut rows = vec![Row { name: "all GPUs".into(), load: &self.load, infer: &self.infer }];
+        let models = self.models.iter().filter(|_| self.models.len() > 1).take(LISTED_MODELS);
+        rows.extend(models.map(|model| Row {
+            name: printable(&model.name, 60),
+            load: &model.load,
+            infer: &model.infer,
+        }));
+        let gpus = listed.iter().filter(|_| count > 1);
+        rows.extend(gpus.map(|gpu| Row {
+            name: gpu_name(&gpu.worker, gpu.gpu),
+            load: &gpu.load,
+            infer: &gpu.infer,
+        }));
+
+        let width = table::name_width(&rows);
+        writeln!(f, "{}", table::header(width))?;
+        table::lines(&rows, width).iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        if listed.len() < count {
+            writeln!(f, "(the worst {} of {} GPUs are listed)", listed.len(), Count(count as u64))?;
+        }
+        Ok(())
+    }
+
+    fn percentiles(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let requests = self.requests.as_ref();
+        let rows = [
+            ("load device", self.load.exec_ns.as_ref()),
+            ("load e2e", self.load.e2e_ns.as_ref()),
+            ("infer device", self.infer.exec_ns.as_ref()),
+            ("infer e2e", self.infer.e2e_ns.as_ref()),
+            ("request latency", requests.and_then(|requests| requests.latency_ns.as_ref())),
+            ("pacing lag", requests.and_then(|requests| requests.lag_ns.as_ref())),
+        ];
+        let cells = |times: &Distribution| {
+            [Some(times.min), times.p50, times.p90, times.p99, times.p999, Some(times.max)]
+                .map(|ns| ns.map(|ns| ns as f64))
+        };
+        grid(
+            f,
+            "percentiles",
+            ["min", "p50", "p90", "p99", "p99.9", "max"],
+            rows.map(|(name, times)| (name, times.map(cells))),
+        )
+    }
+
+    fn where_time_goes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cells = |parts: &Breakdown| {
+            [
+                parts.network_ns,
+                parts.queue_ns,
+                parts.input_copy_ns,
+                Some(parts.exec_ns),
+                parts.output_copy_ns,
+            ]
+        };
+        let rows = [("load", &self.breakdown.load), ("infer", &self.breakdown.infer)]
+            .map(|(name, parts)| (name, parts.as_ref().map(cells)));
+        grid(f, "mean e2e is", ["network", "queue", "copy in", "device", "copy out"], rows)
+    }
+
+    fn totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ActionCounts { sent, succeeded, failed, timed_out, lost, late } = self.actions;
+        let [sent, succeeded, failed, timed_out, lost, late] =
+            [sent, succeeded, failed, timed_out, lost, late].map(Count);
+        writeln!(
+            f,
+            "\nactions: {sent} sent; {succeeded} succeeded, {failed} failed, {timed_out} timed out, {lost} lost; {late} late results"
+        )?;
+        if let Some(requests) = &self.requests {
+            writeln!(f, "{}", table::requests(requests, self.measured_ns))?;
+            if requests.served < requests.offered {
+                writeln!(
+                    f,
+                    "latency leaves out the {} requests that were never served",
+                    Count(requests.offered - requests.served)
+                )?;
+            }
+        }
+        let checked = || self.gpus.iter().filter_map(|gpu| gpu.outputs_checked);
+        if let (Some(least), Some(most)) = (checked().min(), checked().max()) {
+            writeln!(
+                f,
+                "outputs checked: {} in all, from {} to {} on a GPU",
+                Count(checked().sum()),
+                Count(least),
+                Count(most)
+            )?;
+        }
+        if let Some(usage) = &self.controller {
+            let cpu = Nanos((usage.cpu_user_ns + usage.cpu_system_ns) as f64);
+            writeln!(f, "this process: {cpu} of CPU, {} MiB at most", usage.max_rss_bytes >> 20)?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", printable(note, 1000)))
+    }
+
+    fn conclusion(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let untested: Vec<_> = self
+            .checks
+            .iter()
+            .filter(|&(_, &check)| check == Check::NotTested)
+            .map(|(kind, _)| kind.to_string())
+            .collect();
+        if !untested.is_empty() {
+            write!(f, "\nnot tested: {}", untested.join(", "))?;
+        }
+        let verdict = match self.verdict {
+            Verdict::Pass => "PASS",
+            Verdict::Fail => "FAIL",
+            Verdict::Incomplete => "INCOMPLETE",
+        };
+        write!(f, "\nverdict: {verdict}")?;
+        let counts = [(Severity::Failure, "failure"), (Severity::Warning, "warning")].map(
+            |(severity, name)| {
+                let count =
+                    self.findings.iter().filter(|finding| finding.severity == severity).count();
+                (count > 0).then(|| {
+                    format!("{} {name}{}", Count(count as u64), if count == 1 { "" } else { "s" })
+                })
+            },
+        );
+        let counts: Vec<_> = counts.into_iter().flatten().collect();
+        if counts.is_empty() { Ok(()) } else { write!(f, " ({})", counts.join(", ")) }
+    }
+}
+
+type GridRow<'a, const COLUMNS: usize> = (&'a str, Option<[Option<f64>; COLUMNS]>);
+
+/// A small table of times. Rows without figures are left out, and so is a table without rows.
+fn grid<const COLUMNS: usize, const ROWS: usize>(
+    f: &mut fmt::Formatter<'_>,
+    title: &str,
+    columns: [&str; COLUMNS],
+    rows: [GridRow<'_, COLUMNS>; ROWS],
+) -> fmt::Result {
+    if rows.iter().all(|(_, cells)| cells.is_none()) {
+        return Ok(());
+    }
+    let line = |name: &str, cells: [String; COLUMNS]| {
+        format!("{name:15}{}", cells.map(|cell| format!(" {cell:>8}")).concat())
+    };
+    writeln!(f, "\n{}", line(title, columns.map(String::from)))?;
+    for (name, cells) in rows {
+        if let Some(cells) = cells {
+            writeln!(f, "{}", line(name, cells.map(|ns| or_dash(ns.map(Nanos)))))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+use std::fmt;
+
+/// A time in nanoseconds, shown to three digits with its unit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Nanos(pub f64);
+
+impl fmt::Display for Nanos {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [(1.0, "ns"), (1e3, "us"), (1e6, "ms")];
+        let (size, unit) =
+            units.into_iter().find(|(size, _)| self.0 / size < 999.5).unwrap_or((1e9, "s"));
+        let value = self.0 / size;
+        let decimals =
+            if size == 1.0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+        f.pad(&format!("{value:.decimals$} {unit}"))
+    }
+}
+
+/// A whole number with its thousands set apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Count(pub u64);
+
+impl fmt::Display for Count {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut digits = self.0.to_string();
+        for index in (1..digits.len()).rev().skip(2).step_by(3) {
+            digits.insert(index, ',');
+        }
+        f.pad(&digits)
+    }
+}
+
+/// A figure, or a dash where there is none.
+pub(super) fn or_dash(figure: Option<impl fmt::Display>) -> String {
+    figure.map_or_else(|| "-".into(), |figure| figure.to_string())
+}
+
+pub(super) fn rate(per_second: f64) -> String {
+    if per_second < 1e4 {
+        format!("{per_second:.1}")
+    } else {
+        Count(per_second.round() as u64).to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_round_into_the_right_unit() {
+        let shown = [1.0, 999.6, 2_730_000.0, 9_996_000.0, 99_960_000.0, 43_200e9]
+            .map(|ns| Nanos(ns).to_string());
+        assert_eq!(shown, ["1 ns", "1.00 us", "2.73 ms", "10.0 ms", "100 ms", "43200 s"]);
+        assert_eq!(
+            [0, 999, 1_000, 12_345_678].map(|n| Count(n).to_string()),
+            ["0", "999", "1,000", "12,345,678"]
+        );
+    }
+}

@@ -1,0 +1,359 @@
+//! What a run reports. With serde, these are the JSON that `stressctl` stores.
+//!
+//! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ActionKind, ModelId, Outcome, Time,
+    findings::{Check, Finding, Kind},
+};
+
+/// A whole run. `actions` and the findings cover all of it, and the rest its measured period.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Whether the fleet passed.
+    pub verdict: Verdict,
+    /// The length of the measured period.
+    pub measured_ns: u64,
+    /// Every action of every type, from connecting to closing.
+    pub actions: ActionCounts,
+    /// LoadWeights over the fleet.
+    pub load: Stats,
+    /// Infer over the fleet.
+    pub infer: Stats,
+    /// EvictWeights over the fleet.
+    pub evict: Stats,
+    /// Where end-to-end time goes.
+    pub breakdown: Breakdowns,
+    /// The policy's own requests, if it records any.
+    pub requests: Option<Requests>,
+    /// One for each GPU and cause, failures first.
+    pub findings: Vec<Finding>,
+    /// What became of each kind of check.
+    pub checks: BTreeMap<Kind, Check>,
+    /// What the controller and the policy had to say, such as settings that could not take effect.
+    pub notes: Vec<String>,
+    /// What the controller's process used; `None` in virtual time.
+    pub controller: Option<Usage>,
+    /// One entry for each model, all its copies together.
+    pub models: Vec<ModelSummary>,
+    /// By worker, then by number.
+    pub gpus: Vec<GpuSummary>,
+}
+
+/// A run's outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// No finding is a failure.
+    Pass,
+    /// At least one is.
+    Fail,
+    /// The summary was taken while the run went on.
+    Incomplete,
+}
+
+/// How actions ended. Once the run is over, `sent` is the sum of the next four.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ActionCounts {
+    /// Accepted for sending.
+    pub sent: u64,
+    /// Done by the worker.
+    pub succeeded: u64,
+    /// Answered with an error, or with a result that breaks the protocol.
+    pub failed: u64,
+    /// Not answered in time.
+    pub timed_out: u64,
+    /// Cut off by the end of their connection or of the run.
+    pub lost: u64,
+    /// Results that came after their action had timed out or been lost.
+    pub late: u64,
+}
+
+/// One kind of action over some GPUs and some period.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Successes.
+    pub count: u64,
+    /// Actions that failed, timed out or were lost.
+    pub errors: u64,
+    /// Successes a second, summed over the GPUs.
+    pub per_second: Option<f64>,
+    /// Summed device time divided by the period, averaged over the GPUs.
+    pub efficiency: Option<f64>,
+    /// The mean of the times that the workers promised for the counted actions.
+    pub profiled_ns: Option<f64>,
+    /// The device time that the workers reported.
+    pub exec_ns: Option<Distribution>,
+    /// From submission to result, on the controller's clock.
+    pub e2e_ns: Option<Distribution>,
+}
+
+/// Some durations. Percentiles are within 0.1% for the fleet and its models, and within 2% for one
+/// GPU, which has them only for Infers and only over the whole run. They err upward.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Distribution {
+    pub min: u64,
+    pub mean: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p50: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p90: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p99: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p999: Option<u64>,
+    pub max: u64,
+}
+
+/// Where end-to-end time goes, for the kinds of action whose timestamps allow it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Breakdowns {
+    /// LoadWeights, whose copy counts as execution.
+    pub load: Option<Breakdown>,
+    /// Infer.
+    pub infer: Option<Breakdown>,
+}
+
+/// The mean parts of end-to-end time, which add up to it when all are known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Breakdown {
+    /// Outside the worker: the network both ways, and the controller itself.
+    pub network_ns: Option<f64>,
+    /// In the worker and not on the device: waiting for a lane, and the worker's own overhead.
+    pub queue_ns: Option<f64>,
+    /// Copying the input to the device.
+    pub input_copy_ns: Option<f64>,
+    /// Device time.
+    pub exec_ns: f64,
+    /// Copying the output from the device.
+    pub output_copy_ns: Option<f64>,
+}
+
+/// A policy's own requests. `offered` is the sum of the next three.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Requests {
+    /// All of them.
+    pub offered: u64,
+    /// Served in time.
+    pub met: u64,
+    /// Served too late, given up, or failed.
+    pub missed: u64,
+    /// Turned away by a full backlog.
+    pub dropped: u64,
+    /// Served at all, in time or not: those that `latency_ns` covers.
+    pub served: u64,
+    /// Those that waited for their model to be loaded.
+    pub cold_starts: u64,
+    /// From when a request was due until it was served.
+    pub latency_ns: Option<Distribution>,
+    /// From when a request was due until the policy got round to it.
+    pub lag_ns: Option<Distribution>,
+}
+
+/// What the controller's whole process used during the run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// CPU time in the program.
+    pub cpu_user_ns: u64,
+    /// CPU time in the kernel.
+    pub cpu_system_ns: u64,
+    /// The most resident memory that the process has had since it began.
+    pub max_rss_bytes: u64,
+}
+
+/// One model over the fleet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ModelSummary {
+    /// Its path.
+    pub name: String,
+    /// Its LoadWeights.
+    pub load: Stats,
+    /// Its Infers.
+    pub infer: Stats,
+}
+
+/// One GPU over the run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuSummary {
+    /// Its worker's address, as it was spelled.
+    pub worker: String,
+    /// Its number on that worker.
+    pub gpu: u32,
+    /// The worst of its own findings and its worker's.
+    pub status: GpuStatus,
+    /// What its worker last said of the card.
+    pub facts: BTreeMap<String, String>,
+    /// How many of its outputs were compared with another, when verifying.
+    pub outputs_checked: Option<u64>,
+    /// Its LoadWeights.
+    pub load: Stats,
+    /// Its Infers.
+    pub infer: Stats,
+}
+
+/// What a run shows of one GPU, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum GpuStatus {
+    /// It did work, and nothing was found.
+    Pass,
+    /// It did no measured work, and nothing was found.
+    Untested,
+    /// It has a warning.
+    Warning,
+    /// It has a failure.
+    Fail,
+}
+
+/// One interval of the measured period. Every figure is for that interval alone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Interval {
+    /// When it ended, counted from the start of the measured period.
+    pub end_ns: u64,
+    /// How long it was. Only the last can be shorter than the setting.
+    pub length_ns: u64,
+    /// LoadWeights over the fleet.
+    pub load: Stats,
+    /// Infer over the fleet.
+    pub infer: Stats,
+    /// EvictWeights over the fleet.
+    pub evict: Stats,
+    /// The requests that ended in it, if the policy records any.
+    pub requests: Option<Requests>,
+    /// Findings that are new. The summary's are final: a later one can explain an earlier one away.
+    pub findings: Vec<Finding>,
+    /// By worker, then by number.
+    pub gpus: Vec<GpuInterval>,
+}
+
+/// One GPU in one interval.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuInterval {
+    /// Its worker's address, as it was spelled.
+    pub worker: String,
+    /// Its worker's place in the list, from 0.
+    pub worker_index: usize,
+    /// Its number on that worker.
+    pub gpu: u32,
+    /// Its LoadWeights.
+    pub load: Stats,
+    /// Its Infers.
+    pub infer: Stats,
+}
+
+impl Interval {
+    /// A copy with only the `count` worst GPUs, still in their order. Worst are those with errors,
+    /// then those that did nothing, then those furthest over their profile.
+    pub fn with_worst_gpus(&self, count: usize) -> Self {
+        let Self { end_ns, length_ns, load, infer, evict, requests, findings, gpus } = self;
+        let gpus =
+            worst(gpus, count, |gpu| badness(&gpu.load, &gpu.infer)).into_iter().cloned().collect();
+        let (load, infer, evict) = (load.clone(), infer.clone(), evict.clone());
+        Self {
+            end_ns: *end_ns,
+            length_ns: *length_ns,
+            load,
+            infer,
+            evict,
+            requests: requests.clone(),
+            findings: findings.clone(),
+            gpus,
+        }
+    }
+}
+
+/// The `count` rows with the greatest key, in their own order.
+pub(crate) fn worst<T, K: Ord>(rows: &[T], count: usize, key: impl Fn(&T) -> K) -> Vec<&T> {
+    let mut indexes: Vec<_> = (0..rows.len()).collect();
+    indexes.sort_by_cached_key(|&index| std::cmp::Reverse(key(&rows[index])));
+    indexes.truncate(count);
+    indexes.sort_unstable();
+    indexes.into_iter().map(|index| &rows[index]).collect()
+}
+
+/// Errors, idleness, device time in millionths of the profile, then mean times for want of one.
+pub(crate) fn badness(load: &Stats, infer: &Stats) -> (u64, bool, u64, u64) {
+    let over_profile =
+        |stats: &Stats| Some((1e6 * stats.exec_ns.as_ref()?.mean / stats.profiled_ns?) as u64);
+    let slowest = infer.e2e_ns.as_ref().or(load.e2e_ns.as_ref()).map_or(0, |e2e| e2e.mean as u64);
+    (
+        load.errors + infer.errors,
+        load.count + infer.count == 0,
+        over_profile(load).max(over_profile(infer)).unwrap_or(0),
+        slowest,
+    )
+}
+
+/// The workers and models with which a run starts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fleet {
+    /// In the order given.
+    pub workers: Vec<FleetWorker>,
+    /// The models' paths, in the order given.
+    pub models: Vec<String>,
+    #[serde(skip)]
+    pub(crate) copies: Vec<u32>,
+}
+
+impl Fleet {
+    /// The path of the model of which this is a copy. `None` for a fleet that was read from a file.
+    pub fn model_path(&self, model: ModelId) -> Option<&str> {
+        Some(self.models.get(*self.copies.get(model.index())? as usize)?)
+    }
+}
+
+/// One worker at the start of a run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FleetWorker {
+    /// Its address, as it was spelled.
+    pub worker: String,
+    /// The numbers of its GPUs that are in use; none if it is out of reach.
+    pub gpus: Vec<u32>,
+}
+
+/// One action that has ended, the controller's own included.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ActionRecord {
+    /// Its id on the wire, which can recur after 2³¹ actions.
+    pub id: u32,
+    /// What it was.
+    pub kind: ActionKind,
+    /// Its worker's place in [`Fleet::workers`].
+    pub worker: usize,
+    /// Its GPU's number on that worker, for a policy's action.
+    pub gpu: Option<u32>,
+    /// Its model, for a policy's action.
+    pub model: Option<ModelId>,
+    /// Its batch size, for an Infer.
+    pub batch: Option<u32>,
+    /// When it was submitted.
+    pub submitted: Time,
+    /// When it ended.
+    pub completed: Time,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The device time that the worker reported.
+    pub device_ns: Option<u64>,
+}

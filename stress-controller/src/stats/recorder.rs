@@ -1,0 +1,247 @@
+//! Keeps the measured period's statistics: for the fleet, each model and each GPU.
+
+use clockwork_proto::ActionKind;
+
+use super::{
+    Sample,
+    sketch::Sketch,
+    tally::{FullTally, Percentiles, Spread, Tally},
+};
+use crate::{
+    GpuId, Request, Time,
+    report::{Breakdown, Breakdowns, Interval, Requests, Stats},
+    request::Fate,
+};
+
+/// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
+const INFER: usize = 1;
+const EVICT: usize = 2;
+
+#[inline]
+fn index(kind: ActionKind) -> usize {
+    match kind {
+        ActionKind::LoadWeights => 0,
+        ActionKind::Infer => INFER,
+        _ => EVICT,
+    }
+}
+
+#[derive(Default)]
+struct GpuRecord {
+    interval: [Tally; 2],
+    /// Infers' device and end-to-end times over the run.
+    sketches: [Sketch; 2],
+    earlier_intervals: [Tally; 2],
+}
+
+/// Network, queue, input copy, execution and output copy.
+type Parts = [Spread; 5];
+
+pub(crate) struct Recorder {
+    /// `None` when nobody watches the intervals.
+    interval: Option<[FullTally; 3]>,
+    models: Vec<[FullTally; 3]>,
+    gpus: Vec<GpuRecord>,
+    parts: [Parts; 2],
+    impossible_timings: u64,
+    /// For the interval and for the run, from the first request on.
+    requests: Option<[RequestTally; 2]>,
+}
+
+impl Recorder {
+    pub fn new(models: usize, keeps_intervals: bool) -> Self {
+        Self {
+            interval: keeps_intervals.then(Default::default),
+            models: vec![Default::default(); models],
+            gpus: Vec::new(),
+            parts: Default::default(),
+            impossible_timings: 0,
+            requests: None,
+        }
+    }
+
+    pub fn add_gpu(&mut self) {
+        self.gpus.push(GpuRecord::default());
+    }
+
+    #[inline]
+    pub fn success(&mut self, sample: &Sample) {
+        let (kind, measured) = (index(sample.kind), &sample.measured);
+        self.models[sample.entry as usize][kind].add(sample);
+        if let Some(interval) = &mut self.interval {
+            interval[kind].add(sample);
+        }
+        if kind == EVICT {
+            return;
+        }
+        let gpu = &mut self.gpus[sample.gpu.index()];
+        gpu.interval[kind].add(sample);
+        if kind == INFER {
+            gpu.sketches[1].record(measured.e2e_ns);
+        }
+        self.impossible_timings += u64::from(measured.is_impossible);
+        let Some(device_ns) = measured.device_ns else { return };
+        if kind == INFER {
+            gpu.sketches[0].record(device_ns);
+        }
+
+        let [network, queue, input_copy, exec, output_copy] = &mut self.parts[kind];
+        exec.add(device_ns);
+        let mut on_device_ns = device_ns;
+        if let Some((input_ns, output_ns)) = measured.copies_ns {
+            input_copy.add(input_ns);
+            output_copy.add(output_ns);
+            on_device_ns += input_ns + output_ns;
+        }
+        if let Some(in_worker_ns) = measured.in_worker_ns {
+            network.add(measured.e2e_ns.saturating_sub(in_worker_ns.max(on_device_ns)));
+            queue.add(in_worker_ns.saturating_sub(on_device_ns));
+        }
+    }
+
+    pub fn error(&mut self, gpu: GpuId, entry: u32, kind: ActionKind) {
+        let kind = index(kind);
+        self.models[entry as usize][kind].tally.errors += 1;
+        if let Some(interval) = &mut self.interval {
+            interval[kind].tally.errors += 1;
+        }
+        if let Some(tally) = self.gpus[gpu.index()].interval.get_mut(kind) {
+            tally.errors += 1;
+        }
+    }
+
+    /// `None` is a request outside the measured period, which only shows that there are requests.
+    pub fn request(&mut self, request: Option<Request>, now: Time) {
+        let tallies = self.requests.get_or_insert_default();
+        if let Some(request) = request {
+            tallies.iter_mut().for_each(|tally| tally.add(request, now));
+        }
+    }
+
+    /// The fleet's figures for the interval that is ending.
+    pub fn interval(&self, end_ns: u64, length_ns: u64) -> Interval {
+        let stats = |kind: usize| {
+            self.interval.as_ref().map(|tallies| tallies[kind].stats(length_ns, self.gpus.len()))
+        };
+        let [load, infer, evict] = [0, INFER, EVICT].map(|kind| stats(kind).unwrap_or_default());
+        let requests = self.requests.as_ref().map(|[interval, _]| interval.report());
+        Interval { end_ns, length_ns, load, infer, evict, requests, ..Default::default() }
+    }
+
+    pub fn gpu_interval(&self, gpu: GpuId, length_ns: u64) -> [Stats; 2] {
+        self.gpus[gpu.index()]
+            .interval
+            .each_ref()
+            .map(|tally| tally.stats(length_ns, 1, |_, _| None))
+    }
+
+    pub fn begin_interval(&mut self) {
+        self.interval.iter_mut().flatten().for_each(FullTally::clear);
+        for gpu in &mut self.gpus {
+            for (earlier, interval) in
+                gpu.earlier_intervals.iter_mut().zip(std::mem::take(&mut gpu.interval))
+            {
+                *earlier = earlier.merged(&interval);
+            }
+        }
+        if let Some([interval, _]) = &mut self.requests {
+            interval.clear();
+        }
+    }
+
+    pub fn fleet_totals(&self, measured_ns: u64) -> [Stats; 3] {
+        [0, INFER, EVICT].map(|kind| {
+            let total = self
+                .models
+                .iter()
+                .fold(FullTally::default(), |total, model| total.merged(&model[kind]));
+            total.stats(measured_ns, self.gpus.len())
+        })
+    }
+
+    pub fn model_totals(&self, entry: usize, measured_ns: u64) -> [Stats; 2] {
+        [0, INFER].map(|kind| self.models[entry][kind].stats(measured_ns, self.gpus.len()))
+    }
+
+    pub fn gpu_totals(&self, gpu: GpuId, measured_ns: u64) -> [Stats; 2] {
+        let gpu = &self.gpus[gpu.index()];
+        [0, INFER].map(|kind| {
+            let quantile =
+                |which: usize, share| (kind == INFER).then(|| gpu.sketches[which].quantile(share));
+            gpu.earlier_intervals[kind].merged(&gpu.interval[kind]).stats(measured_ns, 1, quantile)
+        })
+    }
+
+    pub fn breakdown(&self) -> Breakdowns {
+        let [load, infer] = self.parts.map(|parts| {
+            let [network_ns, queue_ns, input_copy_ns, exec_ns, output_copy_ns] =
+                parts.map(|part| part.mean());
+            Some(Breakdown {
+                network_ns,
+                queue_ns,
+                input_copy_ns,
+                exec_ns: exec_ns?,
+                output_copy_ns,
+            })
+        });
+        Breakdowns { load, infer }
+    }
+
+    pub fn requests(&self) -> Option<Requests> {
+        self.requests.as_ref().map(|[_, run]| run.report())
+    }
+
+    /// What a reader of the figures should know.
+    pub fn caveat(&self) -> Option<String> {
+        let count = self.impossible_timings;
+        (count > 0).then(|| {
+            format!("{count} device times were longer than their whole action, and are left out")
+        })
+    }
+}
+
+#[derive(Default)]
+struct RequestTally {
+    counts: Requests,
+    /// Latency, then lag.
+    times: [(Spread, Percentiles); 2],
+}
+
+impl RequestTally {
+    fn add(&mut self, request: Request, now: Time) {
+        let counts = &mut self.counts;
+        let is_served = matches!(request.fate, Fate::Met | Fate::Late);
+        counts.offered += 1;
+        counts.served += u64::from(is_served);
+        counts.cold_starts += u64::from(request.cold_start);
+        *match request.fate {
+            Fate::Met => &mut counts.met,
+            Fate::Late | Fate::Shed => &mut counts.missed,
+            Fate::Dropped => &mut counts.dropped,
+        } += 1;
+        for ((spread, percentiles), time) in
+            self.times.iter_mut().zip([is_served.then(|| now - request.due), request.lag])
+        {
+            if let Some(ns) = time.map(crate::time::nanos) {
+                spread.add(ns);
+                percentiles.record(ns);
+            }
+        }
+    }
+
+    fn clear(&mut self) {
+        self.counts = Requests::default();
+        for (spread, percentiles) in &mut self.times {
+            *spread = Spread::default();
+            percentiles.clear();
+        }
+    }
+
+    fn report(&self) -> Requests {
+        let [latency_ns, lag_ns] = self
+            .times
+            .each_ref()
+            .map(|(spread, percentiles)| spread.distribution(|share| percentiles.at(share)));
+        Requests { latency_ns, lag_ns, ..self.counts.clone() }
+    }
+}

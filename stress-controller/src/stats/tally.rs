@@ -1,0 +1,165 @@
+//! Counts and sums, and the reports that they become.
+
+use hdrhistogram::Histogram;
+
+use super::Sample;
+use crate::report::{Distribution, Stats};
+
+const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
+
+/// Count, sum, minimum and maximum of some durations.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Spread {
+    pub count: u64,
+    sum: f64,
+    min: u64,
+    max: u64,
+}
+
+impl Default for Spread {
+    fn default() -> Self {
+        Self { count: 0, sum: 0.0, min: u64::MAX, max: 0 }
+    }
+}
+
+impl Spread {
+    #[inline]
+    pub fn add(&mut self, ns: u64) {
+        self.merge(&Self { count: 1, sum: ns as f64, min: ns, max: ns });
+    }
+
+    #[inline]
+    fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.sum += other.sum;
+        self.min = self.min.min(other.min);
+        self.max = self.max.max(other.max);
+    }
+
+    pub fn mean(&self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+
+    pub fn distribution(&self, quantile: impl Fn(f64) -> Option<u64>) -> Option<Distribution> {
+        let (mean, min, max) = (self.mean()?, self.min, self.max);
+        let [p50, p90, p99, p999] = QUANTILES.map(|share| Some(quantile(share)?.clamp(min, max)));
+        Some(Distribution { min, mean, p50, p90, p99, p999, max })
+    }
+}
+
+/// One kind of action.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Tally {
+    pub errors: u64,
+    profiled_count: u64,
+    profiled_sum: f64,
+    exec: Spread,
+    e2e: Spread,
+}
+
+impl Tally {
+    #[inline]
+    pub fn add(&mut self, sample: &Sample) {
+        self.profiled_count += u64::from(sample.profiled_ns != 0);
+        self.profiled_sum += sample.profiled_ns as f64;
+        self.e2e.add(sample.measured.e2e_ns);
+        if let Some(device_ns) = sample.measured.device_ns {
+            self.exec.add(device_ns);
+        }
+    }
+
+    pub fn merged(mut self, other: &Self) -> Self {
+        self.errors += other.errors;
+        self.profiled_count += other.profiled_count;
+        self.profiled_sum += other.profiled_sum;
+        self.exec.merge(&other.exec);
+        self.e2e.merge(&other.e2e);
+        self
+    }
+
+    /// `quantile` is given 0 for device time or 1 for end-to-end time, and a share.
+    pub fn stats(
+        &self,
+        period_ns: u64,
+        gpus: usize,
+        quantile: impl Fn(usize, f64) -> Option<u64>,
+    ) -> Stats {
+        let period_ns = (period_ns > 0).then_some(period_ns as f64);
+        Stats {
+            count: self.e2e.count,
+            errors: self.errors,
+            per_second: period_ns.map(|period_ns| self.e2e.count as f64 * 1e9 / period_ns),
+            efficiency: period_ns
+                .filter(|_| self.exec.count > 0)
+                .map(|period_ns| self.exec.sum / period_ns / gpus as f64),
+            profiled_ns: (self.profiled_count > 0)
+                .then(|| self.profiled_sum / self.profiled_count as f64),
+            exec_ns: self.exec.distribution(|share| quantile(0, share)),
+            e2e_ns: self.e2e.distribution(|share| quantile(1, share)),
+        }
+    }
+}
+
+/// Durations with percentiles to three digits. It grows to fit the longest.
+#[derive(Clone, Debug)]
+pub(super) struct Percentiles(Histogram<u64>);
+
+impl Default for Percentiles {
+    fn default() -> Self {
+        Self(Histogram::new(3).expect("three digits are within hdrhistogram's range"))
+    }
+}
+
+impl Percentiles {
+    #[inline]
+    pub fn record(&mut self, ns: u64) {
+        // It fails only beyond 146 years.
+        let _ = self.0.record(ns);
+    }
+
+    pub fn at(&self, quantile: f64) -> Option<u64> {
+        Some(self.0.value_at_quantile(quantile))
+    }
+
+    pub fn clear(&mut self) {
+        if !self.0.is_empty() {
+            self.0.reset();
+        }
+    }
+}
+
+/// A [`Tally`] with percentiles of device time and of end-to-end time.
+#[derive(Clone, Debug, Default)]
+pub(super) struct FullTally {
+    pub tally: Tally,
+    percentiles: [Percentiles; 2],
+}
+
+impl FullTally {
+    #[inline]
+    pub fn add(&mut self, sample: &Sample) {
+        self.tally.add(sample);
+        if let Some(device_ns) = sample.measured.device_ns {
+            self.percentiles[0].record(device_ns);
+        }
+        self.percentiles[1].record(sample.measured.e2e_ns);
+    }
+
+    pub fn merged(mut self, other: &Self) -> Self {
+        self.tally = self.tally.merged(&other.tally);
+        for (mine, theirs) in self.percentiles.iter_mut().zip(&other.percentiles) {
+            // Both resize themselves, so the other's values always fit.
+            let _ = mine.0.add(&theirs.0);
+        }
+        self
+    }
+
+    pub fn clear(&mut self) {
+        self.tally = Tally::default();
+        self.percentiles.iter_mut().for_each(Percentiles::clear);
+    }
+
+    pub fn stats(&self, period_ns: u64, gpus: usize) -> Stats {
+        self.tally.stats(period_ns, gpus, |which, share| self.percentiles[which].at(share))
+    }
+}

@@ -1,0 +1,54 @@
+use std::{
+    ops::{Add, Sub},
+    time::Duration,
+};
+
+/// A moment on the controller's clock, real or virtual, which starts when it begins to connect.
+///
+/// Arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time(pub(crate) u64);
+
+impl Time {
+    /// When the controller began to connect.
+    pub const ZERO: Self = Self(0);
+    /// Never.
+    pub const MAX: Self = Self(u64::MAX);
+
+    /// Nanoseconds since [`Time::ZERO`].
+    pub fn as_nanos(self) -> u64 {
+        self.0
+    }
+}
+
+#[inline]
+pub(crate) fn nanos(duration: Duration) -> u64 {
+    duration.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, later_by: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(later_by)))
+    }
+}
+
+impl Sub<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, earlier_by: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(earlier_by)))
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}

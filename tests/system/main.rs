@@ -1,0 +1,1 @@
+//! Tests of the library against simulated and scripted workers.
