@@ -1,0 +1,272 @@
+//! A stress run's flags. Serialised, they are the `settings` of its stored results.
+
+pub mod values;
+mod worker_list;
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+use stress_controller::{
+    Builder, Controller, Endpoint,
+    findings::{Kind, Requirement, Severity, Thresholds, Verify},
+    policies::Stress,
+};
+
+use self::values::{RunLength, Share, Span, Spelled};
+use crate::exit::Failure;
+
+#[derive(Args, Clone, Debug, Serialize)]
+pub struct RunFlags {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub fleet: FleetFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub load: LoadFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub length: LengthFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub verdict: VerdictFlags,
+    /// Where results go is no part of what was measured.
+    #[command(flatten)]
+    #[serde(skip)]
+    pub output: OutputFlags,
+}
+
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Workers")]
+#[serde(rename_all = "kebab-case")]
+pub struct FleetFlags {
+    #[arg(
+        long,
+        value_name = "A,B,...",
+        value_delimiter = ',',
+        help = "host:port, [::1]:port, host (port 12345), or @file with one a line [default: an embedded simulated worker]"
+    )]
+    pub workers: Vec<String>,
+    /// Use only the first N GPUs of each worker
+    #[arg(long, value_name = "N")]
+    pub gpus: Option<u32>,
+    /// How long to wait for a result
+    #[arg(long, value_name = "T", default_value = "10s")]
+    pub timeout: Span,
+    /// How long to wait for a model to be registered
+    #[arg(long, value_name = "T", default_value = "10m")]
+    pub load_timeout: Span,
+    /// How long to keep trying a worker
+    #[arg(long, value_name = "T", default_value = "10s")]
+    pub connect_timeout: Span,
+    /// Start without the workers that are out of reach; they are still findings
+    #[arg(long)]
+    pub ignore_worker_errors: bool,
+}
+
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Load")]
+#[serde(rename_all = "kebab-case")]
+pub struct LoadFlags {
+    /// The model's path as the worker knows it; may be repeated
+    #[arg(long, value_name = "PATH", default_value = "resnet50_v2")]
+    pub model: Vec<String>,
+    /// Copies of each model
+    #[arg(long, value_name = "N", default_value_t = 40)]
+    pub copies: u32,
+    /// Evict a GPU's oldest model while it holds more than this [default: the least of 20, one
+    /// fewer than the models, and what fits]
+    #[arg(long, value_name = "N")]
+    pub max_resident: Option<u32>,
+    /// Outstanding loads on each GPU
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub max_loads: u32,
+    /// Outstanding Infers on each GPU
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub max_infers: u32,
+    /// Batch size
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub batch: u32,
+    /// Send real input bytes
+    #[arg(long)]
+    pub send_inputs: bool,
+    /// Loads and evicts only
+    #[arg(long, conflicts_with = "no_churn")]
+    pub no_infer: bool,
+    /// Load what fits, then Infers only
+    #[arg(long)]
+    pub no_churn: bool,
+    /// Seeds all randomness
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Length")]
+#[serde(rename_all = "kebab-case")]
+pub struct LengthFlags {
+    /// Run this long before measuring
+    #[arg(long, value_name = "T", default_value = "1s")]
+    pub warmup: Span,
+    /// Measure this long, or `forever` (until Ctrl-C)
+    #[arg(long, value_name = "T", default_value = "10s")]
+    pub duration: RunLength,
+    /// Report this often
+    #[arg(long, value_name = "T", default_value = "1s")]
+    pub interval: Span,
+}
+
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Verdict")]
+#[serde(rename_all = "kebab-case")]
+pub struct VerdictFlags {
+    /// Send seeded inputs, and compare the outputs across time, copies and GPUs
+    #[arg(long)]
+    pub verify: bool,
+    /// Let outputs differ by this share of their largest value, for unlike cards [default: bit for bit]
+    #[arg(long, value_name = "SHARE", requires = "verify")]
+    pub verify_tolerance: Option<Share>,
+    /// Megabytes of input a second that --verify may send over the fleet
+    #[arg(long, value_name = "MB", default_value_t = Verify::default().bytes_per_second / 1_000_000)]
+    pub verify_budget: u64,
+    /// Fail unless this holds, such as 'infer.e2e.p99<15ms'; may be repeated
+    #[arg(long, value_name = "EXPR")]
+    pub require: Vec<Spelled<Requirement>>,
+    /// Make this kind of finding a failure; may be repeated
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub fail_on: Vec<Kind>,
+    /// Make this kind of finding a warning; may be repeated
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub allow: Vec<Kind>,
+    /// Fail if a worker has fewer GPUs than this
+    #[arg(long, value_name = "N")]
+    pub expect_gpus: Option<u32>,
+    /// slow-gpu: device time this far over like GPUs' or the profile
+    #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().slow))]
+    pub slow_threshold: Share,
+    /// drift: a steady rise in device time of this much
+    #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().drift))]
+    pub drift_threshold: Share,
+    /// throttled: the clock this far under its settled value or its peers'
+    #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().throttle))]
+    pub throttle_threshold: Share,
+    /// interference: Infers this much slower beside a load
+    #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().interference))]
+    pub interference_threshold: Share,
+    /// controller-bound: GPUs kept waiting for this share of the time
+    #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().idle))]
+    pub idle_threshold: Share,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Output")]
+pub struct OutputFlags {
+    /// How to print live statistics
+    #[arg(long, value_name = "F", default_value = "table")]
+    pub format: Format,
+    /// Store the results in this folder
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Write a tab-separated line for every action
+    #[arg(long, value_name = "FILE")]
+    pub log_actions: Option<PathBuf>,
+    /// Replace an earlier run's results
+    #[arg(long)]
+    pub overwrite: bool,
+    /// off, error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "warn")]
+    pub log_level: tracing::level_filters::LevelFilter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Clockwork,
+    Jsonl,
+}
+
+impl FleetFlags {
+    /// Reads any `@file`, and leaves the addresses themselves in `workers`.
+    pub fn resolve_workers(&mut self) -> Result<Vec<Endpoint>, Failure> {
+        let workers = worker_list::resolve(&self.workers)
+            .map_err(|problem| Failure::bad_input(format!("--workers: {problem}")))?;
+        self.workers = workers.iter().map(Endpoint::to_string).collect();
+        Ok(workers)
+    }
+
+    /// A controller with all of these but the workers.
+    pub fn builder(&self) -> Builder {
+        let builder = Controller::builder()
+            .timeout(self.timeout.0)
+            .load_timeout(self.load_timeout.0)
+            .connect_timeout(self.connect_timeout.0)
+            .ignore_worker_errors(self.ignore_worker_errors);
+        self.gpus.into_iter().fold(builder, Builder::gpus_per_worker)
+    }
+}
+
+impl LoadFlags {
+    pub fn apply(&self, builder: Builder) -> Builder {
+        let builder =
+            self.model.iter().fold(builder, |builder, path| builder.model(path, self.copies));
+        builder.largest_batch(self.batch).send_inputs(self.send_inputs).seed(self.seed)
+    }
+
+    pub fn stress(&self) -> Result<Stress, Failure> {
+        let builder = Stress::builder()
+            .max_loads(self.max_loads)
+            .max_infers(self.max_infers)
+            .batch(self.batch)
+            .infers(!self.no_infer)
+            .churn(!self.no_churn);
+        Ok(self
+            .max_resident
+            .into_iter()
+            .fold(builder, |builder, count| builder.max_resident(count))
+            .build()?)
+    }
+}
+
+impl LengthFlags {
+    pub fn apply(&self, builder: Builder) -> Builder {
+        self.duration
+            .0
+            .into_iter()
+            .fold(builder, Builder::duration)
+            .warmup(self.warmup.0)
+            .interval(self.interval.0)
+    }
+}
+
+impl VerdictFlags {
+    pub fn apply(&self, mut builder: Builder) -> Result<Builder, Failure> {
+        if let Some(kind) = self.fail_on.iter().find(|kind| self.allow.contains(kind)) {
+            return Err(Failure::bad_input(format!(
+                "{kind} is given to both --fail-on and --allow"
+            )));
+        }
+        for (kinds, severity) in
+            [(&self.fail_on, Severity::Failure), (&self.allow, Severity::Warning)]
+        {
+            builder = kinds.iter().fold(builder, |builder, &kind| builder.severity(kind, severity));
+        }
+        if self.verify {
+            let mut verify = Verify::default();
+            verify.bytes_per_second = self.verify_budget.saturating_mul(1_000_000);
+            verify.tolerance = self.verify_tolerance.map(|share| share.0);
+            builder = builder.verify(verify);
+        }
+        let mut thresholds = Thresholds::default();
+        thresholds.slow = self.slow_threshold.0;
+        thresholds.drift = self.drift_threshold.0;
+        thresholds.throttle = self.throttle_threshold.0;
+        thresholds.interference = self.interference_threshold.0;
+        thresholds.idle = self.idle_threshold.0;
+
+        builder = self
+            .require
+            .iter()
+            .fold(builder, |builder, requirement| builder.require(requirement.0.clone()));
+        Ok(self.expect_gpus.into_iter().fold(builder, Builder::expect_gpus).thresholds(thresholds))
+    }
+}

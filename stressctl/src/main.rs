@@ -1,0 +1,41 @@
+//! The `stressctl` command line.
+
+mod exit;
+mod flags;
+mod interrupt;
+mod output;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Keeps every GPU in a fleet busy loading, evicting and running models, and compares the times
+/// that workers promise with those that they deliver
+#[derive(Parser)]
+#[command(
+    version,
+    args_conflicts_with_subcommands = true,
+    after_help = "Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: flags::RunFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Be a simulated worker
+    WorkerSim(worker_sim::cli::Flags),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match cli.command {
+        None => run::run(cli.run),
+        Some(Command::WorkerSim(flags)) => return worker_sim::cli::run(flags),
+    };
+    outcome.unwrap_or_else(exit::Failure::report).into()
+}

@@ -1,0 +1,4 @@
+//! Tests of the `stressctl` binary, as its users run it.
+
+mod run;
+mod support;
