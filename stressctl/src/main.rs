@@ -1,5 +1,7 @@
 //! The `stressctl` command line.
 
+#[allow(dead_code)]
+mod chart;
 mod exit;
 mod flags;
 mod interrupt;
