@@ -51,6 +51,24 @@ impl<P> Context<'_, P> {
         self.engine.finish();
     }
 
+    /// Has actions accepted during the closing drain too, so that a backlog can be served. The
+    /// drain still ends when nothing is outstanding, or at its time limit.
+    pub fn submit_while_draining(&mut self) {
+        self.engine.submits_while_draining = true;
+    }
+
+    /// Moves the end of the warm-up, and the end of the run with it. [`Time::MAX`] holds the
+    /// warm-up open. It does nothing once any time has been measured.
+    pub fn set_measured_from(&mut self, at: Time) {
+        self.engine.set_measured_from(at);
+    }
+
+    /// Says that a request has arrived, which will be [recorded](Self::record) when it ends. It is
+    /// optional, and lets intervals show the offered rate and the backlog while requests wait.
+    pub fn announce_request(&mut self, due: Time) {
+        self.engine.announce_request(due);
+    }
+
     /// Counts a request of the policy's own in the reports' `requests`. Record each one once.
     pub fn record(&mut self, request: Request) {
         self.engine.record_request(request);

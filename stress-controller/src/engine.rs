@@ -98,6 +98,7 @@ pub(crate) struct Engine {
     timers: BinaryHeap<Reverse<(Time, u64, u64)>>,
     timers_set: u64,
     pub wants_flushed: bool,
+    pub submits_while_draining: bool,
     pub random: Xoshiro256PlusPlus,
     inputs: Inputs,
 
@@ -150,6 +151,7 @@ impl Engine {
             timers: BinaryHeap::new(),
             timers_set: 0,
             wants_flushed: false,
+            submits_while_draining: false,
             random: Xoshiro256PlusPlus::seed_from_u64(settings.seed),
             inputs: Inputs::new(settings.seed),
             counts: ActionCounts::default(),
@@ -219,12 +221,22 @@ impl Engine {
         Gpu { books, worker: &self.workers[books.worker as usize] }
     }
 
-    pub fn record_request(&mut self, request: Request) {
-        // The end itself counts for a run that its policy ends on recording its last request.
-        let is_measured =
-            (self.schedule.measured_from..=self.schedule.measured_until).contains(&request.due);
+    /// The end itself counts, for a run that its policy ends on recording its last request.
+    fn is_measured(&self, time: Time) -> bool {
+        (self.schedule.measured_from..=self.schedule.measured_until).contains(&time)
+    }
+
+    pub fn announce_request(&mut self, due: Time) {
+        let is_measured = self.is_measured(due);
         self.judge.bottleneck.is_open_loop = true;
-        self.recorder.request(is_measured.then_some(request), self.now);
+        self.recorder.request_book().announce(is_measured);
+    }
+
+    pub fn record_request(&mut self, request: Request) {
+        let (was_due_within, ends_within) =
+            (self.is_measured(request.due), self.is_measured(self.now));
+        self.judge.bottleneck.is_open_loop = true;
+        self.recorder.request_book().record(request, self.now, was_due_within, ends_within);
     }
 
     pub fn note(&mut self, text: &str) {

@@ -53,7 +53,8 @@ pub trait Policy: Sized + Send + 'static {
         Ok(())
     }
 
-    /// The run is ending. Outstanding actions still complete, and new ones are refused.
+    /// The run is ending. Outstanding actions still complete, and new ones are refused but for
+    /// [`Context::submit_while_draining`].
     fn stopping(&mut self, cx: &mut Context<'_, Self>) {}
 
     /// Every action has completed. This is the last chance to record requests.

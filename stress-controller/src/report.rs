@@ -141,7 +141,8 @@ pub struct Breakdown {
     pub output_copy_ns: Option<f64>,
 }
 
-/// A policy's own requests. `offered` is the sum of the next three.
+/// A policy's own requests. The counts and times are of those that were due in the measured period
+/// and have ended, and `offered` is the sum of the next three.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Requests {
@@ -157,6 +158,14 @@ pub struct Requests {
     pub served: u64,
     /// Those that waited for their model to be loaded.
     pub cold_starts: u64,
+    /// Requests that fell due in the period, a second.
+    pub offered_per_second: Option<f64>,
+    /// Requests that were served within the period, a second. Those that the drain serves are not.
+    pub achieved_per_second: Option<f64>,
+    /// Of those, the ones that were served in time.
+    pub goodput_per_second: Option<f64>,
+    /// Those that had arrived and not ended when this was taken, if the policy announces arrivals.
+    pub backlog: Option<u64>,
     /// From when a request was due until it was served.
     pub latency_ns: Option<Distribution>,
     /// From when a request was due until the policy got round to it.

@@ -1,6 +1,7 @@
 //! Statistics in constant memory, however long the run.
 
 mod recorder;
+mod requests;
 mod sample;
 mod sketch;
 mod tally;

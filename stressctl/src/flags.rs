@@ -1,5 +1,6 @@
 //! A stress run's flags. Serialised, they are the `settings` of its stored results.
 
+pub mod traffic;
 pub mod values;
 mod worker_list;
 
@@ -24,6 +25,9 @@ pub struct RunFlags {
     #[command(flatten)]
     #[serde(flatten)]
     pub load: LoadFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub open_loop: traffic::OpenLoopFlags,
     #[command(flatten)]
     #[serde(flatten)]
     pub length: LengthFlags,
@@ -75,7 +79,7 @@ pub struct LoadFlags {
     #[arg(long, value_name = "N", default_value_t = 40)]
     pub copies: u32,
     /// Evict a GPU's oldest model while it holds more than this [default: the least of 20, one
-    /// fewer than the models, and what fits]
+    /// fewer than the models, and what fits; in open loop, what fits]
     #[arg(long, value_name = "N")]
     pub max_resident: Option<u32>,
     /// Outstanding loads on each GPU

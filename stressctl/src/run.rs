@@ -27,7 +27,7 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
             "--verify and --send-inputs need Infers, so they cannot go with --no-infer",
         ));
     }
-    let policy = flags.load.stress()?;
+    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress()?);
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
     let builder = flags.length.apply(flags.load.apply(flags.fleet.builder().workers(workers)));
     let mut builder = flags.verdict.apply(builder)?;
@@ -47,7 +47,11 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
     }
     builder = builder.observer(Console::new(&flags, settings));
 
-    let (summary, _) = execute(builder, policy, &Interrupt::install()?)?;
+    let interrupt = Interrupt::install()?;
+    let summary = match open_loop {
+        Some(policy) => execute(builder, policy, &interrupt)?.0,
+        None => execute(builder, stress, &interrupt)?.0,
+    };
     console::echo_failure(&summary, output.format);
     errors.into_result()?;
     Ok(if summary.verdict == Verdict::Pass { Status::Passed } else { Status::Failed })

@@ -56,8 +56,9 @@ impl Engine {
     }
 
     #[inline]
-    pub fn is_running(&self) -> bool {
+    pub(super) fn takes_actions(&self) -> bool {
         matches!(self.phase, Phase::WarmingUp | Phase::Measuring)
+            || (self.phase == Phase::Draining && self.submits_while_draining)
     }
 
     pub(super) fn is_draining(&self) -> bool {
@@ -117,6 +118,18 @@ impl Engine {
                 .map(|&gpu: &GpuId| Event::GpuReady(gpu)),
         );
         self.set_time(now);
+    }
+
+    pub fn set_measured_from(&mut self, at: Time) {
+        if self.is_draining() || self.now > self.schedule.measured_from {
+            return;
+        }
+        let (at, schedule) = (at.max(self.now), &mut self.schedule);
+        schedule.mid_warmup = self.now + (at - self.now) / 2;
+        schedule.measured_until = self.settings.duration.map_or(Time::MAX, |length| at + length);
+        (schedule.measured_from, schedule.next_boundary) = (at, at);
+        self.phase = Phase::WarmingUp;
+        self.set_time(self.now);
     }
 
     fn begin_measuring(&mut self) {

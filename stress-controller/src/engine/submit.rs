@@ -15,7 +15,7 @@ impl Engine {
     #[inline]
     pub fn submit(&mut self, gpu: GpuId, action: Action, sink: Sink) -> Result<(), Refused> {
         let Action { kind, model, batch, tag, may_be_late, .. } = action;
-        if !self.is_running() {
+        if !self.takes_actions() {
             return Err(Refused::Stopping);
         }
         let books = self

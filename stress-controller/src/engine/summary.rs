@@ -103,7 +103,7 @@ impl Engine {
             infer,
             evict,
             breakdown: self.recorder.breakdown(),
-            requests: self.recorder.requests(),
+            requests: self.recorder.requests(measured_ns),
             findings: Vec::new(),
             checks: Default::default(),
             notes: self.notes.clone(),

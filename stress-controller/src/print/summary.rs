@@ -110,7 +110,13 @@ impl Summary {
             "\nactions: {sent} sent; {succeeded} succeeded, {failed} failed, {timed_out} timed out, {lost} lost; {late} late results"
         )?;
         if let Some(requests) = &self.requests {
-            writeln!(f, "{}", table::requests(requests, self.measured_ns))?;
+            writeln!(f, "{}", table::requests(requests))?;
+            if requests.offered > 0 {
+                // Rounded down, so that 100% means all.
+                let percent = (1e4 * requests.met as f64 / requests.offered as f64).floor() / 1e2;
+                let (met, offered) = (Count(requests.met), Count(requests.offered));
+                writeln!(f, "met: {met} of {offered} requests ({percent}%)")?;
+            }
             if requests.served < requests.offered {
                 writeln!(
                     f,

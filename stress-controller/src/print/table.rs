@@ -88,21 +88,23 @@ fn line(action: &str, name: &str, stats: &Stats, width: usize) -> String {
 }
 
 /// One line on a policy's own requests over a period.
-pub(super) fn requests(requests: &Requests, period_ns: u64) -> String {
-    let per_second =
-        |count: u64| or_dash((period_ns > 0).then(|| rate(count as f64 * 1e9 / period_ns as f64)));
+pub(super) fn requests(requests: &Requests) -> String {
+    let per_second = |figure: Option<f64>| or_dash(figure.map(rate));
+    let backlog = requests.backlog.filter(|&count| count > 0);
     let latency = |pick: fn(&Distribution) -> Option<u64>| {
         or_dash(requests.latency_ns.as_ref().and_then(pick).map(|ns| Nanos(ns as f64)))
     };
     format!(
-        "requests: {}/s offered, {}/s met; {} missed, {} dropped, {} cold; latency p50 {}, p99 {}",
-        per_second(requests.offered),
-        per_second(requests.met),
+        "requests: {}/s offered, {}/s achieved, {}/s goodput; {} missed, {} dropped, {} cold; p50 {}, p99 {}{}",
+        per_second(requests.offered_per_second),
+        per_second(requests.achieved_per_second),
+        per_second(requests.goodput_per_second),
         Count(requests.missed),
         Count(requests.dropped),
         Count(requests.cold_starts),
         latency(|latency| latency.p50),
         latency(|latency| latency.p99),
+        backlog.map(|count| format!("; backlog {}", Count(count))).unwrap_or_default(),
     )
 }
 
@@ -138,7 +140,7 @@ impl LiveTable {
             let _ = writeln!(text, "{:>7} {}", "time", header(self.width));
         }
         let mut lines = lines(&rows, self.width);
-        lines.extend(interval.requests.as_ref().map(|counts| requests(counts, interval.length_ns)));
+        lines.extend(interval.requests.as_ref().map(requests));
         lines.extend(
             findings::groups(&interval.findings)
                 .iter()

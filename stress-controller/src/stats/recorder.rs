@@ -4,13 +4,13 @@ use clockwork_proto::ActionKind;
 
 use super::{
     Sample,
+    requests::RequestBook,
     sketch::Sketch,
-    tally::{FullTally, Percentiles, Spread, Tally},
+    tally::{FullTally, Spread, Tally},
 };
 use crate::{
-    GpuId, Request, Time,
+    GpuId,
     report::{Breakdown, Breakdowns, Interval, Requests, Stats},
-    request::Fate,
 };
 
 /// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
@@ -44,8 +44,8 @@ pub(crate) struct Recorder {
     gpus: Vec<GpuRecord>,
     parts: [Parts; 2],
     impossible_timings: u64,
-    /// For the interval and for the run, from the first request on.
-    requests: Option<[RequestTally; 2]>,
+    /// From the first request on.
+    requests: Option<RequestBook>,
 }
 
 impl Recorder {
@@ -110,12 +110,8 @@ impl Recorder {
         }
     }
 
-    /// `None` is a request outside the measured period, which only shows that there are requests.
-    pub fn request(&mut self, request: Option<Request>, now: Time) {
-        let tallies = self.requests.get_or_insert_default();
-        if let Some(request) = request {
-            tallies.iter_mut().for_each(|tally| tally.add(request, now));
-        }
+    pub fn request_book(&mut self) -> &mut RequestBook {
+        self.requests.get_or_insert_default()
     }
 
     /// The fleet's figures for the interval that is ending.
@@ -124,7 +120,7 @@ impl Recorder {
             self.interval.as_ref().map(|tallies| tallies[kind].stats(length_ns, self.gpus.len()))
         };
         let [load, infer, evict] = [0, INFER, EVICT].map(|kind| stats(kind).unwrap_or_default());
-        let requests = self.requests.as_ref().map(|[interval, _]| interval.report());
+        let requests = self.requests.as_ref().map(|book| book.interval(length_ns));
         Interval { end_ns, length_ns, load, infer, evict, requests, ..Default::default() }
     }
 
@@ -144,8 +140,8 @@ impl Recorder {
                 *earlier = earlier.merged(&interval);
             }
         }
-        if let Some([interval, _]) = &mut self.requests {
-            interval.clear();
+        if let Some(book) = &mut self.requests {
+            book.begin_interval();
         }
     }
 
@@ -187,8 +183,8 @@ impl Recorder {
         Breakdowns { load, infer }
     }
 
-    pub fn requests(&self) -> Option<Requests> {
-        self.requests.as_ref().map(|[_, run]| run.report())
+    pub fn requests(&self, measured_ns: u64) -> Option<Requests> {
+        self.requests.as_ref().map(|book| book.run(measured_ns))
     }
 
     /// What a reader of the figures should know.
@@ -197,51 +193,5 @@ impl Recorder {
         (count > 0).then(|| {
             format!("{count} device times were longer than their whole action, and are left out")
         })
-    }
-}
-
-#[derive(Default)]
-struct RequestTally {
-    counts: Requests,
-    /// Latency, then lag.
-    times: [(Spread, Percentiles); 2],
-}
-
-impl RequestTally {
-    fn add(&mut self, request: Request, now: Time) {
-        let counts = &mut self.counts;
-        let is_served = matches!(request.fate, Fate::Met | Fate::Late);
-        counts.offered += 1;
-        counts.served += u64::from(is_served);
-        counts.cold_starts += u64::from(request.cold_start);
-        *match request.fate {
-            Fate::Met => &mut counts.met,
-            Fate::Late | Fate::Shed => &mut counts.missed,
-            Fate::Dropped => &mut counts.dropped,
-        } += 1;
-        for ((spread, percentiles), time) in
-            self.times.iter_mut().zip([is_served.then(|| now - request.due), request.lag])
-        {
-            if let Some(ns) = time.map(crate::time::nanos) {
-                spread.add(ns);
-                percentiles.record(ns);
-            }
-        }
-    }
-
-    fn clear(&mut self) {
-        self.counts = Requests::default();
-        for (spread, percentiles) in &mut self.times {
-            *spread = Spread::default();
-            percentiles.clear();
-        }
-    }
-
-    fn report(&self) -> Requests {
-        let [latency_ns, lag_ns] = self
-            .times
-            .each_ref()
-            .map(|(spread, percentiles)| spread.distribution(|share| percentiles.at(share)));
-        Requests { latency_ns, lag_ns, ..self.counts.clone() }
     }
 }
