@@ -117,10 +117,12 @@ def check_with_sanitizer(bench: Bench, tool: str) -> str:
 
 
 def stress(bench: Bench, name: str, flags: list[str], worker_flags: list[str]) -> dict[str, Any]:
-    """Runs stressctl with its default model, and returns the summary of a run that passed."""
+    """Runs stressctl, and returns the summary of a run that passed."""
+    if bench.on_stand_in:
+        flags = [*flags, "--timeout", "60s"]
     worker_flags = [*worker_flags, "--max-batch", "1"]
     with bench.worker(name, worker_flags, STRESS_LIMIT_S) as address:
-        command = [str(bench.binaries / "stressctl"), "--workers", address, "--duration", "10s"]
+        command = [str(bench.binaries / "stressctl"), "--workers", address, "--overwrite"]
         with (bench.out / f"{name}.log").open("w") as log:
             status = subprocess.run(
                 [*command, "--out", str(bench.out / name), *flags],
@@ -135,7 +137,9 @@ def stress(bench: Bench, name: str, flags: list[str], worker_flags: list[str]) -
 
 
 def check_verify(bench: Bench) -> str:
-    summary = stress(bench, "verify", ["--verify"], ["--checksums"])
+    # A CPU needs a smaller network and longer to come round to the same input again.
+    slowly = ["--model", "resnet18", "--duration", "40s"] if bench.on_stand_in else []
+    summary = stress(bench, "verify", ["--verify", *slowly], ["--checksums"])
     if summary["checks"]["corrupt-output"] != "passed":
         raise Failed("no outputs were compared")
     return f"{summary['infer']['count']} Infers, {summary['load']['count']} loads"
