@@ -8,7 +8,7 @@ mod units;
 
 use std::io::Write;
 
-pub(crate) use self::units::{Count, Nanos};
+pub use self::units::{Count, Nanos};
 use crate::{Observer, report::Interval};
 
 /// How a [`Printer`] shows an interval.
@@ -54,7 +54,7 @@ impl<W: Write + Send + 'static> Observer for Printer<W> {
 }
 
 /// Text from outside, cut short and with nothing that a terminal would act on.
-pub(crate) fn printable(text: &str, max_chars: usize) -> String {
+pub fn printable(text: &str, max_chars: usize) -> String {
     let is_reordering = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}');
     let mut shown = String::new();
     for (index, c) in text.chars().enumerate() {

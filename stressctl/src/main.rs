@@ -2,11 +2,14 @@
 
 #[allow(dead_code)]
 mod chart;
+mod compare;
 mod exit;
 mod flags;
 mod interrupt;
 mod output;
+mod report;
 mod run;
+mod stored;
 
 use std::process::ExitCode;
 
@@ -29,6 +32,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write report.html again from stored results, also those of a run that was killed
+    Report(report::ReportFlags),
+    /// Set two stored runs side by side, and exit with 1 if the second is worse
+    Compare(compare::CompareFlags),
     /// Be a simulated worker
     WorkerSim(worker_sim::cli::Flags),
 }
@@ -37,6 +44,8 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command {
         None => run::run(cli.run),
+        Some(Command::Report(flags)) => report::run(flags),
+        Some(Command::Compare(flags)) => compare::run(flags),
         Some(Command::WorkerSim(flags)) => return worker_sim::cli::run(flags),
     };
     outcome.unwrap_or_else(exit::Failure::report).into()

@@ -2,7 +2,7 @@ use std::fmt;
 
 /// A time in nanoseconds, shown to three digits with its unit.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Nanos(pub f64);
+pub struct Nanos(pub f64);
 
 impl fmt::Display for Nanos {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -18,7 +18,7 @@ impl fmt::Display for Nanos {
 
 /// A whole number with its thousands set apart.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Count(pub u64);
+pub struct Count(pub u64);
 
 impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -17,13 +17,17 @@ use super::{
     claim::{ClaimedFile, already_there, write_atomically},
     gpus_csv, json_lines,
 };
-use crate::exit::Failure;
+use crate::{
+    exit::Failure,
+    report::{self, REPORT},
+    stored::timeline::Timeline,
+};
 
 pub const SUMMARY: &str = "summary.json";
 pub const INTERVALS: &str = "intervals.jsonl";
 const GPUS: &str = "gpus.csv";
 /// The files that are replaced whole.
-const SNAPSHOTS: [&str; 3] = [SUMMARY, GPUS, "report.html"];
+const SNAPSHOTS: [&str; 3] = [SUMMARY, GPUS, REPORT];
 
 #[derive(Serialize)]
 struct StoredSummary<'a> {
@@ -37,6 +41,7 @@ pub struct RunDir {
     folder: PathBuf,
     settings: Value,
     intervals: ClaimedFile,
+    timeline: Timeline,
     has_begun: bool,
     errors: WriteErrors,
 }
@@ -58,7 +63,14 @@ impl RunDir {
             return Err(already_there("--out", folder));
         }
         let intervals = ClaimedFile::new("--out", &folder.join(INTERVALS), overwrite)?;
-        Ok(Self { folder: folder.into(), settings, intervals, has_begun: false, errors })
+        Ok(Self {
+            folder: folder.into(),
+            settings,
+            intervals,
+            timeline: Timeline::default(),
+            has_begun: false,
+            errors,
+        })
     }
 
     /// Clears an earlier run's files, so that they are never taken for this one's.
@@ -87,6 +99,7 @@ impl Observer for RunDir {
     }
 
     fn interval(&mut self, interval: &Interval) {
+        self.timeline.add(interval);
         self.errors.check(
             &self.intervals.path,
             json_lines::write_interval(&self.intervals.file, interval),
@@ -118,5 +131,7 @@ impl Observer for RunDir {
         }
         self.checkpoint(summary);
         self.save(GPUS, |file| gpus_csv::write(file, summary));
+        let page = report::render(&self.settings, &Fleet::default(), Some(summary), &self.timeline);
+        self.save(REPORT, |file| file.write_all(page.as_bytes()));
     }
 }
