@@ -31,12 +31,10 @@ impl Interrupt {
         let shared = interrupt.clone();
         let listen = move || {
             for _ in signals.forever() {
-                let mut state = shared.state();
-                if std::mem::replace(&mut state.is_interrupted, true) {
+                if shared.is_set() {
                     signal_hook::low_level::exit(Status::Failed as i32);
                 }
-                state.run.iter().for_each(Stopper::stop);
-                drop(state);
+                shared.set();
                 console::say(
                     "\nstopping once outstanding actions end; interrupt again to exit at once"
                         .into(),
@@ -54,6 +52,17 @@ impl Interrupt {
             run.stop();
         }
         state.run = Some(run);
+    }
+
+    /// Acts as a first interrupt does.
+    pub fn set(&self) {
+        let mut state = self.state();
+        state.is_interrupted = true;
+        state.run.iter().for_each(Stopper::stop);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.state().is_interrupted
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -10,6 +10,7 @@ mod output;
 mod report;
 mod run;
 mod stored;
+mod sweep;
 
 use std::process::ExitCode;
 
@@ -36,6 +37,9 @@ enum Command {
     Report(report::ReportFlags),
     /// Set two stored runs side by side, and exit with 1 if the second is worse
     Compare(compare::CompareFlags),
+    /// Measure how the control plane scales
+    #[command(subcommand)]
+    Sweep(sweep::Sweep),
     /// Be a simulated worker
     WorkerSim(worker_sim::cli::Flags),
 }
@@ -46,6 +50,7 @@ fn main() -> ExitCode {
         None => run::run(cli.run),
         Some(Command::Report(flags)) => report::run(flags),
         Some(Command::Compare(flags)) => compare::run(flags),
+        Some(Command::Sweep(sweep)) => sweep::run(sweep),
         Some(Command::WorkerSim(flags)) => return worker_sim::cli::run(flags),
     };
     outcome.unwrap_or_else(exit::Failure::report).into()

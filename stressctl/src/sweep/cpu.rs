@@ -1,0 +1,189 @@
+//! `sweep cpu`: what the controller itself costs.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use clap::Args;
+
+use super::{
+    CommonFlags,
+    cpu_point::{self, Cost},
+    results::Results,
+    steps::Steps,
+    workers::Pool,
+};
+use crate::{
+    chart::{Axis, Series, line_chart},
+    exit::Failure,
+    flags::values::Span,
+    interrupt::Interrupt,
+    output::console,
+};
+
+const USUAL_COUNTS: [u32; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12];
+const SIMULATED_GPUS: u32 = 128;
+const MAX_ACTIONS: i64 = 100_000_000;
+const LONGEST_SPAN: Duration = Duration::from_secs(86_400);
+const FILES: [&str; 3] = ["cpu.csv", "cpu-actions.svg", "cpu-workers.svg"];
+
+#[derive(Args, Clone, Debug)]
+pub struct Flags {
+    /// The numbers of Infers to queue at --fixed-workers
+    #[arg(
+        long,
+        value_name = "N,N,...",
+        value_delimiter = ',',
+        default_value = "10000,50000,100000,150000,200000",
+        value_parser = clap::value_parser!(u32).range(1..=MAX_ACTIONS)
+    )]
+    actions: Vec<u32>,
+    /// The workers while the number of Infers varies
+    #[arg(long, value_name = "N", default_value_t = 12, value_parser = clap::value_parser!(u32).range(1..=2000))]
+    fixed_workers: u32,
+    /// The Infers while the number of workers varies
+    #[arg(long, value_name = "N", default_value_t = 50_000, value_parser = clap::value_parser!(u32).range(1..=MAX_ACTIONS))]
+    fixed_actions: u32,
+    /// How long each repeat should take
+    #[arg(long, value_name = "T", default_value = "60s")]
+    span: Span,
+    /// Repeats of each point
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    repeat: u32,
+    #[command(flatten)]
+    common: CommonFlags,
+}
+
+struct Point {
+    actions: u32,
+    workers: u32,
+    repeat: u32,
+    cost: Cost,
+}
+
+pub fn run(mut flags: Flags) -> Result<(), Failure> {
+    if flags.span.0.is_zero() || flags.span.0 > LONGEST_SPAN {
+        return Err(Failure::bad_input("--span must be over 0 and at most a day"));
+    }
+    let (pool, counts) = Pool::new(&mut flags.common, &USUAL_COUNTS)?;
+    flags.fixed_workers = pool.at_most(flags.fixed_workers);
+    let by_actions = flags.actions.iter().map(|&actions| (actions, flags.fixed_workers));
+    let mut seen = BTreeSet::new();
+    let plan: Vec<_> = by_actions
+        .chain(counts.iter().map(|&count| (flags.fixed_actions, count)))
+        .filter(|&point| seen.insert(point))
+        .collect();
+
+    let repeats = plan.len() * flags.repeat as usize;
+    let mut results = Results::new(&flags.common, &FILES, repeats)?;
+    let interrupt = Interrupt::install()?;
+    let expected =
+        Span(Duration::from_secs((flags.span.0.as_secs_f64() * repeats as f64).ceil() as u64));
+    console::say(format!(
+        "{} points, {} times each, of {}: this will take about {expected}",
+        plan.len(),
+        flags.repeat,
+        flags.span
+    ));
+    results.print(
+        ["actions", "workers", "repeat", "user s", "system s", "us/action", "RSS MiB", "wall s"]
+            .map(|name| format!("{name:>10}"))
+            .concat(),
+    );
+
+    let (fleet, mut points) = (&flags.common.fleet, Vec::new());
+    for (actions, count) in plan {
+        for repeat in 1..=flags.repeat {
+            results.begin_point(format!("{actions} actions on {count} workers, repeat {repeat}"));
+            let workers = pool.take(count, fleet.gpus.unwrap_or(SIMULATED_GPUS))?;
+            // The execution time follows from the number of GPUs, which only the workers know.
+            let (census, _) = Steps::new(0, false).run(
+                fleet.builder().workers(workers.addresses.clone()).model("zero", 1),
+                &interrupt,
+            )?;
+            let exec = flags.span.0 / actions.div_ceil(census.gpus.len() as u32);
+            let cost = cpu_point::measure(fleet, &workers.addresses, actions, exec, &interrupt)?;
+
+            let Cost { user_s, system_s, rss_bytes, wall_s, .. } = cost;
+            points.push(Point { actions, workers: count, repeat, cost });
+            save(&results, &points, &flags)?;
+            let (each_us, rss_mib) = (
+                (user_s + system_s) * 1e6 / f64::from(actions),
+                rss_bytes as f64 / f64::from(1 << 20),
+            );
+            results.print(format!("{actions:10}{count:10}{repeat:10}{user_s:10.3}{system_s:10.3}{each_us:10.2}{rss_mib:10.1}{wall_s:10.2}"));
+        }
+    }
+    Ok(())
+}
+
+fn save(results: &Results, points: &[Point], flags: &Flags) -> Result<(), Failure> {
+    let rows = points.iter().map(|Point { actions, workers, repeat, cost }| {
+        let [user, system, wall] =
+            [cost.user_s, cost.system_s, cost.wall_s].map(|seconds| format!("{seconds:.6}"));
+        [
+            actions.to_string(),
+            workers.to_string(),
+            repeat.to_string(),
+            user,
+            system,
+            cost.rss_bytes.to_string(),
+            wall,
+        ]
+    });
+    results.save_csv(
+        FILES[0],
+        ["actions", "workers", "repeat", "user_s", "system_s", "rss_bytes", "wall_s"],
+        rows,
+    )?;
+
+    let by_actions = points
+        .iter()
+        .filter(|point| point.workers == flags.fixed_workers)
+        .map(|point| (point.actions, point.cost));
+    results.save(
+        FILES[1],
+        &chart(
+            &format!("Controller CPU at {} workers", flags.fixed_workers),
+            "actions",
+            by_actions.collect(),
+        ),
+    )?;
+    let by_workers = points
+        .iter()
+        .filter(|point| point.actions == flags.fixed_actions)
+        .map(|point| (point.workers, point.cost));
+    results.save(
+        FILES[2],
+        &chart(
+            &format!("Controller CPU for {} actions", flags.fixed_actions),
+            "workers",
+            by_workers.collect(),
+        ),
+    )
+}
+
+/// Lines through the repeats' means, and a dot for each repeat's total.
+fn chart(title: &str, x: &str, mut costs: Vec<(u32, Cost)>) -> String {
+    costs.sort_by_key(|&(x, _)| x);
+    let means = |name, seconds: fn(&Cost) -> f64| {
+        let mean = |repeats: &[(u32, Cost)]| {
+            repeats.iter().map(|(_, cost)| seconds(cost)).sum::<f64>() / repeats.len() as f64
+        };
+        Series::new(
+            name,
+            costs.chunk_by(|a, b| a.0 == b.0).map(|repeats| (repeats[0].0.into(), mean(repeats))),
+        )
+    };
+    let total = |cost: &Cost| cost.user_s + cost.system_s;
+    let repeats = Series::new(
+        "each repeat's total",
+        costs.iter().map(|(x, cost)| ((*x).into(), total(cost))),
+    )
+    .dots();
+    let series = [
+        means("total", total),
+        means("user", |cost| cost.user_s),
+        means("system", |cost| cost.system_s),
+        repeats,
+    ];
+    line_chart(title, &Axis::new(x), &Axis::new("CPU seconds"), &series)
+}
