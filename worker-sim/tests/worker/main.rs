@@ -1,0 +1,5 @@
+//! The simulated worker, as a controller sees it.
+
+mod actions;
+mod bench;
+mod sockets;
