@@ -223,7 +223,7 @@ pub struct GpuSummary {
 pub enum GpuStatus {
     /// It did work, and nothing was found.
     Pass,
-    /// It did no measured work, and nothing was found.
+    /// Nothing was found, but it did no measured work, or none of its outputs was verified as asked.
     Untested,
     /// It has a warning.
     Warning,

@@ -73,20 +73,18 @@ impl Engine {
         let [load, infer, evict] = self.recorder.fleet_totals(measured_ns);
         let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
             let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);
+            let outputs_checked =
+                self.judge.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
             GpuSummary {
                 worker: self.workers[worker].name.clone(),
                 gpu: number,
-                status: if load.count + infer.count > 0 {
+                status: if load.count + infer.count > 0 && outputs_checked != Some(0) {
                     GpuStatus::Pass
                 } else {
                     GpuStatus::Untested
                 },
                 facts: self.gpus[gpu.index()].facts.clone(),
-                outputs_checked: self
-                    .judge
-                    .verifier
-                    .as_ref()
-                    .map(|verifier| verifier.checks_of(gpu)),
+                outputs_checked,
                 load,
                 infer,
             }

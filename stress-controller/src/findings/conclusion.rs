@@ -65,6 +65,14 @@ impl Judge {
                     .iter()
                     .flat_map(|requirement| requirement.findings(summary, names)),
             );
+            // Whoever asks for outputs to be verified reads a pass as saying that they were.
+            let has_no_checks = summary.gpus.iter().all(|gpu| gpu.outputs_checked == Some(0));
+            if has_no_checks && summary.infer.count > 0 && facts.cut_short.is_none() {
+                let message = "outputs were to be verified, and no two could be compared";
+                let mut finding = names.finding(Kind::Incomplete, None, message.into());
+                finding.remedy = "Measure for longer, or raise the budget for verifying.".into();
+                findings.push(finding.text("cause", "nothing-verified"));
+            }
             findings.extend(facts.cut_short.map(|reason| {
                 let message = format!(
                     "the run ended after measuring for {}: {reason}",
