@@ -1,0 +1,74 @@
+//! Verifying outputs.
+
+use stress_controller::{
+    findings::{Check, Evidence, Kind, Verify},
+    report::Summary,
+};
+
+use crate::support::*;
+
+fn verify(verify: Verify, gpus: u32, faults: &[&str]) -> Summary {
+    stress(
+        ten_seconds().duration(SECOND / 2).model("cifar_wideresnet16_10", 30).verify(verify),
+        simulator(gpus, faults),
+    )
+}
+
+#[test]
+fn a_healthy_fleet_has_every_output_checked() {
+    let summary = verify(Verify::default(), 2, &["jitter"]);
+    assert_eq!((found(&summary), summary.checks[&Kind::CorruptOutput]), (vec![], Check::Passed));
+    assert!(
+        summary.gpus.iter().all(|gpu| gpu.outputs_checked > Some(2 * gpu.infer.count)),
+        "the warm-up's too"
+    );
+}
+
+#[test]
+fn the_gpu_that_departs_is_blamed_even_if_it_answered_first() {
+    for (gpus, fault) in [
+        (2, "flip-bit:gpu=0,count=1"),
+        (1, "flip-bit:count=1"),
+        (2, "flip-bit:gpu=0,rate=1"),
+        (1, "zero-output"),
+        (2, "wrong-output:gpu=0,count=1"),
+        (3, "wrong-output:gpu=0,rate=1"),
+    ] {
+        let summary = verify(Verify::default(), gpus, &[fault]);
+        assert_eq!(found(&summary), [(Kind::CorruptOutput, Some(0))], "{fault}\n{summary}");
+        assert_eq!(
+            summary.findings[0].evidence["wrong"] == Evidence::Integer(1),
+            fault.contains("count=1")
+        );
+    }
+}
+
+#[test]
+fn without_a_majority_it_says_so() {
+    let summary = verify(Verify::default(), 2, &["wrong-output:gpu=0,rate=1"]);
+    assert_eq!(found(&summary), [(Kind::CorruptOutput, Some(0)), (Kind::CorruptOutput, Some(1))]);
+    assert!(summary.findings[0].message.contains("no majority"));
+}
+
+#[test]
+fn beyond_the_budget_every_gpu_gets_an_even_sample() {
+    let mut settings = Verify::default();
+    settings.bytes_per_second = 4 * 100 * 12_288;
+    let summary = verify(settings, 4, &[]);
+    assert!(
+        summary.gpus.iter().all(|gpu| (145..=165).contains(&gpu.outputs_checked.unwrap())),
+        "{summary}"
+    );
+}
+
+#[test]
+fn a_run_that_compared_nothing_does_not_pass() {
+    let mut settings = Verify::default();
+    settings.bytes_per_second = 1;
+    let summary = verify(settings, 1, &[]);
+    assert_eq!(
+        (found(&summary), summary.checks[&Kind::CorruptOutput]),
+        (vec![(Kind::Incomplete, None)], Check::NotTested)
+    );
+    assert_eq!(summary.gpus[0].status, stress_controller::report::GpuStatus::Untested);
+}
