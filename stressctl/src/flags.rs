@@ -6,7 +6,7 @@ mod worker_list;
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, builder::ArgPredicate};
 use serde::Serialize;
 use stress_controller::{
     Builder, Controller, Endpoint,
@@ -110,10 +110,20 @@ pub struct LoadFlags {
 #[serde(rename_all = "kebab-case")]
 pub struct LengthFlags {
     /// Run this long before measuring
-    #[arg(long, value_name = "T", default_value = "1s")]
+    #[arg(
+        long,
+        value_name = "T",
+        default_value = "1s",
+        default_value_if("trace", ArgPredicate::IsPresent, "0s")
+    )]
     pub warmup: Span,
     /// Measure this long, or `forever` (until Ctrl-C)
-    #[arg(long, value_name = "T", default_value = "10s")]
+    #[arg(
+        long,
+        value_name = "T",
+        default_value = "10s",
+        default_value_if("trace", ArgPredicate::IsPresent, "forever")
+    )]
     pub duration: RunLength,
     /// Report this often
     #[arg(long, value_name = "T", default_value = "1s")]

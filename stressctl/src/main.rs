@@ -1,6 +1,5 @@
 //! The `stressctl` command line.
 
-#[allow(dead_code)]
 mod chart;
 mod compare;
 mod exit;
@@ -9,8 +8,10 @@ mod interrupt;
 mod output;
 mod report;
 mod run;
+mod search;
 mod stored;
 mod sweep;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -33,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Find the highest rate at which requests meet an SLO
+    Search(Box<search::SearchFlags>),
     /// Write report.html again from stored results, also those of a run that was killed
     Report(report::ReportFlags),
     /// Set two stored runs side by side, and exit with 1 if the second is worse
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command {
         None => run::run(cli.run),
+        Some(Command::Search(flags)) => search::run(*flags),
         Some(Command::Report(flags)) => report::run(flags),
         Some(Command::Compare(flags)) => compare::run(flags),
         Some(Command::Sweep(sweep)) => sweep::run(sweep),

@@ -1,7 +1,7 @@
 //! `report.html`: one page that needs no network and runs no script.
 
-mod charts;
-mod findings;
+pub mod charts;
+pub mod findings;
 mod heat_map;
 pub mod page;
 mod tables;
@@ -25,7 +25,8 @@ use self::{heat_map::GpuCell, page::text};
 use crate::{
     exit::{Failure, Status},
     flags::values::Span,
-    output::claim::write_atomically,
+    output::{claim::write_atomically, run_dir::INTERVALS},
+    search::{self, results::SEARCH},
     stored::{self, timeline::Timeline},
 };
 
@@ -40,9 +41,14 @@ pub struct ReportFlags {
 
 pub fn run(flags: ReportFlags) -> Result<Status, Failure> {
     let folder = stored::folder_of(&flags.folder);
-    let mut timeline = Timeline::default();
-    let run = stored::read_run(&folder, |interval| timeline.add_in_detail(interval))?;
-    let html = render(&run.settings, &run.fleet, run.summary.as_ref(), &timeline);
+    let html = match stored::read_document(&folder.join(SEARCH))? {
+        Some(results) if !folder.join(INTERVALS).exists() => search::page::render(&results),
+        _ => {
+            let mut timeline = Timeline::default();
+            let run = stored::read_run(&folder, |interval| timeline.add_in_detail(interval))?;
+            render(&run.settings, &run.fleet, run.summary.as_ref(), &timeline)
+        }
+    };
     let path = folder.join(REPORT);
     write_atomically(&path, |file| file.write_all(html.as_bytes()))
         .map_err(|error| Failure::bad_input(format!("cannot write {path:?}: {error}")))?;

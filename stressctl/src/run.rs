@@ -1,7 +1,7 @@
 //! A stress run, from flags to exit status.
 
 use stress_controller::{
-    Builder, Endpoint, Policy,
+    Builder, Controller, Endpoint, Policy,
     report::{Summary, Verdict},
 };
 use worker_sim::{Server, Simulator};
@@ -80,7 +80,15 @@ pub fn execute<P: Policy>(
     policy: P,
     interrupt: &Interrupt,
 ) -> Result<(Summary, P), Failure> {
-    let controller = builder.build()?;
+    drive(builder.build()?, policy, interrupt)
+}
+
+/// [`execute`], for a caller that needs the controller first.
+pub fn drive<P: Policy>(
+    controller: Controller,
+    policy: P,
+    interrupt: &Interrupt,
+) -> Result<(Summary, P), Failure> {
     interrupt.watch(controller.stopper());
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

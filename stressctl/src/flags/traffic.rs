@@ -1,14 +1,28 @@
 //! The flags of open-loop load.
 
+use std::time::Duration;
+
 use clap::Args;
 use serde::Serialize;
-use stress_controller::policies::{Arrivals, OpenLoop, OpenLoopBuilder, Popularity};
+use stress_controller::{
+    policies::{Arrivals, OpenLoop, OpenLoopBuilder, Popularity},
+    print::Count,
+};
 
 use super::{
     LoadFlags, RunFlags,
     values::{Span, Spelled},
 };
-use crate::exit::Failure;
+use crate::{
+    exit::Failure,
+    output::console,
+    trace::{self, Trace},
+};
+
+/// So that a trace's last request falls within the measured period.
+const PAST_THE_LAST: Duration = Duration::from_millis(1);
+/// So that a trace of one moment leaves time to measure something.
+const SHORTEST_REPLAY: Duration = Duration::from_millis(100);
 
 /// Those that only a run has. A search picks its own rates.
 #[derive(Args, Clone, Debug, Serialize)]
@@ -18,6 +32,12 @@ pub struct OpenLoopFlags {
     /// Offer N requests a second over the fleet, instead of keeping every GPU busy
     #[arg(long, value_name = "N", conflicts_with = "no_infer")]
     pub rate: Option<f64>,
+    /// Replay this CSV file's arrivals, with no warm-up and to its end unless told otherwise
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rate", "arrivals", "no_infer"])]
+    pub trace: Option<String>,
+    /// Replay the trace X times as fast [default: 1]
+    #[arg(long, value_name = "X", requires = "trace", conflicts_with = "rate")]
+    pub speed: Option<f64>,
     /// Load what fits before the first request
     #[arg(long)]
     pub preload: bool,
@@ -72,11 +92,48 @@ impl TrafficFlags {
 impl RunFlags {
     /// The open loop that the flags ask for, if they do.
     pub fn open_loop(&mut self) -> Result<Option<OpenLoop>, Failure> {
-        let OpenLoopFlags { rate, preload, traffic } = &self.open_loop;
-        traffic.check(self.fleet.timeout)?;
-        let Some(rate) = rate else { return self.open_loop.refuse_strays().map(|()| None) };
-        let builder = traffic.apply(OpenLoop::at_rate(*rate), &self.load);
-        Ok(Some(builder.preload(*preload || self.load.no_churn).build()?))
+        self.open_loop.traffic.check(self.fleet.timeout)?;
+        let builder = match (self.open_loop.rate, self.open_loop.trace.clone()) {
+            (Some(rate), _) => OpenLoop::at_rate(rate),
+            (None, Some(path)) => self.replay(&path)?,
+            (None, None) => return self.open_loop.refuse_strays().map(|()| None),
+        };
+        let builder = self.open_loop.traffic.apply(builder, &self.load);
+        Ok(Some(builder.preload(self.open_loop.preload || self.load.no_churn).build()?))
+    }
+
+    /// Reads the trace, and has the run end no later than it does.
+    fn replay(&mut self, path: &str) -> Result<OpenLoopBuilder, Failure> {
+        let refuse = |problem: String| Failure::bad_input(format!("--trace {path:?}: {problem}"));
+        let speed = self.open_loop.speed.unwrap_or(1.0);
+        if !(1e-6..=1e9).contains(&speed) {
+            return Err(Failure::bad_input(format!(
+                "--speed must be from 0.000001 to a billion, not {speed}"
+            )));
+        }
+        let mut trace = Trace::read(path.as_ref(), self.load.seed).map_err(refuse)?;
+        if self.open_loop.traffic.popularity.is_some() && !trace.has_unnamed {
+            return Err(refuse(
+                "it gives each request's model, so --popularity has nothing to pick".into(),
+            ));
+        }
+        let length = trace::replayed(trace.seconds, speed);
+        let whole = Duration::from_millis(length.as_millis().try_into().unwrap_or(u64::MAX))
+            .saturating_add(PAST_THE_LAST)
+            .max(SHORTEST_REPLAY);
+        let Some(measured) = whole.checked_sub(self.length.warmup.0).filter(|left| !left.is_zero())
+        else {
+            return Err(refuse(format!("it takes {}, all of it within --warmup", Span(whole))));
+        };
+        console::say(format!(
+            "the trace has {} requests, which take {} at this speed",
+            Count(trace.requests),
+            Span(whole)
+        ));
+        self.length.duration.0 =
+            Some(self.length.duration.0.map_or(measured, |asked| asked.min(measured)));
+        let names = std::mem::take(&mut trace.model_names);
+        Ok(OpenLoop::replaying(trace.arrivals(speed)).model_names(names))
     }
 }
 

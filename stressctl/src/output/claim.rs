@@ -23,6 +23,17 @@ pub fn already_there(flag: &str, path: &Path) -> Failure {
     ))
 }
 
+/// Makes sure that `--out` can be written, and that none of these files will be replaced unasked.
+pub fn claim_folder(folder: &Path, names: &[&str], overwrite: bool) -> Result<(), Failure> {
+    std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)).map_err(
+        |error| Failure::bad_input(format!("--out: cannot write in {folder:?}: {error}")),
+    )?;
+    if !overwrite && names.iter().any(|name| folder.join(name).exists()) {
+        return Err(already_there("--out", folder));
+    }
+    Ok(())
+}
+
 impl ClaimedFile {
     pub fn new(flag: &str, path: &Path, overwrite: bool) -> Result<Self, Failure> {
         let cannot = |error| Failure::bad_input(format!("{flag}: cannot write {path:?}: {error}"));

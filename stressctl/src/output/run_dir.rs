@@ -14,7 +14,7 @@ use stress_controller::{
 
 use super::{
     FORMAT, WriteErrors,
-    claim::{ClaimedFile, already_there, write_atomically},
+    claim::{ClaimedFile, claim_folder, write_atomically},
     gpus_csv, json_lines,
 };
 use crate::{
@@ -54,14 +54,7 @@ impl RunDir {
         settings: Value,
         errors: WriteErrors,
     ) -> Result<Self, Failure> {
-        let cannot =
-            |error| Failure::bad_input(format!("--out: cannot write in {folder:?}: {error}"));
-        std::fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempfile_in(folder))
-            .map_err(cannot)?;
-        if !overwrite && SNAPSHOTS.iter().any(|name| folder.join(name).exists()) {
-            return Err(already_there("--out", folder));
-        }
+        claim_folder(folder, &SNAPSHOTS, overwrite)?;
         let intervals = ClaimedFile::new("--out", &folder.join(INTERVALS), overwrite)?;
         Ok(Self {
             folder: folder.into(),
