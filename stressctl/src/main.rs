@@ -2,7 +2,9 @@
 
 mod chart;
 mod compare;
+mod config;
 mod exit;
+mod experiment;
 mod flags;
 mod interrupt;
 mod output;
@@ -12,6 +14,7 @@ mod search;
 mod stored;
 mod sweep;
 mod trace;
+mod trial;
 
 use std::process::ExitCode;
 
@@ -43,19 +46,37 @@ enum Command {
     /// Measure how the control plane scales
     #[command(subcommand)]
     Sweep(sweep::Sweep),
+    #[command(flatten)]
+    Trial(trial::Command),
     /// Be a simulated worker
     WorkerSim(worker_sim::cli::Flags),
 }
 
+impl Cli {
+    /// Finds what the command would refuse, without running it.
+    fn check(self) -> Result<(), exit::Failure> {
+        match self.command {
+            None => run::check(self.run),
+            Some(Command::Search(flags)) => search::check(*flags),
+            Some(Command::Sweep(sweep)) => sweep::check(sweep),
+            Some(_) => Ok(()),
+        }
+    }
+}
+
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let (cli, config) = match config::parse_command_line() {
+        Ok(parsed) => parsed,
+        Err(failure) => return failure.report().into(),
+    };
     let outcome = match cli.command {
         None => run::run(cli.run),
         Some(Command::Search(flags)) => search::run(*flags),
         Some(Command::Report(flags)) => report::run(flags),
         Some(Command::Compare(flags)) => compare::run(flags),
         Some(Command::Sweep(sweep)) => sweep::run(sweep),
+        Some(Command::Trial(command)) => trial::run(command),
         Some(Command::WorkerSim(flags)) => return worker_sim::cli::run(flags),
     };
-    outcome.unwrap_or_else(exit::Failure::report).into()
+    outcome.unwrap_or_else(|failure| config.locate(failure).report()).into()
 }

@@ -2,6 +2,7 @@
 
 use stress_controller::{
     Builder, Controller, Endpoint, Policy,
+    policies::{OpenLoop, Stress},
     report::{Summary, Verdict},
 };
 use worker_sim::{Server, Simulator};
@@ -22,15 +23,9 @@ const EMBEDDED_GPUS: u32 = 2;
 
 pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
     console::start_logging(flags.output.log_level);
-    if flags.load.no_infer && (flags.verdict.verify || flags.load.send_inputs) {
-        return Err(Failure::bad_input(
-            "--verify and --send-inputs need Infers, so they cannot go with --no-infer",
-        ));
-    }
-    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress()?);
+    let (builder, open_loop, stress) = prepare(&mut flags)?;
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
-    let builder = flags.length.apply(flags.load.apply(flags.fleet.builder().workers(workers)));
-    let mut builder = flags.verdict.apply(builder)?;
+    let mut builder = builder.workers(workers);
 
     let settings = serde_json::to_value(&flags).map_err(Failure::bad_input)?;
     let (output, errors) = (&flags.output, WriteErrors::default());
@@ -55,6 +50,23 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
     console::echo_failure(&summary, output.format);
     errors.into_result()?;
     Ok(if summary.verdict == Verdict::Pass { Status::Passed } else { Status::Failed })
+}
+
+/// Finds what [`run`] would refuse, without connecting or writing.
+pub fn check(mut flags: RunFlags) -> Result<(), Failure> {
+    let (builder, ..) = prepare(&mut flags)?;
+    Ok(builder.workers(flags.fleet.resolve_workers()?).build().map(drop)?)
+}
+
+fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), Failure> {
+    if flags.load.no_infer && (flags.verdict.verify || flags.load.send_inputs) {
+        return Err(Failure::bad_input(
+            "--verify and --send-inputs need Infers, so they cannot go with --no-infer",
+        ));
+    }
+    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress()?);
+    let builder = flags.length.apply(flags.load.apply(flags.fleet.builder()));
+    Ok((flags.verdict.apply(builder)?, open_loop, stress))
 }
 
 /// The workers asked for, or else a simulated one that serves for as long as the second value lives.

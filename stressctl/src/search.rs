@@ -94,6 +94,14 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
     Ok(results.status())
 }
 
+/// Finds what [`run`] would refuse, without connecting or writing.
+pub fn check(mut flags: SearchFlags) -> Result<(), Failure> {
+    let rate = flags.plan()?.rates.start;
+    flags.traffic.apply(OpenLoop::at_rate(rate), &flags.load).build()?;
+    let builder = flags.fleet.builder().workers(flags.fleet.resolve_workers()?);
+    Ok(flags.verdict.apply(flags.load.apply(builder).warmup(flags.warmup.0))?.build().map(drop)?)
+}
+
 fn print(line: &str) {
     let _ = writeln!(io::stdout(), "{line}");
 }

@@ -56,6 +56,19 @@ pub fn run(sweep: Sweep) -> Result<Status, Failure> {
     .map(|()| Status::Passed)
 }
 
+/// Finds what [`run`] would refuse, without connecting or writing.
+pub fn check(sweep: Sweep) -> Result<(), Failure> {
+    let mut common = match sweep {
+        Sweep::Broadcast(flags) => flags.common,
+        Sweep::Fanout(flags) => flags.common,
+        Sweep::Cpu(flags) => flags.check_span().map(|()| flags.common)?,
+        Sweep::CpuPoint(_) => return Ok(()),
+    };
+    workers::Pool::new(&mut common, &[])?;
+    let builder = common.fleet.builder().workers(common.fleet.resolve_workers()?);
+    Ok(builder.model("zero", 1).build().map(drop)?)
+}
+
 fn interrupted() -> Failure {
     Failure::failed("the sweep was interrupted")
 }

@@ -39,7 +39,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     items: u32,
     #[command(flatten)]
-    common: CommonFlags,
+    pub(super) common: CommonFlags,
 }
 
 /// One phase over the measured steps, in milliseconds.

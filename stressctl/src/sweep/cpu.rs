@@ -49,7 +49,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     repeat: u32,
     #[command(flatten)]
-    common: CommonFlags,
+    pub(super) common: CommonFlags,
 }
 
 struct Point {
@@ -59,10 +59,17 @@ struct Point {
     cost: Cost,
 }
 
-pub fn run(mut flags: Flags) -> Result<(), Failure> {
-    if flags.span.0.is_zero() || flags.span.0 > LONGEST_SPAN {
-        return Err(Failure::bad_input("--span must be over 0 and at most a day"));
+impl Flags {
+    pub fn check_span(&self) -> Result<(), Failure> {
+        if self.span.0.is_zero() || self.span.0 > LONGEST_SPAN {
+            return Err(Failure::bad_input("--span must be over 0 and at most a day"));
+        }
+        Ok(())
     }
+}
+
+pub fn run(mut flags: Flags) -> Result<(), Failure> {
+    flags.check_span()?;
     let (pool, counts) = Pool::new(&mut flags.common, &USUAL_COUNTS)?;
     flags.fixed_workers = pool.at_most(flags.fixed_workers);
     let by_actions = flags.actions.iter().map(|&actions| (actions, flags.fixed_workers));

@@ -24,7 +24,7 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", default_value = "zero")]
     model: Vec<String>,
     #[command(flatten)]
-    common: CommonFlags,
+    pub(super) common: CommonFlags,
 }
 
 struct Point<'a> {

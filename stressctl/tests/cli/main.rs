@@ -1,6 +1,11 @@
 //! Tests of the `stressctl` binary, as its users run it.
 
+mod config;
+mod experiment_file;
+mod local_trial;
 mod open_loop;
+mod real_slurm;
 mod run;
 mod support;
 mod sweep;
+mod trial_support;
