@@ -62,6 +62,7 @@ impl Action {
 
     /// For an Infer: the whole batch's input, which is shared and not copied. Without it, the
     /// controller sends seeded inputs if it was told to, and otherwise the worker makes one up.
+    /// For an inference server it is a whole request, as JSON.
     #[inline]
     pub fn input(mut self, input: impl Into<Bytes>) -> Self {
         self.input = Some(input.into());

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    ConfigError, Controller, Endpoint, Observer,
+    ActionKind, ConfigError, Controller, Endpoint, Observer,
     findings::{Kind, Requirement, Severity, Thresholds, Verify},
 };
 
@@ -41,6 +41,10 @@ pub(crate) struct Settings {
     pub severities: BTreeMap<Kind, Severity>,
     pub thresholds: Thresholds,
     pub seed: u64,
+    /// The workers are inference servers, which take their time to load and make up no inputs.
+    pub is_for_servers: bool,
+    #[cfg(feature = "http")]
+    pub servers: crate::http::Servers,
 }
 
 /// Collects a run's settings. Start with [`Controller::builder`].
@@ -71,6 +75,9 @@ impl Builder {
             severities: BTreeMap::new(),
             thresholds: Thresholds::default(),
             seed: 0,
+            is_for_servers: false,
+            #[cfg(feature = "http")]
+            servers: Default::default(),
         };
         Self { workers: Vec::new(), settings, observers: Vec::new() }
     }
@@ -87,6 +94,7 @@ impl Builder {
     }
 
     /// Adds a model, by the path that the workers know. Copies that a worker has already are reused.
+    /// An inference server has one copy, whatever is asked.
     pub fn model(mut self, path: impl Into<String>, copies: u32) -> Self {
         self.settings.models.push(ModelSpec { path: path.into(), copies });
         self
@@ -135,7 +143,8 @@ impl Builder {
         self
     }
 
-    /// How long to wait for a model to be registered: 10 minutes by default.
+    /// How long to wait for a model to be registered, or for a server to load or unload one: 10
+    /// minutes by default.
     pub fn load_timeout(mut self, time: Duration) -> Self {
         self.settings.load_timeout = time;
         self
@@ -197,7 +206,7 @@ impl Builder {
     }
 
     /// Checks the settings. Nothing is connected until the controller runs.
-    pub fn build(self) -> Result<Controller, ConfigError> {
+    pub fn build(mut self) -> Result<Controller, ConfigError> {
         if !(1..=MAX_WORKERS).contains(&self.workers.len()) {
             return Err(ConfigError::new(
                 "workers",
@@ -205,13 +214,32 @@ impl Builder {
             ));
         }
         let mut seen = HashSet::new();
-        if let Some(twice) =
-            self.workers.iter().find(|worker| !seen.insert((&worker.host, worker.port)))
+        if let Some(twice) = self
+            .workers
+            .iter()
+            .find(|worker| !seen.insert((&worker.host, worker.port, worker.path())))
         {
             return Err(ConfigError::new("workers", format!("worker {twice} is listed twice")));
         }
+        self.check_servers()?;
         self.settings.check()?;
         Ok(Controller::new(self))
+    }
+
+    fn check_servers(&mut self) -> Result<(), ConfigError> {
+        self.settings.is_for_servers = self.workers.iter().any(Endpoint::is_server);
+        if !self.settings.is_for_servers {
+            return Ok(());
+        }
+        if !self.workers.iter().all(Endpoint::is_server) {
+            let problem = "inference servers and Clockwork workers cannot share a run";
+            return Err(ConfigError::new("workers", problem));
+        }
+        self.settings.models.iter_mut().for_each(|model| model.copies = 1);
+        #[cfg(feature = "http")]
+        return self.settings.servers.check(self.workers.len());
+        #[cfg(not(feature = "http"))]
+        Err(ConfigError::new("workers", "a URL needs stress-controller's `http` feature"))
     }
 }
 
@@ -248,7 +276,7 @@ impl Settings {
     }
 
     fn check_models(&self) -> Result<(), ConfigError> {
-        if self.models.is_empty() {
+        if self.models.is_empty() && !self.is_for_servers {
             return Err(ConfigError::new("model", "there must be at least one model"));
         }
         let mut seen = HashSet::new();
@@ -276,6 +304,12 @@ impl Settings {
             ));
         }
         Ok(())
+    }
+
+    #[inline]
+    pub fn timeout_of(&self, kind: ActionKind) -> Duration {
+        let is_move = matches!(kind, ActionKind::LoadWeights | ActionKind::EvictWeights);
+        if self.is_for_servers && is_move { self.load_timeout } else { self.timeout }
     }
 
     pub fn severity(&self, kind: Kind) -> Severity {

@@ -98,7 +98,8 @@ impl Completion {
         self.device_ns.map(Duration::from_nanos)
     }
 
-    /// A successful Infer's output. Empty if it was sent without an input.
+    /// A successful Infer's output. Empty if it was sent without an input. From an inference
+    /// server it is the whole response.
     pub fn output(&self) -> &[u8] {
         if self.is_ok() { &self.payload } else { &[] }
     }

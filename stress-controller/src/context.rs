@@ -51,6 +51,11 @@ impl<P> Context<'_, P> {
         self.engine.finish();
     }
 
+    /// Gives the run an `incomplete` finding, since it is ending before the policy's work is done.
+    pub fn mark_incomplete(&mut self, reason: impl AsRef<str>) {
+        self.engine.mark_incomplete(reason.as_ref());
+    }
+
     /// Has actions accepted during the closing drain too, so that a backlog can be served. The
     /// drain still ends when nothing is outstanding, or at its time limit.
     pub fn submit_while_draining(&mut self) {

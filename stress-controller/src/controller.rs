@@ -43,8 +43,7 @@ impl Controller {
         };
         let inbox = Inbox(Some(mailbox.clone()));
         let future = Box::pin(async move {
-            let mut driver = Driver::new(self.builder, self.signal, inbox, policy)
-                .map_err(StartError::System)?;
+            let mut driver = Driver::new(self.builder, self.signal, inbox, policy).await?;
             driver.run_until(|_| false).await;
             let summary = driver.conclude().await?;
             let session =

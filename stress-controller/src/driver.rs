@@ -3,6 +3,7 @@
 use std::{
     future::poll_fn,
     io,
+    pin::pin,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -18,7 +19,7 @@ use crate::{
     Builder, Policy, StartError, Time,
     controller::{Inbox, Signal},
     engine::Engine,
-    link::TcpLinks,
+    link::Links,
     observer::{ObserverThread, Report, Wanted},
     report::{Summary, Usage},
     session::Session,
@@ -30,35 +31,41 @@ pub(crate) struct Driver<P> {
     pub clock: Clock,
     signal: Arc<Signal>,
     inbox: Inbox<P>,
-    links: TcpLinks,
+    links: Links,
     timer: Timer,
     observers: Vec<ObserverThread>,
     usage_before: Option<Usage>,
 }
 
 impl<P: Policy> Driver<P> {
-    pub fn new(
+    pub async fn new(
         builder: Builder,
         signal: Arc<Signal>,
         inbox: Inbox<P>,
         policy: P,
-    ) -> io::Result<Self> {
-        let Builder { workers, settings, observers } = builder;
-        reserve_open_files(workers.len())?;
+    ) -> Result<Self, StartError> {
+        let Builder { workers, mut settings, observers } = builder;
+        reserve_open_files(workers.len()).map_err(StartError::System)?;
         let (clock, usage_before) = (Clock::start(), usage_since(Some(&Usage::default())));
-        let names = workers.iter().map(ToString::to_string).collect();
+        let names: Vec<_> = workers.iter().map(ToString::to_string).collect();
+        let links = unless_stopped(&signal, Links::open(workers, &mut settings, clock)).await;
+        let links = links.unwrap_or_else(|| {
+            let stopped = |name: &String| (name.clone(), "the run was told to stop".into());
+            Err(StartError::Unreachable { workers: names.iter().map(stopped).collect() })
+        })?;
         let engine = Engine::new(settings, names, clock.started_ns(), Wanted::by(&observers));
         Ok(Self {
             session: Arc::new(Mutex::new(Session::new(engine, policy))),
             clock,
             signal,
             inbox,
-            links: TcpLinks::new(workers, clock),
-            timer: Timer::new()?,
+            links,
+            timer: Timer::new().map_err(StartError::System)?,
             observers: observers
                 .into_iter()
                 .map(ObserverThread::spawn)
-                .collect::<io::Result<_>>()?,
+                .collect::<io::Result<_>>()
+                .map_err(StartError::System)?,
             usage_before,
         })
     }
@@ -85,7 +92,7 @@ impl<P: Policy> Driver<P> {
             self.inbox.deliver(session);
         }
         session.tick();
-        let is_flushed = self.links.send(&mut session.engine);
+        let is_flushed = self.links.send(&mut session.engine, cx.waker());
 
         let engine = &mut session.engine;
         for report in engine.reports.drain(..) {
@@ -112,6 +119,16 @@ impl<P: Policy> Driver<P> {
 
     /// Once the run is over: its summary, after the observers have seen it.
     pub async fn conclude(&mut self) -> Result<Summary, StartError> {
+        #[cfg(feature = "http")]
+        if let Links::Http(links) = &mut self.links {
+            if links.has_moved_models() {
+                let note = Report::Note("putting the models back as they were found".into());
+                publish(&mut self.observers, note, None);
+            }
+            for (worker, problem) in links.restore().await {
+                self.session.lock().engine.not_restored(worker, problem);
+            }
+        }
         let outcome = {
             let engine = &mut self.session.lock().engine;
             engine
@@ -131,6 +148,15 @@ impl<P: Policy> Driver<P> {
         }
         outcome
     }
+}
+
+async fn unless_stopped<T>(signal: &Signal, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Pending if signal.poll(cx.waker()) => Poll::Ready(None),
+        poll => poll.map(Some),
+    })
+    .await
 }
 
 fn publish(observers: &mut [ObserverThread], mut report: Report, usage_before: Option<&Usage>) {

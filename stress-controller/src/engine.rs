@@ -11,6 +11,8 @@ mod inputs;
 mod lifecycle;
 mod pending;
 mod results;
+#[cfg(feature = "http")]
+pub(crate) mod servers;
 mod state_probe;
 mod submit;
 mod summary;
@@ -139,7 +141,7 @@ impl Engine {
             cut_short: None,
             workers: worker_names
                 .into_iter()
-                .map(|name| WorkerBooks::new(name, models.clone()))
+                .map(|name| WorkerBooks::new(name, models.clone(), settings.is_for_servers))
                 .collect(),
             gpus: Vec::new(),
             models,
@@ -237,6 +239,10 @@ impl Engine {
             (self.is_measured(request.due), self.is_measured(self.now));
         self.judge.bottleneck.is_open_loop = true;
         self.recorder.request_book().record(request, self.now, was_due_within, ends_within);
+    }
+
+    pub fn mark_incomplete(&mut self, reason: &str) {
+        self.cut_short.get_or_insert_with(|| printable(reason, 1000));
     }
 
     pub fn note(&mut self, text: &str) {

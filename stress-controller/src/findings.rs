@@ -8,6 +8,8 @@ mod judge;
 mod kind;
 mod requirement;
 mod series;
+#[cfg(feature = "http")]
+pub(crate) mod servers;
 mod settings;
 mod timings;
 mod verifier;

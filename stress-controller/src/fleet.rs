@@ -121,6 +121,18 @@ impl<'a> Gpu<'a> {
         self.books.is_ready
     }
 
+    /// Whether it is an inference server. One of those has no lanes: it runs all that it is sent
+    /// side by side, so an Infer must wait for its load to end. It has no profile and no pages.
+    #[inline]
+    pub fn is_server(self) -> bool {
+        self.worker.is_server
+    }
+
+    /// Whether it takes loads and evicts. A server that does not has all the run's models loaded.
+    pub fn can_load(self) -> bool {
+        self.worker.can_load
+    }
+
     /// Whether it holds the model.
     #[inline]
     pub fn residency(self, model: ModelId) -> Residency {

@@ -58,8 +58,8 @@ impl Drop for CloseOnDrop {
 impl Handle {
     pub(crate) async fn connect(controller: Controller) -> Result<Self, StartError> {
         let stopper = controller.stopper();
-        let mut driver = Driver::new(controller.builder, controller.signal, Inbox(None), NoPolicy)
-            .map_err(StartError::System)?;
+        let mut driver =
+            Driver::new(controller.builder, controller.signal, Inbox(None), NoPolicy).await?;
         driver.run_until(Engine::has_started).await;
         let (publish, summary) = watch::channel(None);
         let (session, clock) = (driver.session.clone(), driver.clock);

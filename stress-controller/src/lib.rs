@@ -23,7 +23,8 @@
 //! # }
 //! ```
 //!
-//! With the `sim` feature, `Builder::simulation` runs the same policy in virtual time.
+//! With the `sim` feature, `Builder::simulation` runs the same policy in virtual time. With the
+//! `http` feature, workers may be Triton and other inference servers.
 
 mod action;
 mod builder;
@@ -37,6 +38,8 @@ mod error;
 pub mod findings;
 mod fleet;
 mod handle;
+#[cfg(feature = "http")]
+pub mod http;
 mod link;
 mod observer;
 pub mod policies;

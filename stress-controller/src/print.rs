@@ -8,6 +8,7 @@ mod units;
 
 use std::io::Write;
 
+pub(crate) use self::units::Size;
 pub use self::units::{Count, Nanos};
 use crate::{Observer, report::Interval};
 

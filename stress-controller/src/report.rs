@@ -2,10 +2,13 @@
 //!
 //! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
 
+mod memory;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::memory::{Memory, MemorySample};
 use crate::{
     ActionKind, ModelId, Outcome, Time,
     findings::{Check, Finding, Kind},
@@ -31,6 +34,9 @@ pub struct Summary {
     pub breakdown: Breakdowns,
     /// The policy's own requests, if it records any.
     pub requests: Option<Requests>,
+    /// Inference servers' memory, if it was watched: one entry for each server and source.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<Memory>,
     /// One for each GPU and cause, failures first.
     pub findings: Vec<Finding>,
     /// What became of each kind of check.

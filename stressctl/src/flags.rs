@@ -1,5 +1,6 @@
 //! A stress run's flags. Serialised, they are the `settings` of its stored results.
 
+mod servers;
 pub mod traffic;
 pub mod values;
 mod worker_list;
@@ -11,11 +12,15 @@ use serde::Serialize;
 use stress_controller::{
     Builder, Controller, Endpoint,
     findings::{Kind, Requirement, Severity, Thresholds, Verify},
+    http::Servers,
     policies::Stress,
 };
 
 use self::values::{RunLength, Share, Span, Spelled};
-use crate::exit::Failure;
+use crate::{exit::Failure, output::console};
+
+const USUAL_MODEL: &str = "resnet50_v2";
+const USUAL_COPIES: u32 = 40;
 
 #[derive(Args, Clone, Debug, Serialize)]
 pub struct RunFlags {
@@ -48,7 +53,7 @@ pub struct FleetFlags {
         long,
         value_name = "A,B,...",
         value_delimiter = ',',
-        help = "host:port, [::1]:port, host (port 12345), or @file with one a line [default: an embedded simulated worker]"
+        help = "host:port, [::1]:port, host (port 12345), http://host:port for an inference server, or @file with one a line [default: an embedded simulated worker]"
     )]
     pub workers: Vec<String>,
     /// Use only the first N GPUs of each worker
@@ -57,7 +62,7 @@ pub struct FleetFlags {
     /// How long to wait for a result
     #[arg(long, value_name = "T", default_value = "10s")]
     pub timeout: Span,
-    /// How long to wait for a model to be registered
+    /// How long to wait for a model to be registered, or for a server to load or unload one
     #[arg(long, value_name = "T", default_value = "10m")]
     pub load_timeout: Span,
     /// How long to keep trying a worker
@@ -72,11 +77,12 @@ pub struct FleetFlags {
 #[command(next_help_heading = "Load")]
 #[serde(rename_all = "kebab-case")]
 pub struct LoadFlags {
-    /// The model's path as the worker knows it; may be repeated
-    #[arg(long, value_name = "PATH", default_value = "resnet50_v2")]
+    /// The model's path as the worker knows it; may be repeated. On an inference server its name,
+    /// which also allows loading and unloading it [default: resnet50_v2; on a server, what is loaded]
+    #[arg(long, value_name = "PATH")]
     pub model: Vec<String>,
-    /// Copies of each model
-    #[arg(long, value_name = "N", default_value_t = 40)]
+    /// Copies of each model; an inference server has one
+    #[arg(long, value_name = "N", default_value_t = USUAL_COPIES)]
     pub copies: u32,
     /// Evict a GPU's oldest model while it holds more than this [default: the least of 20, one
     /// fewer than the models, and what fits; in open loop, what fits]
@@ -103,6 +109,13 @@ pub struct LoadFlags {
     /// Seeds all randomness
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub servers: servers::ServerFlags,
+    /// What those flags come to, once the workers are known to be servers.
+    #[arg(skip)]
+    #[serde(skip)]
+    for_servers: Option<Servers>,
 }
 
 #[derive(Args, Clone, Debug, Serialize)]
@@ -122,9 +135,14 @@ pub struct LengthFlags {
         long,
         value_name = "T",
         default_value = "10s",
-        default_value_if("trace", ArgPredicate::IsPresent, "forever")
+        default_value_if("trace", ArgPredicate::IsPresent, "forever"),
+        default_value_if("cycles", ArgPredicate::IsPresent, "forever")
     )]
     pub duration: RunLength,
+    /// Run until each model has been loaded and unloaded N times; --duration is then a time limit,
+    /// and there is none by default
+    #[arg(long, value_name = "N", conflicts_with = "no_churn")]
+    pub cycles: Option<u32>,
     /// Report this often
     #[arg(long, value_name = "T", default_value = "1s")]
     pub interval: Span,
@@ -220,19 +238,51 @@ impl FleetFlags {
 }
 
 impl LoadFlags {
+    /// Fills in the defaults that depend on the kind of worker.
+    pub fn resolve(&mut self, workers: &[Endpoint]) -> Result<(), Failure> {
+        if !workers.iter().any(Endpoint::is_server) {
+            if self.model.is_empty() {
+                self.model.push(USUAL_MODEL.into());
+            }
+            return self.servers.refuse_strays();
+        }
+        if ![1, USUAL_COPIES].contains(&self.copies) {
+            console::say("note: --copies does not apply to inference servers".into());
+        }
+        (self.copies, self.send_inputs) = (1, !self.no_infer);
+        self.for_servers = Some(self.servers.servers(!self.model.is_empty())?);
+        if self.is_read_only() {
+            if self.no_infer {
+                return Err(Failure::bad_input(
+                    "--no-infer needs --model or --all-models, to say what may be unloaded",
+                ));
+            }
+            console::say("note: sending only Infers, to what is loaded; --model NAME or --all-models allows loading and unloading".into());
+        }
+        Ok(())
+    }
+
+    /// Whether the workers are servers whose models must stay as they are.
+    pub fn is_read_only(&self) -> bool {
+        self.for_servers.is_some() && self.model.is_empty() && !self.servers.all_models
+    }
+
+    /// Call [`resolve`](Self::resolve) first.
     pub fn apply(&self, builder: Builder) -> Builder {
+        let builder = self.for_servers.iter().cloned().fold(builder, Builder::servers);
         let builder =
             self.model.iter().fold(builder, |builder, path| builder.model(path, self.copies));
         builder.largest_batch(self.batch).send_inputs(self.send_inputs).seed(self.seed)
     }
 
-    pub fn stress(&self) -> Result<Stress, Failure> {
+    pub fn stress(&self, cycles: Option<u32>) -> Result<Stress, Failure> {
         let builder = Stress::builder()
             .max_loads(self.max_loads)
             .max_infers(self.max_infers)
             .batch(self.batch)
             .infers(!self.no_infer)
             .churn(!self.no_churn);
+        let builder = cycles.into_iter().fold(builder, |builder, count| builder.cycles(count));
         Ok(self
             .max_resident
             .into_iter()

@@ -3,6 +3,7 @@
 pub mod charts;
 pub mod findings;
 mod heat_map;
+mod memory;
 pub mod page;
 mod tables;
 
@@ -173,6 +174,7 @@ pub fn render(
             (findings::checks(&summary.checks))
         }
         (tables::key_figures(&run))
+        @if let Some(summary) = summary { (memory::section(&summary.memory)) }
         h2 { "Over time" }
         (charts::over_time(&run))
         div.pair {

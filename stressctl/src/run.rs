@@ -64,7 +64,13 @@ fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), 
             "--verify and --send-inputs need Infers, so they cannot go with --no-infer",
         ));
     }
-    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress()?);
+    flags.load.resolve(&flags.fleet.resolve_workers()?)?;
+    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress(flags.length.cycles)?);
+    if flags.length.cycles.is_some() && (open_loop.is_some() || flags.load.is_read_only()) {
+        return Err(Failure::bad_input(
+            "--cycles needs churn: a closed loop, and on a server --model or --all-models",
+        ));
+    }
     let builder = flags.length.apply(flags.load.apply(flags.fleet.builder()));
     Ok((flags.verdict.apply(builder)?, open_loop, stress))
 }

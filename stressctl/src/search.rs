@@ -38,6 +38,7 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
     console::start_logging(flags.log_level);
     let plan = flags.plan()?;
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
+    flags.load.resolve(&workers)?;
     if let Some(folder) = &flags.out {
         claim_folder(folder, &[SEARCH, CHART, REPORT], flags.overwrite)?;
     }

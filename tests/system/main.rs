@@ -4,6 +4,7 @@ mod clockwork_quirks;
 mod engine;
 mod findings;
 mod handle;
+mod http;
 mod open_loop;
 mod seeded;
 mod stress;

@@ -9,6 +9,8 @@ use crate::{GpuId, ModelId, Outcome, Profile, Residency, Time};
 
 pub(crate) struct WorkerBooks {
     pub name: String,
+    pub is_server: bool,
+    pub can_load: bool,
     pub(super) link: Link,
     /// When the link next needs attention; what for depends on its state.
     pub(super) deadline: Time,
@@ -32,9 +34,11 @@ pub(crate) struct WorkerBooks {
 }
 
 impl WorkerBooks {
-    pub(super) fn new(name: String, entries: Arc<[u32]>) -> Self {
+    pub(super) fn new(name: String, entries: Arc<[u32]>, is_server: bool) -> Self {
         Self {
             name,
+            is_server,
+            can_load: true,
             link: Link::Down,
             deadline: Time::ZERO,
             backoff: Duration::ZERO,

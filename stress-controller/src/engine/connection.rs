@@ -148,6 +148,8 @@ impl Engine {
     }
 
     fn lose_gpus(&mut self, worker: u32) {
+        #[cfg(feature = "http")]
+        self.judge.servers.lose_track(worker);
         let gpus = self.workers[worker as usize].gpus.values().copied();
         let lost: Vec<_> =
             gpus.filter(|gpu| std::mem::take(&mut self.gpus[gpu.index()].is_ready)).collect();

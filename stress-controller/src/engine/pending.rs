@@ -95,6 +95,11 @@ impl PendingTable {
         Some(action)
     }
 
+    #[cfg(feature = "http")]
+    pub fn get_mut(&mut self, id: i32, worker: u32) -> Option<&mut Pending> {
+        self.slot(id).as_mut().filter(|action| action.id == id && action.worker == worker)
+    }
+
     /// Removes the actions that match, oldest first.
     pub fn take_where(&mut self, mut matches: impl FnMut(&Pending) -> bool) -> Vec<Pending> {
         let mut taken: Vec<_> = self

@@ -76,7 +76,8 @@ impl Engine {
             gpu.profile(work.model).output_bytes.saturating_mul(items.into()),
             result.output.len(),
         );
-        if got as u64 != expected {
+        // A server's outputs have no fixed size.
+        if got as u64 != expected && !gpu.is_server() {
             Some(("wrong-size", format!("an Infer's output has {got} bytes instead of {expected}")))
         } else if result.gpu_id != gpu.number() {
             Some((

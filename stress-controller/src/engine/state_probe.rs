@@ -25,7 +25,7 @@ const FACT_CHARS: usize = 200;
 pub(super) struct Probe {
     is_out: bool,
     doubted: Vec<(GpuId, ModelId)>,
-    asked: Vec<(GpuId, ModelId)>,
+    pub asked: Vec<(GpuId, ModelId)>,
 }
 
 impl Engine {

@@ -49,7 +49,7 @@ impl Engine {
         }
 
         let expires = action.earliest.map_or(self.now, |earliest| earliest.max(self.now))
-            + self.settings.timeout;
+            + self.settings.timeout_of(kind);
         let earliest = action.earliest.map_or(0, |earliest| self.wire_time(earliest));
         let latest = self.wire_time(action.latest.unwrap_or(expires));
         let work = Work {

@@ -102,6 +102,7 @@ impl Engine {
             evict,
             breakdown: self.recorder.breakdown(),
             requests: self.recorder.requests(measured_ns),
+            memory: Vec::new(),
             findings: Vec::new(),
             checks: Default::default(),
             notes: self.notes.clone(),

@@ -55,7 +55,11 @@ impl Judge {
     }
 
     pub fn conclude(&self, summary: &mut Summary, names: &Names<'_>, facts: RunFacts<'_>) {
-        let timings::Timings { mut findings, mut tested, explained } = self.detect(names, true);
+        #[allow(unused_mut)]
+        let mut detected = self.detect(names, true);
+        #[cfg(feature = "http")]
+        self.servers.conclude(&self.thresholds, names, summary, &mut detected);
+        let timings::Timings { mut findings, mut tested, explained } = detected;
         let settings = names.settings;
         if facts.is_over {
             findings.extend(self.lack_of_progress(summary, names));
@@ -82,8 +86,8 @@ impl Judge {
                     .finding(Kind::Incomplete, None, message)
                     .count("measured_ns", summary.measured_ns)
             }));
-            sort(&mut findings);
         }
+        sort(&mut findings);
 
         let has_worked = self.gpus.iter().any(|watch| watch.successes + watch.failures > 0);
         let conditions = [
@@ -99,7 +103,10 @@ impl Judge {
             (Kind::CorruptOutput, summary.gpus.iter().any(|gpu| gpu.outputs_checked > Some(0))),
             (Kind::Ecc, self.gpus.iter().any(|watch| watch.first_ecc_count.is_some())),
             (Kind::Throttled, self.gpus.iter().any(|watch| watch.clock.is_tested())),
-            (Kind::CapacityShrink, summary.load.count > 0 && summary.evict.count > 0),
+            (
+                Kind::CapacityShrink,
+                summary.load.count > 0 && summary.evict.count > 0 && !settings.is_for_servers,
+            ),
             (Kind::ControllerBound, self.bottleneck.is_tested()),
         ];
         tested.extend(

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use clockwork_proto::Status;
+use clockwork_proto::{ActionKind, Status};
 
 use super::{Finding, Kind, Names};
 use crate::{Time, print::Count};
@@ -27,6 +27,8 @@ pub(crate) enum Cause {
     Protocol(&'static str),
     Ecc,
     Shrink,
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    NotRestored,
 }
 
 struct Incident {
@@ -103,6 +105,19 @@ fn describe(names: &Names<'_>, place: Place, cause: Cause, incident: &Incident) 
     let actions = format!("{} action{}", Count(*count), if *count == 1 { "" } else { "s" });
     let times = if *count == 1 { String::new() } else { format!(" ({} times)", Count(*count)) };
     match cause {
+        Cause::Error(Status(status)) if names.settings.is_for_servers => {
+            // Lower numbers are the link's own, for requests that got no response.
+            let with = if status >= 100 { format!(" with HTTP {status}") } else { String::new() };
+            finding(Kind::ActionErrors, format!("{actions} failed{with}, such as: {sample}"))
+                .count("status", status)
+                .text("sample", sample)
+        }
+        Cause::NotRestored => {
+            let mut finding =
+                finding(Kind::ActionErrors, format!("it is not as it was found: {sample}"));
+            finding.remedy = "Load or unload the models in the notes yourself.".into();
+            finding.text("cause", "not-restored")
+        }
         Cause::Error(status) => finding(
             Kind::ActionErrors,
             format!("{actions} failed with {status}, such as: {sample}"),
@@ -111,7 +126,9 @@ fn describe(names: &Names<'_>, place: Place, cause: Cause, incident: &Incident) 
         .text("status_name", status.name().unwrap_or("unknown"))
         .text("sample", sample),
         Cause::Timeout => {
-            let timeout = names.settings.timeout;
+            let moves = [ActionKind::LoadWeights, ActionKind::EvictWeights];
+            let kind = moves.into_iter().find(|kind| kind.name() == sample);
+            let timeout = names.settings.timeout_of(kind.unwrap_or(ActionKind::Infer));
             finding(
                 Kind::Timeout,
                 format!("{actions} got no result within {timeout:?} (the first: {sample})"),

@@ -41,6 +41,8 @@ pub(crate) struct Judge {
     pub(super) incidents: Incidents,
     pub bottleneck: Bottleneck,
     pub verifier: Option<Verifier>,
+    #[cfg(feature = "http")]
+    pub servers: super::servers::ServerWatches,
     /// Something was found since the last interval.
     pub has_news: bool,
     reported: BTreeSet<Identity>,
@@ -54,7 +56,12 @@ impl Judge {
             makes: BTreeMap::new(),
             incidents: Incidents::default(),
             bottleneck: Bottleneck::default(),
-            verifier: settings.verify.clone().map(Verifier::new),
+            verifier: settings
+                .verify
+                .clone()
+                .map(|verify| Verifier::new(verify, settings.is_for_servers)),
+            #[cfg(feature = "http")]
+            servers: Default::default(),
             has_news: false,
             reported: BTreeSet::new(),
         }
@@ -187,6 +194,8 @@ impl Judge {
     }
 
     pub fn close_window(&mut self, now: Time) {
+        #[cfg(feature = "http")]
+        self.servers.close_window();
         self.has_news |= super::timings::close_window(&mut self.gpus, &self.thresholds, now);
         self.has_news |= super::clocks::close_window(&mut self.gpus, self.thresholds.throttle, now);
         self.has_news |= self.bottleneck.close_window(self.gpus.len(), self.thresholds.idle, now);

@@ -51,6 +51,8 @@ kinds! {
     CorruptOutput "corrupt-output" Failure "Take the GPU out of service and test its memory. For unlike cards, set a tolerance.",
     /// A card counted new uncorrected ECC errors.
     Ecc "ecc" Failure "Take the GPU out of service, and check its retired or remapped pages.",
+    /// An inference server's memory goes on growing as models are loaded and unloaded.
+    MemoryGrowth "memory-growth" Failure "Run that model alone for more cycles, then with no Infers, to see whether loading or serving leaks.",
     /// Actions got error results.
     ActionErrors "action-errors" Failure "Read the worker's log around the time of the first error.",
     /// Actions got no result in time.

@@ -65,13 +65,15 @@ struct Seen {
 
 pub(crate) struct Verifier {
     settings: Verify,
+    /// Servers run any model, and for some it is right to give zeros, or one answer to every input.
+    is_for_servers: bool,
     gpus: Vec<GpuAnswers>,
     questions: BTreeMap<Question, Seen>,
 }
 
 impl Verifier {
-    pub(super) fn new(settings: Verify) -> Self {
-        Self { settings, gpus: Vec::new(), questions: BTreeMap::new() }
+    pub(super) fn new(settings: Verify, is_for_servers: bool) -> Self {
+        Self { settings, is_for_servers, gpus: Vec::new(), questions: BTreeMap::new() }
     }
 
     pub(super) fn add_gpu(&mut self) {
@@ -116,6 +118,34 @@ impl Verifier {
             }
             _ => xxh3_64(output),
         };
+        Self::tally(seen, answers, question, answer)
+    }
+
+    /// Like `observe`, for the hash of what must match exactly and the floats that need not.
+    #[cfg(feature = "http")]
+    pub fn observe_tensors(
+        &mut self,
+        gpu: GpuId,
+        question: Question,
+        hash: u64,
+        floats: Vec<f32>,
+    ) -> bool {
+        let answers = &mut self.gpus[gpu.index()];
+        if !floats.iter().all(|float| float.is_finite()) {
+            *answers.unsound.entry((question.0, "NaN or infinite")).or_default() += 1;
+            return true;
+        }
+        let seen = self.questions.entry(question).or_default();
+        let loose = seen.classify(floats, seen.total, self.settings.tolerance.unwrap_or(0.0));
+        Self::tally(seen, answers, question, hash ^ loose)
+    }
+
+    fn tally(
+        seen: &mut Seen,
+        answers: &mut GpuAnswers,
+        question: Question,
+        answer: Answer,
+    ) -> bool {
         if seen.total == 0 {
             seen.first = answer;
         }
@@ -163,7 +193,7 @@ impl Verifier {
             let mut disputed = BTreeMap::<u32, u64>::new();
             for (question, given) in &answers.questions {
                 match majorities[question] {
-                    Some(_) if answers.ignores_input(*question) => {
+                    Some(_) if !self.is_for_servers && answers.ignores_input(*question) => {
                         *wrong.entry((question.0, "the same for different inputs")).or_default() +=
                             given.total()
                     }
@@ -174,6 +204,10 @@ impl Verifier {
                     }
                     None => *disputed.entry(question.0).or_default() += given.total(),
                 }
+            }
+            if self.is_for_servers {
+                findings.extend(answers.findings_by_model(&wrong, &disputed, watch, names));
+                continue;
             }
             let checked = self.checks_of(gpu);
             let finding = |entry: u32, message| {
@@ -206,6 +240,49 @@ impl Verifier {
 }
 
 impl GpuAnswers {
+    /// On a server the fault is more likely a model's than the card's, so each is named.
+    fn findings_by_model(
+        &self,
+        wrong: &BTreeMap<(u32, &str), u64>,
+        disputed: &BTreeMap<u32, u64>,
+        watch: &Watch,
+        names: &Names<'_>,
+    ) -> Vec<Finding> {
+        let mut faults: BTreeMap<_, _> = (disputed.iter())
+            .map(|(&entry, &count)| {
+                (
+                    entry,
+                    (
+                        count,
+                        "disputed",
+                        "no-majority",
+                        "different for the same input, with no majority",
+                    ),
+                )
+            })
+            .collect();
+        for (&(entry, flaw), &count) in wrong.iter().filter(|&(_, &count)| count > 0) {
+            faults.insert(entry, (count, "wrong", "wrong-output", flaw));
+        }
+        let finding = |(entry, (count, key, cause, flaw))| {
+            let compared = self.questions.iter().filter(|(question, _)| question.0 == entry);
+            let unsound = self.unsound.iter().filter(|(flaw, _)| flaw.0 == entry);
+            let checked: u64 = (compared.map(|(_, answers)| answers.total()))
+                .chain(unsound.map(|(_, &count)| count))
+                .sum();
+            let message =
+                format!("{} of its {} checked outputs were {flaw}", Count(count), Count(checked));
+            let mut finding = names.finding(Kind::CorruptOutput, Some(watch.place), message);
+            finding.remedy = "Run that model alone with one Infer at a time. If dynamic batching changes its rounding, set a tolerance.".into();
+            finding
+                .model(&names.settings.models[entry as usize].path)
+                .count("checked", checked)
+                .count(key, count)
+                .text("cause", cause)
+        };
+        faults.into_iter().map(finding).collect()
+    }
+
     /// Whether it gives one output for all the seeded inputs, which no vote can show on a lone GPU.
     fn ignores_input(&self, (entry, batch, _): Question) -> bool {
         let votes =

@@ -1,14 +1,21 @@
 //! The closed loop that keeps both lanes of every GPU busy.
 
+mod cycles;
 mod rotation;
+mod rounds;
 
-use self::rotation::Rotation;
+use self::{
+    cycles::{CHECK_CYCLES, Cycles},
+    rotation::Rotation,
+    rounds::Rounds,
+};
 use crate::{
-    Completion, ConfigError, Context, GpuId, MAX_OUTSTANDING, ModelId, Policy, Refused, Time,
+    ActionKind, Completion, ConfigError, Context, GpuId, MAX_OUTSTANDING, ModelId, Policy, Refused,
+    Time,
 };
 
 const MAX_WINDOW: u32 = 1 << 16;
-/// Any other token is a GPU's index.
+/// Any token but this and `CHECK_CYCLES` is a GPU's index.
 const RESUME_LOADS: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
@@ -19,6 +26,7 @@ struct Options {
     batch: u32,
     infers: bool,
     churns: bool,
+    cycles: Option<u32>,
 }
 
 /// Keeps every GPU loading, evicting and running models, as Clockwork's stress controller does.
@@ -27,11 +35,17 @@ struct Options {
 /// spreads Infers over the rest. It never evicts a model that has an Infer outstanding, and backs
 /// off after errors. Loads pause for the middle third of the warm-up, so that Infers can be timed
 /// with and without one.
+///
+/// An inference server goes in rounds instead: it loads, serves for a while, and then unloads. Every
+/// model there serves Infers before it is unloaded.
 #[derive(Debug)]
 pub struct Stress {
     options: Options,
     pause: std::ops::Range<Time>,
+    /// A run has only one of these two.
     gpus: Vec<Option<Rotation>>,
+    servers: Vec<Option<Rounds>>,
+    cycles: Option<Cycles>,
 }
 
 /// Builds a [`Stress`].
@@ -55,11 +69,31 @@ impl Stress {
             batch: 1,
             infers: true,
             churns: true,
+            cycles: None,
         })
     }
 
     fn new(options: Options) -> Self {
-        Self { options, pause: Time::ZERO..Time::ZERO, gpus: Vec::new() }
+        let cycles = options.cycles.map(Cycles::new);
+        Self {
+            options,
+            pause: Time::ZERO..Time::ZERO,
+            gpus: Vec::new(),
+            servers: Vec::new(),
+            cycles,
+        }
+    }
+
+    /// Like `step`, for a server.
+    fn step_server(
+        &mut self,
+        cx: &mut Context<'_, Self>,
+        index: usize,
+        change: impl FnOnce(&mut Rounds, &mut Context<'_, Self>, &Options) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        let Some(Some(rounds)) = self.servers.get_mut(index) else { return Ok(()) };
+        change(rounds, cx, &self.options)?;
+        rounds.pump(cx, &self.options)
     }
 
     /// Lets `change` update a GPU's rotation, then sends whatever is due there.
@@ -114,6 +148,13 @@ impl StressBuilder {
         self
     }
 
+    /// Ends the run once every model has been loaded and evicted this often on every GPU, after
+    /// the warm-up. A run that ends sooner is `incomplete`.
+    pub fn cycles(mut self, count: u32) -> Self {
+        self.0.cycles = Some(count);
+        self
+    }
+
     /// Checks the settings.
     pub fn build(self) -> Result<Stress, ConfigError> {
         let options = self.0;
@@ -134,6 +175,9 @@ impl StressBuilder {
                 "no-churn",
                 "with no churn, and no Infers or no resident model, there is nothing to do",
             ));
+        }
+        if options.cycles.is_some_and(|count| count == 0 || !options.churns) {
+            return Err(ConfigError::new("cycles", "cycles must be at least 1, and need churn"));
         }
         Ok(Stress::new(options))
     }
@@ -161,18 +205,33 @@ impl Policy for Stress {
     }
 
     fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
+        self.cycles.iter_mut().try_for_each(|cycles| cycles.gpu_ready(cx, gpu))?;
+        if cx.gpu(gpu).is_server() {
+            self.servers.resize_with(cx.gpus().len(), || None);
+            self.servers[gpu.index()] = Some(Rounds::new(cx, gpu, &self.options)?);
+            return self.step_server(cx, gpu.index(), |_, _, _| Ok(()));
+        }
         self.gpus.resize_with(cx.gpus().len(), || None);
         self.gpus[gpu.index()] = Some(Rotation::new(cx, gpu, &self.options));
         self.step(cx, gpu.index(), |_, _| Ok(()))
     }
 
-    fn gpu_lost(&mut self, _: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
+    fn gpu_lost(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
         self.gpus.get_mut(gpu.index()).map(Option::take);
-        Ok(())
+        self.servers.get_mut(gpu.index()).map(Option::take);
+        self.cycles.iter_mut().try_for_each(|cycles| cycles.gpu_lost(cx, gpu))
     }
 
     #[inline]
     fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
+        if let Some(cycles) = self.cycles.as_mut().filter(|_| done.kind() != ActionKind::Infer) {
+            cycles.moved(cx, &done);
+        }
+        if !self.servers.is_empty() {
+            return self.step_server(cx, done.gpu().index(), |rounds, cx, options| {
+                rounds.completed(cx, &done, options)
+            });
+        }
         self.step(cx, done.gpu().index(), |rotation, cx| rotation.completed(cx, &done))
     }
 
@@ -182,6 +241,10 @@ impl Policy for Stress {
         gpu: GpuId,
         model: ModelId,
     ) -> Result<(), Refused> {
+        self.step_server(cx, gpu.index(), |rounds, cx, _| {
+            rounds.refile(cx, model);
+            Ok(())
+        })?;
         self.step(cx, gpu.index(), |rotation, cx| {
             rotation.refile(cx, model);
             Ok(())
@@ -189,11 +252,20 @@ impl Policy for Stress {
     }
 
     fn timer(&mut self, cx: &mut Context<'_, Self>, token: u64) -> Result<(), Refused> {
+        if let Some(cycles) = self.cycles.as_ref().filter(|_| token == CHECK_CYCLES) {
+            cycles.check(cx);
+            return Ok(());
+        }
+        self.step_server(cx, token as usize, |_, _, _| Ok(()))?;
         let mut indexes = if token == RESUME_LOADS {
             0..self.gpus.len()
         } else {
             token as usize..token as usize + 1
         };
         indexes.try_for_each(|index| self.step(cx, index, |_, _| Ok(())))
+    }
+
+    fn stopping(&mut self, cx: &mut Context<'_, Self>) {
+        self.cycles.iter().for_each(|cycles| cycles.stopping(cx));
     }
 }

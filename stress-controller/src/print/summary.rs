@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{
-    Count, Nanos, findings, printable,
+    Count, Nanos, Size, findings, printable,
     table::{self, Row, gpu_name},
     units::or_dash,
 };
@@ -133,6 +133,24 @@ impl Summary {
                 Count(checked().sum()),
                 Count(least),
                 Count(most)
+            )?;
+        }
+        for memory in self.memory.iter().take(LISTED_MODELS) {
+            let (Some(first), Some(last)) = (memory.samples.first(), memory.samples.last()) else {
+                continue;
+            };
+            let growth =
+                memory.bytes_per_reload.map(|bytes| format!("; of late {} a reload", Size(bytes)));
+            writeln!(
+                f,
+                "memory of {} ({}): {} after unload {}, {} after unload {}{}",
+                printable(&memory.worker, 60),
+                printable(&memory.source, 60),
+                Size(first.bytes as f64),
+                Count(first.unload),
+                Size(last.bytes as f64),
+                Count(last.unload),
+                growth.unwrap_or_default()
             )?;
         }
         if let Some(usage) = &self.controller {

@@ -43,6 +43,19 @@ pub(super) fn rate(per_second: f64) -> String {
     }
 }
 
+/// A number of bytes, shown with its unit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Size(pub f64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [(1024.0, "KiB"), (1048576.0, "MiB")];
+        let fits = |(size, _): &(f64, &str)| self.0.abs() / size < 1024.0;
+        let (size, unit) = units.into_iter().find(fits).unwrap_or((1073741824.0, "GiB"));
+        f.pad(&format!("{:.1} {unit}", self.0 / size))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -99,6 +99,18 @@ impl Recorder {
         }
     }
 
+    #[cfg(feature = "http")]
+    pub fn counted(&mut self, gpu: GpuId, entry: u32, counted: &super::Counted) {
+        self.models[entry as usize][INFER].tally.add_counted(counted);
+        self.gpus[gpu.index()].interval[INFER].add_counted(counted);
+        if let Some(interval) = &mut self.interval {
+            interval[INFER].tally.add_counted(counted);
+        }
+        for (part, sum) in self.parts[INFER][1..].iter_mut().zip(counted.parts_ns) {
+            part.add_sum(counted.count, sum);
+        }
+    }
+
     pub fn error(&mut self, gpu: GpuId, entry: u32, kind: ActionKind) {
         let kind = index(kind);
         self.models[entry as usize][kind].tally.errors += 1;
@@ -189,6 +201,9 @@ impl Recorder {
 
     /// What a reader of the figures should know.
     pub fn caveat(&self) -> Option<String> {
+        if self.models.iter().any(|model| model[INFER].tally.is_counted()) {
+            return Some("device times are interval means from the server's statistics: they have no percentiles, and min and max are those of the means".into());
+        }
         let count = self.impossible_timings;
         (count > 0).then(|| {
             format!("{count} device times were longer than their whole action, and are left out")

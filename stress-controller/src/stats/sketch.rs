@@ -6,7 +6,7 @@ const FRACTION_BITS: u32 = 6;
 const MAX_BUCKETS: usize = 2048;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sketch {
+pub(crate) struct Sketch {
     first_bucket: usize,
     counts: Vec<u32>,
 }

@@ -36,6 +36,13 @@ impl Spread {
         self.max = self.max.max(other.max);
     }
 
+    /// Durations of which only the sum is known, so that their mean stands for each.
+    #[cfg(feature = "http")]
+    pub fn add_sum(&mut self, count: u64, sum: f64) {
+        let mean = sum / count as f64;
+        self.merge(&Self { count, sum, min: mean as u64, max: mean.ceil() as u64 });
+    }
+
     pub fn mean(&self) -> Option<f64> {
         (self.count > 0).then(|| self.sum / self.count as f64)
     }
@@ -55,6 +62,8 @@ pub(super) struct Tally {
     profiled_sum: f64,
     exec: Spread,
     e2e: Spread,
+    /// Set if `exec` is from a server's counters: the time for which those Infers kept it busy.
+    counted_busy_ns: Option<f64>,
 }
 
 impl Tally {
@@ -68,7 +77,20 @@ impl Tally {
         }
     }
 
+    #[cfg(feature = "http")]
+    pub fn add_counted(&mut self, counted: &super::Counted) {
+        self.exec.add_sum(counted.count, counted.parts_ns[2]);
+        *self.counted_busy_ns.get_or_insert(0.0) += counted.busy_ns;
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.counted_busy_ns.is_some()
+    }
+
     pub fn merged(mut self, other: &Self) -> Self {
+        if let Some(busy_ns) = other.counted_busy_ns {
+            *self.counted_busy_ns.get_or_insert(0.0) += busy_ns;
+        }
         self.errors += other.errors;
         self.profiled_count += other.profiled_count;
         self.profiled_sum += other.profiled_sum;
@@ -85,16 +107,22 @@ impl Tally {
         quantile: impl Fn(usize, f64) -> Option<u64>,
     ) -> Stats {
         let period_ns = (period_ns > 0).then_some(period_ns as f64);
+        // Counters are not read at the very ends of a period, so only their mean belongs to it.
+        let busy_ns = self.counted_busy_ns.map_or(self.exec.sum, |busy_ns| {
+            busy_ns / self.exec.count as f64 * self.e2e.count as f64
+        });
         Stats {
             count: self.e2e.count,
             errors: self.errors,
             per_second: period_ns.map(|period_ns| self.e2e.count as f64 * 1e9 / period_ns),
             efficiency: period_ns
                 .filter(|_| self.exec.count > 0)
-                .map(|period_ns| self.exec.sum / period_ns / gpus as f64),
+                .map(|period_ns| busy_ns / period_ns / gpus as f64),
             profiled_ns: (self.profiled_count > 0)
                 .then(|| self.profiled_sum / self.profiled_count as f64),
-            exec_ns: self.exec.distribution(|share| quantile(0, share)),
+            exec_ns: self
+                .exec
+                .distribution(|share| quantile(0, share).filter(|_| !self.is_counted())),
             e2e_ns: self.e2e.distribution(|share| quantile(1, share)),
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     Action, ActionKind, Completion, Context, GpuId, ModelId, Outcome, Refused, Residency, Time,
 };
 
-const USUAL_MAX_RESIDENT: u32 = 20;
+pub(super) const USUAL_MAX_RESIDENT: u32 = 20;
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
@@ -21,9 +21,28 @@ struct Stay {
 
 /// Doubles with each round of errors on a lane, and ends with its next success.
 #[derive(Clone, Copy, Debug, Default)]
-struct Backoff {
+pub(super) struct Backoff {
     wait: Duration,
-    until: Time,
+    pub until: Time,
+}
+
+impl Backoff {
+    #[inline]
+    pub fn after(&mut self, cx: Cx, done: &Completion) -> Result<(), Refused> {
+        match done.outcome() {
+            // An evict's success says nothing of whether loads work.
+            Outcome::Succeeded if done.kind() != ActionKind::EvictWeights => {
+                self.wait = Duration::ZERO
+            }
+            Outcome::Failed(_) | Outcome::Invalid if cx.now() >= self.until => {
+                self.wait = (2 * self.wait).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+                self.until = cx.now() + self.wait;
+                cx.set_timer(self.until, done.gpu().index() as u64)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 /// A model whose load or evict is outstanding, or whose residency is in doubt, is in neither queue.
@@ -133,19 +152,7 @@ impl Rotation {
             self.file(cx, done.model());
         }
         let backoff = if is_infer { &mut self.infer_backoff } else { &mut self.load_backoff };
-        match done.outcome() {
-            // An evict's success says nothing of whether loads work.
-            Outcome::Succeeded if done.kind() != ActionKind::EvictWeights => {
-                backoff.wait = Duration::ZERO
-            }
-            Outcome::Failed(_) | Outcome::Invalid if cx.now() >= backoff.until => {
-                backoff.wait = (2 * backoff.wait).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-                backoff.until = cx.now() + backoff.wait;
-                cx.set_timer(backoff.until, self.gpu.index() as u64)?;
-            }
-            _ => {}
-        }
-        Ok(())
+        backoff.after(cx, done)
     }
 
     /// Evicts come first, so that a model that has just fallen idle gets no further Infer.

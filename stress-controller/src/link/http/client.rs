@@ -1,0 +1,186 @@
+//! Requests to one server, over connections that are kept and reused.
+
+use std::{error::Error, io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    Method, Request, StatusCode, Uri,
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue},
+};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use serde::de::DeserializeOwned;
+
+use crate::{Endpoint, http::Token, print::printable};
+
+/// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
+const IDLE_FOR: Duration = Duration::from_secs(2);
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+const MESSAGE_CHARS: usize = 300;
+const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
+
+pub(super) type Pool = legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+
+/// JSON, and after it any binary tensors.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Body {
+    pub bytes: Bytes,
+    /// `None` if it is all JSON.
+    pub json_len: Option<usize>,
+}
+
+impl Body {
+    pub fn json(bytes: impl Into<Bytes>) -> Self {
+        Self { bytes: bytes.into(), json_len: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(super) enum Trouble {
+    /// There was no response.
+    #[error("{0}")]
+    Transport(String),
+    #[error("HTTP {0}: {1}")]
+    Status(StatusCode, String),
+    /// The response is not what the protocol says.
+    #[error("{0}")]
+    Malformed(String),
+    /// The request could not be made.
+    #[error("{0}")]
+    Unfit(String),
+}
+
+impl Trouble {
+    /// Whether the server may simply not have that part of the protocol.
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self, Self::Status(status, _) if matches!(status.as_u16(), 404 | 405 | 501))
+    }
+
+    pub fn is_denied(&self) -> bool {
+        matches!(self, Self::Status(status, _) if matches!(status.as_u16(), 401 | 403))
+    }
+}
+
+/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names.
+pub(super) fn pool(needs_tls: bool) -> io::Result<Pool> {
+    let mut roots = rustls::RootCertStore::empty();
+    if needs_tls {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(io::Error::other(
+                "HTTPS needs certificates to trust: install ca-certificates, or set SSL_CERT_FILE",
+            ));
+        }
+    }
+    #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let connector = HttpsConnectorBuilder::new()
+        .with_tls_config(tls)
+        .https_or_http()
+        .enable_http1()
+        .wrap_connector(tcp);
+    Ok(legacy::Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_FOR).build(connector))
+}
+
+pub(super) struct Client {
+    pool: Pool,
+    base: String,
+    token: Option<(Token, HeaderValue)>,
+}
+
+impl Client {
+    pub fn new(pool: &Pool, endpoint: &Endpoint, token: Option<&Token>) -> Self {
+        let token = token.and_then(|token| {
+            let mut header = HeaderValue::try_from(format!("Bearer {}", token.0)).ok()?;
+            header.set_sensitive(true);
+            Some((token.clone(), header))
+        });
+        Self { pool: pool.clone(), base: endpoint.url(), token }
+    }
+
+    pub fn uri(&self, path: &str) -> Result<Uri, Trouble> {
+        Uri::try_from(format!("{}{path}", self.base))
+            .map_err(|error| Trouble::Unfit(format!("its URL cannot be used: {error}")))
+    }
+
+    /// A POST if there is a body, and otherwise a GET.
+    pub async fn send(&self, uri: Uri, body: Option<Body>) -> Result<Body, Trouble> {
+        let mut request = Request::new(Full::default());
+        *request.uri_mut() = uri;
+        if let Some((_, header)) = &self.token {
+            request.headers_mut().insert(AUTHORIZATION, header.clone());
+        }
+        if let Some(Body { bytes, json_len }) = body {
+            (*request.method_mut(), *request.body_mut()) = (Method::POST, Full::new(bytes));
+            let kind = json_len.map_or("application/json", |_| "application/octet-stream");
+            request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+            request.headers_mut().extend(json_len.map(|len| (JSON_LENGTH, len.into())));
+        }
+        let response = self.pool.request(request).await.map_err(|error| transport(&error))?;
+        let (head, body) = response.into_parts();
+        let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+        let bytes = body.map_err(|error| transport(&*error))?.to_bytes();
+        if !head.status.is_success() {
+            return Err(Trouble::Status(head.status, self.complaint(&bytes)));
+        }
+        let json_len =
+            head.headers.get(JSON_LENGTH).and_then(|len| len.to_str().ok()?.parse().ok());
+        Ok(Body { bytes, json_len })
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Bytes, Trouble> {
+        Ok(self.send(self.uri(path)?, None).await?.bytes)
+    }
+
+    pub async fn post(&self, path: &str) -> Result<Bytes, Trouble> {
+        Ok(self.send(self.uri(path)?, Some(Body::json("{}"))).await?.bytes)
+    }
+
+    pub async fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<T, Trouble> {
+        self.parse(path, &self.get(path).await?)
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self, path: &str, json: &[u8]) -> Result<T, Trouble> {
+        serde_json::from_slice(json).map_err(|error| {
+            let error = self.fit_to_show(&error.to_string());
+            Trouble::Malformed(format!("its answer to {path} is not the protocol's: {error}"))
+        })
+    }
+
+    /// A server may repeat a request's headers in what it says.
+    pub fn fit_to_show(&self, text: &str) -> String {
+        match &self.token {
+            Some((Token(token), _)) => printable(&text.replace(token, "[token]"), MESSAGE_CHARS),
+            None => printable(text, MESSAGE_CHARS),
+        }
+    }
+
+    fn complaint(&self, body: &[u8]) -> String {
+        // Parsed and written again, so that the token is not hidden behind escapes.
+        let text = match serde_json::from_slice::<serde_json::Value>(body) {
+            Ok(json) => json["error"].as_str().map_or_else(|| json.to_string(), str::to_owned),
+            Err(_) => String::from_utf8_lossy(body).into(),
+        };
+        self.fit_to_show(text.trim())
+    }
+}
+
+/// The innermost cause is the one that says something.
+fn transport(mut error: &(dyn Error + 'static)) -> Trouble {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    Trouble::Transport(error.to_string())
+}

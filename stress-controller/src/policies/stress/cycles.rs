@@ -1,0 +1,102 @@
+//! Ends a run once every model has been loaded and evicted often enough on every GPU.
+
+use std::time::Duration;
+
+use super::Stress;
+use crate::{ActionKind, Completion, Context, GpuId, Outcome, Refused, Time};
+
+/// How long a run measures if none of its workers loads and evicts.
+const WITHOUT_CHURN: Duration = Duration::from_secs(10);
+pub(super) const CHECK_CYCLES: u64 = u64::MAX - 1;
+
+type Cx<'a, 'b> = &'a mut Context<'b, Stress>;
+
+#[derive(Debug)]
+struct Progress {
+    /// For each model: its cycles, and whether it is in one that began after the warm-up.
+    models: Vec<(u32, bool)>,
+    unfinished: usize,
+    /// From then on the run does not wait for it, since it is gone or cannot load.
+    excused_from: Time,
+}
+
+#[derive(Debug)]
+pub(super) struct Cycles {
+    wanted: u32,
+    gpus: Vec<Option<Progress>>,
+}
+
+impl Cycles {
+    pub fn new(wanted: u32) -> Self {
+        Self { wanted, gpus: Vec::new() }
+    }
+
+    pub fn gpu_ready(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        self.gpus.resize_with(cx.gpus().len(), || None);
+        let unfinished = cx.models().len();
+        let progress = self.gpus[gpu.index()].get_or_insert_with(|| Progress {
+            models: vec![(0, false); unfinished],
+            unfinished,
+            excused_from: Time::MAX,
+        });
+        progress.excused_from = Time::MAX;
+        if cx.gpu(gpu).can_load() {
+            return Ok(());
+        }
+        cx.note(format!(
+            "a worker that does not load has no cycles, and gets {WITHOUT_CHURN:?} of Infers"
+        ));
+        self.excuse(cx, gpu, cx.measured_from() + WITHOUT_CHURN)
+    }
+
+    pub fn gpu_lost(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        self.excuse(cx, gpu, cx.now() + cx.timeout())
+    }
+
+    fn excuse(&mut self, cx: Cx, gpu: GpuId, from: Time) -> Result<(), Refused> {
+        if let Some(Some(progress)) = self.gpus.get_mut(gpu.index()) {
+            progress.excused_from = from;
+        }
+        cx.set_timer(from, CHECK_CYCLES)
+    }
+
+    /// A load that fails counts as a cycle, or a broken model would hold the run for ever.
+    pub fn moved(&mut self, cx: Cx, done: &Completion) {
+        let Some(Some(progress)) = self.gpus.get_mut(done.gpu().index()) else { return };
+        let (cycles, is_in_one) = &mut progress.models[done.model().index()];
+        let is_load = done.kind() == ActionKind::LoadWeights;
+        if is_load {
+            *is_in_one = cx.now() >= cx.measured_from();
+        }
+        // One that will not unload is never loaded again, so each try counts.
+        let has_failed = !done.is_ok() && done.outcome() != Outcome::Lost;
+        if has_failed || (done.is_ok() && !is_load && *is_in_one) {
+            (*cycles, *is_in_one) = (cycles.saturating_add(1), false);
+            if *cycles == self.wanted {
+                progress.unfinished -= 1;
+            }
+            if progress.unfinished == 0 {
+                self.check(cx);
+            }
+        }
+    }
+
+    pub fn check(&self, cx: Cx) {
+        let is_done = |gpu: &Progress| gpu.unfinished == 0 || cx.now() >= gpu.excused_from;
+        if self.gpus.iter().flatten().all(is_done) {
+            cx.finish();
+        }
+    }
+
+    pub fn stopping(&self, cx: Cx) {
+        let cycling = cx.gpus().filter(|&gpu| cx.gpu(gpu).can_load());
+        let progress = cycling.filter_map(|gpu| self.gpus.get(gpu.index())?.as_ref());
+        let least = progress.flat_map(|gpu| &gpu.models).map(|&(cycles, _)| cycles).min();
+        if let Some(least) = least.filter(|&least| least < self.wanted) {
+            cx.mark_incomplete(format!(
+                "a model had been through {least} of its {} cycles",
+                self.wanted
+            ));
+        }
+    }
+}

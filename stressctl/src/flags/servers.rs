@@ -1,0 +1,92 @@
+//! The flags for Triton and other inference servers.
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use clap::Args;
+use serde::Serialize;
+use stress_controller::http::Servers;
+
+use crate::exit::Failure;
+
+const TOKEN_VARIABLE: &str = "STRESSCTL_TOKEN";
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Inference servers (--workers http://...)")]
+#[serde(rename_all = "kebab-case")]
+pub struct ServerFlags {
+    /// Load and unload every model that the server lists [default: with no --model, only send
+    /// Infers to what is loaded]
+    #[arg(long, conflicts_with = "model")]
+    pub all_models: bool,
+    /// Watch memory on this Prometheus page; one for each worker
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    pub metrics: Vec<String>,
+    /// Watch the memory of this local process and its descendants; one for each worker
+    #[arg(long, value_name = "PID", value_delimiter = ',')]
+    pub pid: Vec<u32>,
+    /// The size of the inputs' variable dimensions, other than the batch [default: 16]
+    #[arg(long, value_name = "N")]
+    pub dim_size: Option<u32>,
+    /// Send the JSON requests in this file instead of seeded inputs
+    #[arg(long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
+    /// Read a bearer token from this file [default: $STRESSCTL_TOKEN, if it is set]
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub token_file: Option<PathBuf>,
+}
+
+impl ServerFlags {
+    pub fn servers(&self, names_models: bool) -> Result<Servers, Failure> {
+        let mut servers = Servers::default().load_and_unload(names_models || self.all_models);
+        servers = self.dim_size.into_iter().fold(servers, Servers::dim_size);
+        servers = self.pid.iter().copied().fold(servers, Servers::pid);
+        servers = self.metrics.iter().try_fold(servers, |servers, url| servers.metrics(url))?;
+        if let Some(path) = &self.input {
+            let bad = |problem| Failure::bad_input(format!("--input: {path:?}: {problem}"));
+            let json = read(path).map_err(bad)?;
+            servers = servers.sample_requests(&json).map_err(|error| bad(error.to_string()))?;
+        }
+        // Its name is not repeated, in case it is the token itself that was given.
+        let unreadable = |problem| Failure::bad_input(format!("--token-file: {problem}"));
+        let token = match &self.token_file {
+            Some(path) => Some(read(path).map_err(unreadable)?),
+            None => std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()),
+        };
+        Ok(token.iter().map(|token| token.trim()).fold(servers, Servers::bearer_token))
+    }
+
+    pub fn refuse_strays(&self) -> Result<(), Failure> {
+        let given = [
+            ("all-models", self.all_models),
+            ("metrics", !self.metrics.is_empty()),
+            ("pid", !self.pid.is_empty()),
+            ("dim-size", self.dim_size.is_some()),
+            ("input", self.input.is_some()),
+            ("token-file", self.token_file.is_some()),
+        ];
+        let stray = given.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag));
+        stray.map_or(Ok(()), |flag| {
+            let problem = "is for inference servers, as in --workers http://host:8000";
+            Err(Failure::bad_input(format!("--{flag} {problem}")))
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let file = File::open(path).map_err(|error| error.to_string())?;
+    match file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes) {
+        Ok(count) if count as u64 > MAX_FILE_BYTES => Err("it is over the limit of 256 MiB".into()),
+        Err(error) => Err(error.to_string()),
+        Ok(_) => match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(text.into()),
+            _ => Err("it is not UTF-8 text".into()),
+        },
+    }
+}

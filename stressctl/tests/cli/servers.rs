@@ -1,0 +1,128 @@
+//! HTTPS, the bearer token, and the flags for inference servers.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::TcpListener,
+    path::Path,
+    sync::Arc,
+    thread,
+};
+
+use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
+
+use crate::support::{PATIENCE, read_json, stressctl};
+
+const TOKEN: &str = "s3cr3t-t0k3n";
+
+/// Serves a model `good`, and a model `echo` whose errors repeat the request's headers.
+fn serve(stream: impl Read + Write) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    loop {
+        let lines = (&mut stream).lines().map_while(Result::ok);
+        let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
+        let Some(path) = head.split(' ').nth(1) else { return Ok(()) };
+        let length = head.split("; ").find_map(|line| line.strip_prefix("content-length: "));
+        stream.read_exact(&mut vec![0; length.map_or(0, |length| length.parse().unwrap())])?;
+        let (status, body) = match path.strip_prefix("/team/v2").unwrap_or("unknown") {
+            _ if !head.contains(&format!("Bearer {TOKEN}")) => (401, "who are you?"),
+            "" => (200, r#"{"name": "gateway"}"#),
+            "/repository/index" => {
+                (200, r#"[{"name": "good", "state": "READY"}, {"name": "echo", "state": "READY"}]"#)
+            }
+            "/models/good" | "/models/echo" => {
+                (200, r#"{"inputs": [{"name": "x", "datatype": "INT8", "shape": [1]}]}"#)
+            }
+            "/models/good/infer" => (200, r#"{"outputs": []}"#),
+            _ => (500, head.as_str()),
+        };
+        write!(
+            stream.get_mut(),
+            "HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )?;
+    }
+}
+
+/// Returns its URL, and writes its certificate as `ca.pem`.
+fn https_server(folder: &Path) -> String {
+    let signed = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    fs::write(folder.join("ca.pem"), signed.cert.pem()).unwrap();
+    let key = PrivateKeyDer::try_from(signed.signing_key.serialize_der()).unwrap();
+    #[allow(deprecated)]
+    let config = ServerConfig::builder().with_no_client_auth();
+    let config = Arc::new(config.with_single_cert(vec![signed.cert.der().clone()], key).unwrap());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}/team/", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            socket.set_nodelay(true).unwrap();
+            let tls = ServerConnection::new(config.clone()).unwrap();
+            thread::spawn(move || serve(StreamOwned::new(tls, socket)));
+        }
+    });
+    url
+}
+
+/// The exit status and all that was printed, with only `ca.pem` trusted.
+fn run(folder: &Path, token: &str, arguments: &str) -> (Option<i32>, String) {
+    let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_stressctl"));
+    command.current_dir(folder).args(arguments.split_whitespace()).timeout(PATIENCE);
+    command.env_remove("SSL_CERT_DIR").env("SSL_CERT_FILE", "ca.pem").env("STRESSCTL_TOKEN", token);
+    let output = command.output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_token_is_sent_over_https_and_appears_nowhere_even_if_the_server_repeats_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, url) = (folder.path(), https_server(folder.path()));
+    fs::write(folder.join("token"), format!("\u{feff}{TOKEN}\r\n")).unwrap();
+    for (variable, flag) in [(TOKEN, ""), ("another", "--token-file token")] {
+        let output = "--out out --overwrite --log-actions out/actions.tsv --log-level trace";
+        let flags = format!("--workers {url} {flag} --warmup 0s --duration 2s {output}");
+        let (code, mut all) = run(folder, variable, &flags);
+        assert!(code == Some(1) && all.contains("Bearer [token]"), "{all}");
+        assert!(read_json(folder.join("out/summary.json"))["infer"]["count"].as_u64() > Some(0));
+        for file in fs::read_dir(folder.join("out")).unwrap() {
+            all += &fs::read_to_string(file.unwrap().path()).unwrap();
+        }
+        assert!(!all.contains(TOKEN));
+    }
+}
+
+#[test]
+fn a_wrong_token_or_an_unknown_certificate_stops_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let [stranger, trusted] = [(); 2].map(|()| https_server(folder));
+    for (url, token, cause) in [(trusted, "wrong", "HTTP 401"), (stranger, TOKEN, "certificate")] {
+        let (code, all) = run(folder, token, &format!("--workers {url} --connect-timeout 3s"));
+        assert!(code == Some(3) && all.contains(cause), "{all}");
+    }
+}
+
+#[test]
+fn flags_that_cannot_apply_are_refused_before_anything_is_sent() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("bad.json"), "{\"inputs\": 3}").unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = format!("--workers http://{}", listener.local_addr().unwrap());
+    for (flags, cause) in [
+        ("--pid 1", "--pid is for inference servers"),
+        ("SERVER --cycles 3", "--model or --all-models"),
+        ("SERVER --no-infer", "--model or --all-models"),
+        ("SERVER --model a --cycles 0", "at least 1"),
+        ("SERVER --model a --cycles 3 --rate 5", "a closed loop"),
+        ("SERVER --model a --all-models", "cannot be used with"),
+        ("SERVER --pid 1,2", "one for each worker"),
+        ("SERVER --metrics localhost:8002", "must begin with http://"),
+        ("SERVER --input bad.json", "no list of \"inputs\""),
+        ("SERVER --token-file bad.json", "one word"),
+    ] {
+        let ran = stressctl(folder.path(), &flags.replace("SERVER", &server)).expect(2);
+        assert!(ran.stderr.contains(cause), "{flags}: {}", ran.stderr);
+    }
+    listener.set_nonblocking(true).unwrap();
+    assert!(listener.accept().is_err());
+}
