@@ -28,9 +28,9 @@ fn assert_nothing_is_left(lab: &Lab) {
     assert_eq!(lab.processes(), [0; 0]);
 }
 
-fn controller_job() -> String {
-    let jobs = slurm("squeue --noheader --format=%i,%j");
-    jobs.lines().find(|job| job.contains(".controller.")).unwrap().split(',').next().unwrap().into()
+fn job(name_part: &str) -> String {
+    let jobs = slurm("squeue --noheader --format=%F,%j");
+    jobs.lines().find(|job| job.contains(name_part)).unwrap().split(',').next().unwrap().into()
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn cancelling_the_controllers_job_still_drains_and_cleans_up() {
     let lab = lab(&[&simulated(2), LONG_CASE]);
     let launcher = lab.launch(SLURM);
     lab.await_first_interval();
-    slurm(&format!("scancel {}", controller_job()));
+    slurm(&format!("scancel {}", job(".controller.")));
     assert_has(&launcher.finish().expect(1).stderr, &["cancelled"]);
     lab.assert_drained();
     assert_nothing_is_left(&lab);
@@ -117,7 +117,7 @@ fn workers_end_themselves_when_an_unwatched_controller_is_killed() {
     let lab = lab(&[&simulated(3), LONG_CASE]);
     lab.run("start", "--mode slurm --detach").expect(0);
     lab.await_first_interval();
-    slurm(&format!("scancel --batch --signal=KILL {}", controller_job()));
+    slurm(&format!("scancel --batch --signal=KILL {}", job(".controller.")));
     wait_for("an empty queue", || slurm("squeue --noheader").is_empty());
     assert_has(
         &lab.run("status", "").expect(0).stdout,
@@ -137,6 +137,20 @@ fn pending_jobs_say_why_and_ctrl_c_cancels_two_arrays_of_them() {
     );
     launcher.send(Signal::SIGINT);
     launcher.finish().expect(1);
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn a_second_arrays_workers_are_numbered_from_1000() {
+    let lab = lab(&[&simulated(1002), "sbatch = ['--hold']\n", BRIEF_CASE]);
+    lab.run("start", "--mode slurm --detach").expect(0);
+    slurm(&format!("scontrol release {}", job(".w.1000.")));
+    wait_for("worker 1001", || lab.file("workers/w/1001.ready.json").exists());
+    lab.run("stop", "").expect(0);
+    // The first is the worker's line, and the second is Slurm's.
+    let log = lab.run("logs", "--only w/1001").expect(0).stdout;
+    assert_has(&log, &["listening on", "CANCELLED"]);
     assert_nothing_is_left(&lab);
 }
 
