@@ -70,7 +70,12 @@ impl Columns {
         let is_next = |pair: &[(u32, usize)]| pair[1].0 - pair[0].0 == 1;
         let has_label = cells.iter().any(|cell| lower(cell).starts_with(char::is_alphabetic));
         if minutes.len() >= 2 && has_label && minutes.windows(2).all(is_next) {
-            return Some(Ok(Self::Counts(minutes)));
+            return Some(match garbled_minute(cells, minutes[0]) {
+                Some(cell) => {
+                    Err(format!("the column {} is not named by a plain minute", quoted(cell)))
+                }
+                None => Ok(Self::Counts(minutes)),
+            });
         }
         if cells.iter().any(|cell| lower(cell) == "hashfunction") {
             let gap = minutes.windows(2).find(|pair| !is_next(pair));
@@ -121,4 +126,17 @@ impl Columns {
             }))),
         }
     }
+}
+
+/// A column that was surely meant as a minute, and that would otherwise be skipped as a label.
+fn garbled_minute(cells: &ByteRecord, (first, column): (u32, usize)) -> Option<&[u8]> {
+    let is_garbled = |&(index, cell): &(usize, &[u8])| {
+        let name = String::from_utf8_lossy(cell).trim().to_lowercase();
+        let is_label =
+            ["hash", "func", "trigger", "model", "name"].iter().any(|word| name.contains(word));
+        name.parse::<u32>().is_err()
+            && (name.starts_with(char::is_numeric)
+                || (first > 1 && index + 1 == column && !is_label))
+    };
+    cells.iter().enumerate().find(is_garbled).map(|(_, cell)| cell)
 }

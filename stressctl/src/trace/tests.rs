@@ -55,7 +55,7 @@ fn a_bad_or_ambiguous_file_is_refused_with_its_line_and_cause() {
         ),
         ("timestamp\n\n1\nNaN", "line 4: the timestamp \"NaN\""),
         ("timestamp,model\n1,a\n,b\n", "line 3: the timestamp \"\" is empty"),
-        ("timestamp\n01/02/2024 10:00:00\n", "day and month cannot be told apart"),
+        ("timestamp\n01/02/2024 10:00:00\n", "the order of day and month"),
         (
             "timestamp\n2024-02-30 10:00:00\n",
             "line 2: the timestamp \"2024-02-30 10:00:00\" is neither a valid",
@@ -74,6 +74,8 @@ fn a_bad_or_ambiguous_file_is_refused_with_its_line_and_cause() {
         ("timestamp;model\n5;a\n1,250;a\n", "line 3: the comma in \"1,250\""),
         ("timestamp,model\n1,a\n1,5,a\n", "line 3: it has 3 cells, and the header has 2"),
         ("timestamp,prompt\n1,a\n2,\"b\n3,c\n", "line 3: a quote is never closed"),
+        ("HashFunction,998,999,\"1,000\"\n", "line 1: the column \"1,000\" is not"),
+        ("HashFunction,n/a,2,3\n", "line 1: the column \"n/a\" is not"),
         ("HashFunction,1,2,4\n", "line 1: minute 4 follows minute 2"),
         ("HashFunction,1,2\nf,1,2\ng,1,-2\n", "line 3: the count \"-2\" for minute 2"),
         ("HashFunction,1,2\nf,1\n", "line 2: minute 2 has no count"),

@@ -128,7 +128,7 @@ fn date(text: &str) -> Result<(Form, f64), String> {
             && text.starts_with(|c: char| c.is_ascii_digit());
         return Err(match text {
             "" => "is empty",
-            _ if has_date => "does not start with its year, so day and month cannot be told apart; save it as 2024-01-31 23:59:59.5",
+            _ if has_date => "is no ISO date, and other dates leave the order of day and month open; save it as 2024-01-31 23:59:59.5",
             _ => "is neither an ISO date nor a number",
         }
         .into());
