@@ -12,7 +12,7 @@ use std::{
 use clap::Args;
 use serde_json::Value;
 use stress_controller::{
-    findings::{Kind, Severity},
+    findings::{Finding, Kind, Severity},
     print::printable,
     report::Verdict,
 };
@@ -48,12 +48,19 @@ struct Side {
     whole: Stretch,
     /// One for each of [`FIGURES`].
     scatter: Vec<Scatter>,
+    failures: BTreeSet<Kind>,
+}
+
+fn failures_among(findings: &[Finding]) -> impl Iterator<Item = Kind> {
+    let failures = findings.iter().filter(|finding| finding.severity == Severity::Failure);
+    failures.map(|finding| finding.kind).filter(|&kind| kind != Kind::Incomplete)
 }
 
 impl Side {
     fn read(path: &Path) -> Result<Self, Failure> {
         let (mut whole, mut scatter) =
             (Stretch::default(), vec![Scatter::default(); FIGURES.len()]);
+        let mut failures = BTreeSet::new();
         let run = stored::read_run(&stored::folder_of(path), |interval| {
             let stretch = Stretch::of(interval);
             // The last can be a sliver, whose figures are mostly chance.
@@ -63,18 +70,22 @@ impl Side {
                 }
             }
             whole.extend(&stretch);
+            failures.extend(failures_among(&interval.findings));
         })?;
         if let Some(summary) = &run.summary {
             whole.length_ns = summary.measured_ns;
             (whole.load, whole.infer) = (summary.load.clone(), summary.infer.clone());
             whole.requests = summary.requests.clone();
+            // A final summary has the last word, since it can explain earlier findings away.
+            failures.retain(|_| summary.verdict == Verdict::Incomplete);
+            failures.extend(failures_among(&summary.findings));
         }
         if whole.length_ns == 0 {
             return Err(Failure::bad_input(format!(
                 "the run in {path:?} ended before it measured anything"
             )));
         }
-        Ok(Self { run, whole, scatter })
+        Ok(Self { run, whole, scatter, failures })
     }
 
     fn value(&self, figure: &Figure) -> Option<f64> {
@@ -89,12 +100,6 @@ impl Side {
             Some(Verdict::Fail) => "fail",
             _ => "incomplete",
         }
-    }
-
-    fn failures(&self) -> BTreeSet<Kind> {
-        let findings = self.run.summary.iter().flat_map(|summary| &summary.findings);
-        let failures = findings.filter(|finding| finding.severity == Severity::Failure);
-        failures.map(|finding| finding.kind).filter(|&kind| kind != Kind::Incomplete).collect()
     }
 }
 
@@ -206,7 +211,7 @@ pub fn run(flags: CompareFlags) -> Result<Status, Failure> {
     lines.push(row("GPUs", [&gpus[0], &gpus[1], "", ""], ""));
     let mut worse = compare_figures(&sides, flags.tolerance.0, &mut lines);
     worse.extend(
-        after.failures().difference(&before.failures()).map(|kind| format!("a new {kind} failure")),
+        after.failures.difference(&before.failures).map(|kind| format!("a new {kind} failure")),
     );
 
     lines.push(String::new());

@@ -60,7 +60,7 @@ pub fn settings(settings: &Value) -> Markup {
         dl.settings {
             @for (key, value) in settings.as_object().into_iter().flatten() {
                 @if let Some(value) = spelled(value) {
-                    div { dt { (text(key)) } dd { (printable(&value, SETTING_CHARS)) } }
+                    div.long[value.len() > 100] { dt { (text(key)) } dd { (printable(&value, SETTING_CHARS)) } }
                 }
             }
         }

@@ -8,6 +8,7 @@ mod real_servers;
 mod real_slurm;
 mod run;
 mod servers;
+mod stored;
 mod support;
 mod sweep;
 mod trial_support;

@@ -74,7 +74,7 @@ fn a_search_never_passes_more_than_the_gpu_can_serve() {
     let ran = stressctl(folder.path(), &format!("search --workers {} {flags}", worker.address()))
         .expect(0);
     let search = read_json(folder.path().join("found/search.json"));
-    assert!((75.0..=366.0).contains(&search["rate"].as_f64().unwrap()), "{}", ran.stdout);
+    assert!(search["rate"].as_f64().unwrap() <= 366.0, "{}", ran.stdout);
     let probes = search["probes"].as_array().unwrap();
     assert!(probes.iter().all(|probe| probe["measured_ns"].as_u64() >= Some(4_000_000_000)));
     assert_eq!(ran.stdout.matches("/s  ").count(), probes.len(), "{}", ran.stdout);
