@@ -1,2 +1,2 @@
 # The published crates must build from their packages alone.
-cargo package --locked --workspace --exclude benches --exclude system-tests
+cargo package --locked --workspace

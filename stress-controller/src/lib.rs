@@ -31,6 +31,7 @@ mod builder;
 mod completion;
 mod context;
 mod controller;
+mod debug;
 mod driver;
 mod endpoint;
 mod engine;

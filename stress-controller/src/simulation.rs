@@ -24,6 +24,7 @@ const LATENCY_NS: u64 = 25_000;
 ///
 /// The same settings, seeds and policy give the same run. The workers are named `sim-0`, `sim-1`
 /// and so on, and 25 µs away. Observers are called on the caller's thread and miss nothing.
+#[derive(Debug)]
 #[must_use]
 pub struct Simulation {
     builder: Builder,

@@ -20,6 +20,8 @@ use crate::{
 const MAX_OVERDUE: usize = 1 << 16;
 /// For this long after connecting, a result without timestamps may be an earlier run's.
 const UNDATED_LEFTOVERS_FOR: Duration = Duration::from_secs(1);
+/// A timestamp further than an hour from the connection's start is no date at all.
+const OLDEST_LEFTOVER_NS: u64 = 3_600_000_000_000;
 
 /// The latest actions that timed out or were lost, whose results may still come.
 #[derive(Default)]
@@ -102,10 +104,14 @@ impl Engine {
     /// Clockwork's workers send an earlier connection's results to the newest one.
     fn is_leftover(&self, worker: u32, reply: &Reply) -> bool {
         let books = &self.workers[worker as usize];
-        match reply.action_received() {
-            _ if !matches!(books.link, Link::Ready) => true,
-            0 => self.now < books.connected_at + UNDATED_LEFTOVERS_FOR,
-            received_ns => received_ns < self.wire_time(books.connected_at),
+        let (connected_ns, received_ns) =
+            (self.wire_time(books.connected_at), reply.action_received());
+        match books.link {
+            Link::Ready if received_ns.abs_diff(connected_ns) < OLDEST_LEFTOVER_NS => {
+                received_ns < connected_ns
+            }
+            Link::Ready => self.now < books.connected_at + UNDATED_LEFTOVERS_FOR,
+            _ => true,
         }
     }
 }
