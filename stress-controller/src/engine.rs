@@ -41,7 +41,7 @@ use crate::{
     observer::{Report, Wanted},
     print::printable,
     report::{ActionCounts, ActionRecord},
-    stats::Recorder,
+    stats::{Recorder, Sample},
 };
 
 const MAX_NOTES: usize = 100;
@@ -105,6 +105,8 @@ pub(crate) struct Engine {
     inputs: Inputs,
 
     counts: ActionCounts,
+    /// Successes that `recorder` and `judge` have yet to see.
+    samples: Vec<Sample>,
     recorder: Recorder,
     pub judge: Judge,
     notes: Vec<String>,
@@ -157,6 +159,7 @@ impl Engine {
             random: Xoshiro256PlusPlus::seed_from_u64(settings.seed),
             inputs: Inputs::new(settings.seed),
             counts: ActionCounts::default(),
+            samples: Vec::new(),
             recorder: Recorder::new(settings.models.len(), wanted.intervals),
             judge: Judge::new(&settings),
             notes: Vec::new(),

@@ -70,7 +70,10 @@ impl<S: Service> Server<S> {
         self.accept(cx);
         for connection in &mut self.connections {
             if let Err(error) = connection.read(cx, &mut self.host, self.clock) {
-                tracing::warn!("closing the connection from {}: {error}", connection.peer);
+                // A reset is one of the ordinary ways in which a controller goes away.
+                if error.kind() != io::ErrorKind::ConnectionReset {
+                    tracing::warn!("closing the connection from {}: {error}", connection.peer);
+                }
                 connection.ended = true;
             }
         }

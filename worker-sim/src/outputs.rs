@@ -1,7 +1,6 @@
 //! What a simulated model computes: finite little-endian f32 that depend only on the model's path
 //! and the input.
 
-use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Two floats' mantissas, and the exponent that puts both between 1 and 2.
@@ -18,8 +17,12 @@ pub(crate) fn compute(
     let mut outputs = vec![0; batch_size * output_bytes];
     let inputs = inputs.chunks((inputs.len() / batch_size).max(1));
     for (input, output) in inputs.zip(outputs.chunks_mut(output_bytes.max(1))) {
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(xxh3_64_with_seed(input, model_key));
-        let mut two_floats = || (random.next_u64() & MANTISSAS | EXPONENTS).to_le_bytes();
+        // Multiples of the input's hash: unlike a random generator's stream, they vectorise.
+        let (step, mut bits) = (xxh3_64_with_seed(input, model_key) | 1, 0u64);
+        let mut two_floats = || {
+            bits = bits.wrapping_add(step);
+            (bits & MANTISSAS | EXPONENTS).to_le_bytes()
+        };
         let (pairs, rest) = output.as_chunks_mut::<8>();
         pairs.fill_with(&mut two_floats);
         rest.copy_from_slice(&two_floats()[..rest.len()]);

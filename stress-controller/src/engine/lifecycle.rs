@@ -147,6 +147,7 @@ impl Engine {
     }
 
     fn pass_measured_boundary(&mut self) {
+        self.record_samples();
         let now = self.now;
         if now >= self.schedule.window_until {
             self.schedule.window_until = now + WINDOW;
@@ -201,6 +202,7 @@ impl Engine {
         schedule.drain_until = self.now + self.settings.timeout + DRAIN_GRACE;
         schedule.next_boundary = schedule.drain_until;
         if self.phase == Phase::Measuring {
+            self.record_samples();
             self.close_interval();
         }
         self.phase = Phase::Draining;

@@ -22,6 +22,8 @@ use crate::{
 };
 
 const MESSAGE_CHARS: usize = 300;
+/// Recording a few at a time takes fewer cache misses than one with each result.
+const SAMPLES_PER_BATCH: usize = 64;
 const RECORDS_PER_REPORT: usize = 4096;
 /// A cache that shrank is tried at its full size again after this long.
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
@@ -120,8 +122,10 @@ impl Engine {
 
         match self.phase {
             Phase::Measuring => {
-                self.recorder.success(&sample);
-                self.judge.measure(&sample);
+                self.samples.push(sample);
+                if self.samples.len() >= SAMPLES_PER_BATCH {
+                    self.record_samples();
+                }
             }
             Phase::WarmingUp => self.judge.warm_up(&sample, self.now >= self.schedule.mid_warmup),
             _ => self.judge.progress(gpu, action.kind, true),
@@ -136,6 +140,12 @@ impl Engine {
             self.judge.has_news = true;
         }
         self.deliver(action, work, Outcome::Succeeded, sample.measured.device_ns, payload);
+    }
+
+    /// Must come before anything reads the statistics or closes a period.
+    pub(super) fn record_samples(&mut self) {
+        self.samples.iter().for_each(|sample| self.recorder.success(sample));
+        self.samples.drain(..).for_each(|sample| self.judge.measure(&sample));
     }
 
     /// Every ending but the success of a policy's action.
