@@ -82,6 +82,8 @@ pub(crate) struct Engine {
     epoch_ns: u64,
     pub schedule: Schedule,
     phase: Phase,
+    /// When the controller last woke far too late. Silence before that may have been its own.
+    stood_still_until: Time,
     start_error: Option<StartError>,
     /// Why the run was cut short, if it was.
     cut_short: Option<String>,
@@ -139,6 +141,7 @@ impl Engine {
             epoch_ns,
             schedule: Schedule::unstarted(),
             phase: Phase::Connecting,
+            stood_still_until: Time::ZERO,
             start_error: None,
             cut_short: None,
             workers: worker_names

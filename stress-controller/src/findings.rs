@@ -55,6 +55,7 @@ pub struct Finding {
 /// Whether a finding fails the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Severity {
     /// It does not.
     Warning,

@@ -188,6 +188,9 @@ pub struct VerdictFlags {
     /// controller-bound: GPUs kept waiting for this share of the time
     #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().idle))]
     pub idle_threshold: Share,
+    /// no-progress: a lane completes nothing for this long while work waits
+    #[arg(long, value_name = "T", default_value_t = Span(Thresholds::default().stall))]
+    pub stall_threshold: Span,
 }
 
 #[derive(Args, Clone, Debug)]
@@ -326,6 +329,7 @@ impl VerdictFlags {
         thresholds.throttle = self.throttle_threshold.0;
         thresholds.interference = self.interference_threshold.0;
         thresholds.idle = self.idle_threshold.0;
+        thresholds.stall = self.stall_threshold.0;
 
         builder = self
             .require

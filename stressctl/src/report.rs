@@ -113,7 +113,7 @@ impl<'a> Run<'a> {
                 [Some(gpu.number), None].map(|number| worst.get(&(Some(gpu.worker), number)));
             gpu.status = match found.into_iter().flatten().max() {
                 Some(Severity::Failure) => GpuStatus::Fail,
-                Some(Severity::Warning) => GpuStatus::Warning,
+                Some(_) => GpuStatus::Warning,
                 None => gpu.status,
             };
         }

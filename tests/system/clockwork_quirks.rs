@@ -147,7 +147,9 @@ async fn unknown_and_impossible_figures_are_left_out_and_leftovers_are_only_late
 #[tokio::test]
 async fn a_tolerance_lets_unlike_cards_pass_but_never_nan() {
     let unlike = |gpu, input| input * (1.0 + 1e-5 * gpu as f32);
-    assert_eq!(corrupt(&run(None, unlike).await), [Some(0), Some(1)]);
+    let exact = run(None, unlike).await;
+    assert_eq!(corrupt(&exact), [Some(0), Some(1)]);
+    assert!(exact.findings[0].message.contains("no majority"));
     assert_eq!(corrupt(&run(Some(1e-4), unlike).await), []);
     assert_eq!(corrupt(&run(Some(1e-6), unlike).await), [Some(0), Some(1)]);
     assert_eq!(corrupt(&run(Some(0.5), |_, _| f32::NAN).await), [Some(0), Some(1)]);

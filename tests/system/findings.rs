@@ -230,3 +230,25 @@ fn many_sick_gpus_make_one_paragraph() {
     );
     assert!(summary.findings.len() == 200 && summary.to_string().lines().count() < 45, "{summary}");
 }
+
+#[test]
+fn a_stall_that_is_shorter_than_the_timeout_does_not_pass() {
+    for (fault, gpus) in [
+        ("freeze:from=1500ms,for=9s", &[0, 1][..]),
+        ("stop-reading:from=9s,for=4s", &[0, 1]),
+        ("delay:gpu=1,rate=1,time=3s", &[1]),
+        ("freeze:from=3s,for=1s", &[]),
+    ] {
+        let expected: Vec<_> = gpus.iter().map(|&gpu| (Kind::NoProgress, Some(gpu))).collect();
+        let mut findings = found(&stress(usual(), simulator(2, &[fault])));
+        findings.retain(|&(kind, _)| kind != Kind::ControllerBound);
+        assert_eq!(findings, expected, "{fault}");
+    }
+}
+
+#[test]
+fn a_cache_that_leaks_to_nothing_fails() {
+    let summary = stress(usual(), simulator(1, &["leak:by=100%"]));
+    assert_eq!(found(&summary), [(Kind::ActionErrors, Some(0)), (Kind::CapacityShrink, Some(0))]);
+    assert_eq!(summary.notes.len(), 1);
+}

@@ -97,9 +97,9 @@ fn a_single_copy_cycles_through_load_infers_and_evict() {
 fn neither_lane_starves_the_other() {
     // Infers far slower than loads, then far more of them outstanding than there are models.
     let slow_infers = run("resnet50_v2", 40, 1376, Stress::builder().batch(16).max_infers(8));
-    let wide = run("resnet50_v2", 40, 1376, Stress::builder().max_infers(100));
+    let wide = run("resnet50_v2", 40, 1376, Stress::builder().max_infers(500));
     let few = run("resnet50_v2", 2, 1376, Stress::builder().max_infers(5).max_loads(9));
-    for (summary, least_load) in [(slow_infers, 0.95), (wide, 0.4), (few, 0.3)] {
+    for (summary, least_load) in [(slow_infers, 0.95), (wide, 0.9), (few, 0.3)] {
         assert!(
             summary.infer.efficiency > Some(0.98) && summary.load.efficiency > Some(least_load),
             "{summary}"
@@ -175,4 +175,14 @@ fn the_same_seed_gives_the_same_trace() {
         tape.records()
     };
     assert!(trace(1) == trace(1) && trace(1) != trace(2));
+}
+
+#[test]
+fn a_window_that_cannot_drain_within_the_timeout_is_lowered() {
+    let policy = Stress::builder().max_infers(1000).build().unwrap();
+    let summary = simulate(usual().timeout(SECOND), [simulator(1, &[])], policy).0;
+    assert!(
+        summary.findings.is_empty() && summary.notes[0].contains("from 1000 to 183"),
+        "{summary}"
+    );
 }

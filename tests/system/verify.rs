@@ -32,7 +32,7 @@ fn the_gpu_that_departs_is_blamed_even_if_it_answered_first() {
         (2, "flip-bit:gpu=0,rate=1"),
         (1, "zero-output"),
         (2, "wrong-output:gpu=0,count=1"),
-        (3, "wrong-output:gpu=0,rate=1"),
+        (2, "wrong-output:gpu=0,rate=1"),
     ] {
         let summary = verify(Verify::default(), gpus, &[fault]);
         assert_eq!(found(&summary), [(Kind::CorruptOutput, Some(0))], "{fault}\n{summary}");
@@ -41,13 +41,6 @@ fn the_gpu_that_departs_is_blamed_even_if_it_answered_first() {
             fault.contains("count=1")
         );
     }
-}
-
-#[test]
-fn without_a_majority_it_says_so() {
-    let summary = verify(Verify::default(), 2, &["wrong-output:gpu=0,rate=1"]);
-    assert_eq!(found(&summary), [(Kind::CorruptOutput, Some(0)), (Kind::CorruptOutput, Some(1))]);
-    assert!(summary.findings[0].message.contains("no majority"));
 }
 
 #[test]

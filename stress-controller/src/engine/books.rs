@@ -111,6 +111,8 @@ pub(crate) struct GpuBooks {
     pub infers: u32,
     /// Changes whenever a load begins or ends, to tell which Infers ran beside none.
     pub(super) load_changes: u32,
+    /// When an action last ended on the weights lane, and on the execution lane.
+    pub(super) last_ended: [Time; 2],
     /// 0 if the worker does not say.
     pub total_pages: u32,
     pub usable_pages: u32,

@@ -89,6 +89,9 @@ impl Engine {
 
     #[cold]
     fn pass_boundaries(&mut self, now: Time) {
+        if now - self.schedule.next_boundary >= WINDOW {
+            self.stood_still_until = now;
+        }
         if self.phase == Phase::Measuring {
             self.judge.woke_late(now - self.schedule.next_boundary, now);
         }

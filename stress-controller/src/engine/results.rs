@@ -13,7 +13,7 @@ use super::{
     pending::{Pending, Purpose, Work},
 };
 use crate::{
-    Completion, ModelId, Outcome,
+    Completion, ModelId, Outcome, Time,
     findings::{Cause, Place},
     observer::Report,
     print::printable,
@@ -119,6 +119,17 @@ impl Engine {
             measured: Measured::from_reply(&reply, self.now.0 - action.submitted.0),
         };
         books.end(action.kind, model, profile.pages, Outcome::Succeeded);
+        let last_ended = books.last_ended[usize::from(action.kind == ActionKind::Infer)];
+        if let Some(device_ns) = sample.measured.device_ns
+            && Duration::from_nanos(sample.measured.e2e_ns.saturating_sub(device_ns))
+                >= self.settings.thresholds.stall
+        {
+            self.check_for_stall(
+                action,
+                (action.expires - self.settings.timeout_of(action.kind)).max(last_ended),
+                device_ns,
+            );
+        }
 
         match self.phase {
             Phase::Measuring => {
@@ -140,6 +151,25 @@ impl Engine {
             self.judge.has_news = true;
         }
         self.deliver(action, work, Outcome::Succeeded, sample.measured.device_ns, payload);
+    }
+
+    /// An action may wait for all those before it, but its lane should never stand still.
+    /// `since` is when the lane was last free for it.
+    #[cold]
+    fn check_for_stall(&mut self, action: &Pending, since: Time, device_ns: u64) {
+        let stalled = (self.now - since).saturating_sub(Duration::from_nanos(device_ns));
+        let is_measured =
+            self.now > self.schedule.measured_from && since < self.schedule.measured_until;
+        if stalled >= self.settings.thresholds.stall
+            && is_measured
+            && since >= self.stood_still_until
+        {
+            let lane = if action.kind == ActionKind::Infer { "Infer" } else { "load" };
+            let sample = || {
+                format!("it completed no {lane} for {:.1?} while one was waiting", self.now - since)
+            };
+            self.judge.incident(self.place(action), Cause::Stall, self.now, sample);
+        }
     }
 
     /// Must come before anything reads the statistics or closes a period.
@@ -210,6 +240,7 @@ impl Engine {
     }
 
     /// After "cache full": if the books say that there was room, believes the worker and says so.
+    /// Returns whether that finding stands in for the error.
     fn cache_shrank(&mut self, action: &Pending, work: Work, needed: u32) -> bool {
         let view = self.gpu(work.gpu);
         let (mut held, mut arriving) = (0, u64::from(needed));
@@ -229,7 +260,8 @@ impl Engine {
         books.usable_pages = books.usable_pages.min(held as u32);
         books.shrunk_until = self.now + SHRUNK_FOR;
         self.judge.cache_shrank(self.place(action), held as u32, total, self.now);
-        true
+        // With room for nothing the GPU is out of work, which is more than a warning.
+        held > 0
     }
 
     #[inline]
@@ -244,6 +276,7 @@ impl Engine {
         self.count(action, outcome, device_ns);
         let Work { gpu, model, batch, tag, sink, .. } = work;
         let Pending { kind, submitted, .. } = *action;
+        self.gpus[gpu.index()].last_ended[usize::from(kind == ActionKind::Infer)] = self.now;
         let done = Completion {
             gpu,
             model,

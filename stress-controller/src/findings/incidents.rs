@@ -27,6 +27,7 @@ pub(crate) enum Cause {
     Protocol(&'static str),
     Ecc,
     Shrink,
+    Stall,
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     NotRestored,
 }
@@ -147,6 +148,12 @@ fn describe(names: &Names<'_>, place: Place, cause: Cause, incident: &Incident) 
         Cause::Protocol(cause) => finding(Kind::Protocol, format!("{sample}{times}"))
             .text("cause", cause)
             .text("sample", sample),
+        Cause::Stall => {
+            let mut finding = finding(Kind::NoProgress, format!("{sample}{times}"));
+            finding.remedy =
+                "Check whether the worker, its host or the network froze at that time.".into();
+            finding.text("cause", "stall")
+        }
         Cause::Ecc => finding(Kind::Ecc, sample.clone()),
         Cause::Shrink => finding(
             Kind::CapacityShrink,

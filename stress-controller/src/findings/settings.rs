@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use crate::ConfigError;
 
-/// How far a GPU or the controller may stray, each as a share: 0.1 is 10%.
+/// How far a GPU or the controller may stray. The numbers are shares: 0.1 is 10%.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Thresholds {
@@ -14,16 +16,28 @@ pub struct Thresholds {
     pub interference: f64,
     /// The time for which the workers may be kept waiting by the controller: 20%.
     pub idle: f64,
+    /// The time for which a lane may complete nothing while work waits, device time aside: 2 s.
+    pub stall: Duration,
 }
 
 impl Default for Thresholds {
     fn default() -> Self {
-        Self { slow: 0.1, drift: 0.05, throttle: 0.15, interference: 0.1, idle: 0.2 }
+        Self {
+            slow: 0.1,
+            drift: 0.05,
+            throttle: 0.15,
+            interference: 0.1,
+            idle: 0.2,
+            stall: Duration::from_secs(2),
+        }
     }
 }
 
 impl Thresholds {
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        if self.stall < Duration::from_secs(1) {
+            return Err(ConfigError::new("stall-threshold", "stall-threshold must be at least 1s"));
+        }
         for (setting, share, under) in [
             ("slow-threshold", self.slow, 1e4),
             ("drift-threshold", self.drift, 1e4),

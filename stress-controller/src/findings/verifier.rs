@@ -90,7 +90,8 @@ impl Verifier {
         answers.paid_until = answers.paid_until.max(now - BURST)
             + Duration::try_from_secs_f64(cost_s).unwrap_or(Duration::MAX);
         answers.asked += 1;
-        Some(((answers.asked - 1) % u64::from(SEEDED_INPUTS)) as u8)
+        // Each twice in a row, so that even a few checks show a GPU that disagrees with itself.
+        Some(((answers.asked - 1) / 2 % u64::from(SEEDED_INPUTS)) as u8)
     }
 
     /// Returns whether the output is suspect.

@@ -1,6 +1,7 @@
 //! The closed loop that keeps both lanes of every GPU busy.
 
 mod cycles;
+mod plan;
 mod rotation;
 mod rounds;
 

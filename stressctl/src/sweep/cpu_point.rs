@@ -15,7 +15,7 @@ use stress_controller::{
     Action, ActionKind, Completion, Context, Endpoint, GpuId, ModelId, Policy, Refused,
 };
 
-use super::steps::failure;
+use super::steps::{failure, require_pass};
 use crate::{
     exit::Failure,
     flags::{FleetFlags, values::Span},
@@ -77,8 +77,9 @@ pub fn measure(
     }
     let output = child.wait_with_output().map_err(cannot)?;
     match serde_json::from_slice::<Result<Cost, String>>(&output.stdout) {
-        Ok(Ok(cost)) => Ok(cost),
+        // Even if its last Infers ended in the drain, its wall time did not.
         _ if interrupt.is_set() => Err(super::interrupted()),
+        Ok(Ok(cost)) => Ok(cost),
         Ok(Err(message)) => Err(Failure::failed(message)),
         Err(_) => Err(Failure::failed(format!("a repeat's process ended with {}", output.status))),
     }
@@ -111,10 +112,9 @@ fn run_queue(mut flags: Flags) -> Result<Cost, Failure> {
         Queue { unfinished: flags.actions, waiting: VecDeque::new(), failure: None },
         &interrupt,
     )?;
+    queue.failure.map_or_else(|| require_pass(&summary), |cause| Err(Failure::failed(cause)))?;
     let usage = summary.controller.filter(|_| queue.unfinished == 0);
-    let usage = usage.ok_or_else(|| {
-        Failure::failed(queue.failure.unwrap_or_else(|| "the repeat was cut short".into()))
-    })?;
+    let usage = usage.ok_or_else(|| Failure::failed("the repeat was cut short"))?;
     let [user_s, system_s, wall_s] =
         [usage.cpu_user_ns, usage.cpu_system_ns, summary.measured_ns].map(|ns| ns as f64 / 1e9);
     Ok(Cost { user_s, system_s, rss_bytes: usage.max_rss_bytes, wall_s })

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use stress_controller::{
     Action, ActionKind, Builder, Completion, Context, ModelId, Outcome, Policy, Refused, Time,
-    report::Summary,
+    findings::Severity, report::Summary,
 };
 
 use crate::{exit::Failure, interrupt::Interrupt, run::execute};
@@ -64,17 +64,15 @@ impl Steps {
         if interrupt.is_set() {
             return Err(super::interrupted());
         }
-        if steps.failures.is_empty() && steps.taken.len() == steps.wanted {
-            return Ok((summary, steps));
+        if steps.failures.is_empty() {
+            require_pass(&summary)?;
+            if steps.taken.len() == steps.wanted {
+                return Ok((summary, steps));
+            }
         }
         let mut causes: Vec<_> = steps.failures.iter().take(NAMED_WORKERS).cloned().collect();
         if steps.failures.len() > NAMED_WORKERS {
             causes.push(format!("and {} more", steps.failures.len() - NAMED_WORKERS));
-        }
-        if causes.is_empty() {
-            causes.extend(summary.findings.first().map(|finding| {
-                format!("{}: {}", finding.worker.as_deref().unwrap_or("the run"), finding.message)
-            }));
         }
         Err(Failure::failed(format!(
             "the sweep ends after {} steps of this point:\n  {}",
@@ -165,6 +163,20 @@ impl Policy for Steps {
         cx.finish();
         Ok(())
     }
+}
+
+/// Figures from a run with a failure are not to be trusted.
+pub fn require_pass(summary: &Summary) -> Result<(), Failure> {
+    let Some(finding) =
+        summary.findings.iter().find(|finding| finding.severity == Severity::Failure)
+    else {
+        return Ok(());
+    };
+    let place = finding.worker.as_deref().unwrap_or("the run");
+    Err(Failure::failed(format!(
+        "the sweep ends: {} on {place}: {}",
+        finding.kind, finding.message
+    )))
 }
 
 /// Which worker let an action down, and how.

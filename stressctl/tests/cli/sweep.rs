@@ -113,3 +113,12 @@ fn more_workers_than_were_given_is_refused() {
         stressctl(&std::env::temp_dir(), "sweep fanout --workers 127.0.0.1:1 --counts 2").expect(2);
     assert!(ran.stderr.contains("--counts asks for 2 workers, and --workers lists 1"));
 }
+
+#[test]
+fn a_worker_that_breaks_the_protocol_ends_the_sweep() {
+    let worker = worker(1, &["duplicate:action=infer"]);
+    let arguments = format!("sweep broadcast --workers {} --steps 2", worker.address());
+    assert!(
+        stressctl(&std::env::temp_dir(), &arguments).expect(1).stderr.contains("answered already")
+    );
+}

@@ -2,12 +2,14 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::{Options, Stress};
+use super::{
+    Options, Stress,
+    plan::{Plan, Spread},
+};
 use crate::{
     Action, ActionKind, Completion, Context, GpuId, ModelId, Outcome, Refused, Residency, Time,
 };
 
-pub(super) const USUAL_MAX_RESIDENT: u32 = 20;
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
@@ -52,11 +54,7 @@ pub(super) struct Rotation {
     /// Oldest first.
     resident: VecDeque<Stay>,
     absent: VecDeque<ModelId>,
-    /// The cache size for which `limit` was worked out.
-    cache_pages: Option<u32>,
-    limit: usize,
-    /// How many of the oldest models would be evicted before an Infer sent now has ended.
-    leaving: usize,
+    plan: Plan,
     next_infer: usize,
     load_backoff: Backoff,
     infer_backoff: Backoff,
@@ -64,70 +62,19 @@ pub(super) struct Rotation {
 
 impl Rotation {
     pub fn new(cx: Cx, gpu: GpuId, options: &Options) -> Self {
+        let (plan, notes) = Plan::new(cx, gpu, options);
+        notes.into_iter().for_each(|note| cx.note(note));
         let mut rotation = Self {
             gpu,
             resident: VecDeque::new(),
             absent: VecDeque::with_capacity(cx.models().len()),
-            cache_pages: None,
-            limit: 0,
-            leaving: 0,
+            plan,
             next_infer: 0,
             load_backoff: Backoff::default(),
             infer_backoff: Backoff::default(),
         };
         cx.models().for_each(|model| rotation.file(cx, model));
-        rotation.plan(cx, options);
         rotation
-    }
-
-    /// Works out how many models to keep resident, and says where the settings cannot hold.
-    fn plan(&mut self, cx: Cx, options: &Options) {
-        let (gpu, models, loads) = (cx.gpu(self.gpu), cx.models().len() as u32, options.max_loads);
-        let profiles = || cx.models().map(|model| gpu.profile(model));
-        self.cache_pages = gpu.cache_pages();
-        let all_pages: u64 = profiles().filter_map(|profile| profile.pages()).map(u64::from).sum();
-        let largest = profiles().filter_map(|profile| profile.pages()).max().unwrap_or(1);
-        let fit = self
-            .cache_pages
-            .filter(|&pages| u64::from(pages) < all_pages)
-            .map(|pages| pages / largest);
-
-        let slowest_infer = profiles().filter_map(|profile| profile.exec_time(options.batch)).max();
-        let fastest_load = profiles().filter_map(|profile| profile.load_time()).min();
-        let loads_per_infer = slowest_infer
-            .zip(fastest_load)
-            .map_or(0.0, |(infer, load)| infer.div_duration_f64(load));
-
-        if !options.churns {
-            self.limit = options.max_resident.unwrap_or(models) as usize;
-            if let Some(fit) = fit.filter(|&fit| (fit as usize) < self.limit) {
-                cx.note(format!(
-                    "the cache fits about {fit} of the {models} models, and the others are not used"
-                ));
-            }
-            return;
-        }
-        let wanted = options.max_resident.unwrap_or(USUAL_MAX_RESIDENT);
-        let mut limit = wanted.min(models - 1);
-        if options.max_resident > Some(limit) {
-            cx.note(format!("max-resident is lowered from {wanted} to {limit}, one fewer than the models, so that one is left to load"));
-        }
-        // Room for the loads comes first, but not at the price of having nothing to run.
-        if let Some((fit, room)) = fit
-            .map(|fit| (fit, fit.saturating_sub(loads).max(u32::from(fit > 1))))
-            .filter(|&(_, room)| room < limit)
-        {
-            cx.note(format!("max-resident is lowered from {limit} to {room}: the cache fits {fit} of the models, loads included"));
-            limit = room;
-        }
-        let most_loads = (fit.unwrap_or(models) - limit).max(1);
-        if most_loads < loads {
-            cx.note(format!("max-loads is {loads}, but beside {limit} resident models only {most_loads} can be loading at a time"));
-        }
-        self.limit = limit as usize;
-        self.leaving = ((loads_per_infer * f64::from(options.max_infers)).ceil() as usize)
-            .max(1)
-            .min(self.limit / 2);
     }
 
     #[inline]
@@ -161,13 +108,17 @@ impl Rotation {
         if !cx.gpu(self.gpu).is_ready() {
             return Ok(());
         }
-        if cx.gpu(self.gpu).cache_pages() != self.cache_pages {
-            self.plan(cx, options);
+        if cx.gpu(self.gpu).cache_pages() != self.plan.cache_pages {
+            (self.plan, _) = Plan::new(cx, self.gpu, options);
+            cx.note("a cache was full too early, so fewer models are kept resident there");
         }
         let is_churning = options.churns && !is_paused;
         // With none kept resident, each model runs one window of Infers before it goes.
-        let turn =
-            if is_churning && options.infers && self.limit == 0 { options.max_infers } else { 0 };
+        let turn = if is_churning && options.infers && self.plan.max_resident == 0 {
+            self.plan.max_infers
+        } else {
+            0
+        };
         let may_move = cx.now() >= self.load_backoff.until;
         if may_move && is_churning {
             self.evict(cx, turn)?;
@@ -176,9 +127,9 @@ impl Rotation {
             self.load(cx, options)?;
         }
         if options.infers && cx.now() >= self.infer_backoff.until {
-            while cx.gpu(self.gpu).infers_outstanding() < options.max_infers
+            while cx.gpu(self.gpu).infers_outstanding() < self.plan.max_infers
                 && let Some(stay) =
-                    self.next_to_run(is_churning, turn).map(|index| &mut self.resident[index])
+                    self.next_to_run(options.churns, turn).map(|index| &mut self.resident[index])
             {
                 stay.infers_sent = stay.infers_sent.saturating_add(1);
                 cx.submit(self.gpu, Action::infer(stay.model).batch(options.batch))?;
@@ -190,9 +141,9 @@ impl Rotation {
     /// Takes the oldest, or passes over it while it has Infers outstanding so that loads go on.
     #[inline]
     fn evict(&mut self, cx: Cx, turn: u32) -> Result<(), Refused> {
-        while self.resident.len() > self.limit {
+        while self.resident.len() > self.plan.max_resident {
             let gpu = cx.gpu(self.gpu);
-            let all_but_the_newest = self.resident.len() - self.limit.min(1);
+            let all_but_the_newest = self.resident.len() - self.plan.max_resident.min(1);
             let is_done = |stay: &Stay| {
                 stay.infers_sent >= turn && gpu.infers_outstanding_of(stay.model) == 0
             };
@@ -205,7 +156,8 @@ impl Rotation {
 
     #[inline]
     fn load(&mut self, cx: Cx, options: &Options) -> Result<(), Refused> {
-        let most = self.limit + if options.churns { options.max_loads as usize } else { 0 };
+        let most =
+            self.plan.max_resident + if options.churns { self.plan.max_loads as usize } else { 0 };
         while let Some(&model) = self.absent.front() {
             let gpu = cx.gpu(self.gpu);
             let (loading, held) =
@@ -213,7 +165,7 @@ impl Rotation {
             // An empty cache is always tried, since it may have more room than it last did.
             let fits = held == 0
                 || gpu.free_pages().is_none_or(|free| gpu.profile(model).pages() <= Some(free));
-            if loading >= options.max_loads || held >= most || !fits {
+            if loading >= self.plan.max_loads || held >= most || !fits {
                 break;
             }
             self.absent.pop_front();
@@ -222,17 +174,29 @@ impl Rotation {
         Ok(())
     }
 
-    /// The index in `resident` of the next Infer's model: each in turn, but for those about to go.
+    /// The index in `resident` of the next Infer's model.
     #[inline]
-    fn next_to_run(&mut self, is_churning: bool, turn: u32) -> Option<usize> {
+    fn next_to_run(&mut self, churns: bool, turn: u32) -> Option<usize> {
         if turn > 0 {
             return self.resident.iter().position(|stay| stay.infers_sent < turn);
         }
         let newest = self.resident.len().checked_sub(1)?;
-        let first = if is_churning {
-            (self.resident.len() + self.leaving).saturating_sub(self.limit).min(newest)
-        } else {
-            0
+        let first_staying = |leaving: usize| {
+            (newest + 1 + leaving).saturating_sub(self.plan.max_resident).min(newest)
+        };
+        let first = match self.plan.spread {
+            _ if !churns => 0,
+            Spread::InTurn { leaving } => first_staying(leaving),
+            Spread::InRuns { length } => {
+                let is_mid_run =
+                    |&index: &usize| !self.resident[index].infers_sent.is_multiple_of(length);
+                let is_fresh = |&index: &usize| self.resident[index].infers_sent == 0;
+                let staying = || (first_staying(0)..=newest).rev();
+                return staying()
+                    .find(is_mid_run)
+                    .or_else(|| staying().find(is_fresh))
+                    .or(Some(newest));
+            }
         };
         self.next_infer =
             if self.next_infer >= newest { first } else { first.max(self.next_infer + 1) };

@@ -9,10 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    Options, Stress,
-    rotation::{Backoff, USUAL_MAX_RESIDENT},
-};
+use super::{Options, Stress, plan::USUAL_MAX_RESIDENT, rotation::Backoff};
 use crate::{Action, ActionKind, Completion, Context, GpuId, ModelId, Refused, Residency, Time};
 
 /// How long a round goes on after its last load.
