@@ -69,9 +69,11 @@ impl Experiment {
             if groups.iter().map(|other| other.count).sum::<u32>() + group.count > MAX_WORKERS {
                 return Err(table.error("count", format!("the limit is {MAX_WORKERS} workers")));
             }
+            if groups.iter().any(|other| other.http != group.http) {
+                return Err(table.error("protocol", "every group must have the same protocol"));
+            }
             groups.push(group);
         }
-        let workers = groups.iter().map(|group| group.count).sum();
         let cases = root.tables("cases")?;
         for (key, is_empty) in [("workers", groups.is_empty()), ("cases", cases.is_empty())] {
             if is_empty {
@@ -79,7 +81,7 @@ impl Experiment {
             }
         }
         let cases =
-            cases.iter().map(|table| Case::parse(table, workers)).collect::<Result<_, _>>()?;
+            cases.iter().map(|table| Case::parse(table, &groups)).collect::<Result<_, _>>()?;
         let missing = || root.error("", "time-limit is missing, such as time-limit = \"1h\"");
         Ok(Self {
             description: root.text("description")?.unwrap_or_default(),

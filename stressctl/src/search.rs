@@ -97,9 +97,10 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
 
 /// Finds what [`run`] would refuse, without connecting or writing.
 pub fn check(mut flags: SearchFlags) -> Result<(), Failure> {
-    let rate = flags.plan()?.rates.start;
+    let (rate, workers) = (flags.plan()?.rates.start, flags.fleet.resolve_workers()?);
+    flags.load.resolve(&workers)?;
     flags.traffic.apply(OpenLoop::at_rate(rate), &flags.load).build()?;
-    let builder = flags.fleet.builder().workers(flags.fleet.resolve_workers()?);
+    let builder = flags.fleet.builder().workers(workers);
     Ok(flags.verdict.apply(flags.load.apply(builder).warmup(flags.warmup.0))?.build().map(drop)?)
 }
 

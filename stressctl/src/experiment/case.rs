@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use clap::{Command, CommandFactory, Parser};
 use serde::{Deserialize, Serialize};
 
+use super::group::Group;
 use crate::{
     Cli,
     config::{document::Table, settings},
@@ -23,7 +24,7 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn parse(table: &Table, workers: u32) -> Result<Self, Failure> {
+    pub fn parse(table: &Table, groups: &[Group]) -> Result<Self, Failure> {
         let kinds = kinds();
         let names: Vec<_> = kinds.keys().map(String::as_str).collect();
         let kind = table.choice("kind", &names)?.unwrap_or(RUN.into());
@@ -36,7 +37,12 @@ impl Case {
 
         let words = ["stressctl"].into_iter().chain(case.subcommand());
         let words = words.chain(case.flags.iter().map(String::as_str));
-        let stand_ins: Vec<_> = (0..workers).map(|worker| format!("worker{worker}")).collect();
+        // What a command accepts depends on the number of workers, and on their protocol.
+        let schemes = groups.iter().flat_map(|group| {
+            std::iter::repeat_n(if group.http { "http://" } else { "" }, group.count as usize)
+        });
+        let stand_ins: Vec<_> =
+            schemes.zip(0..).map(|(scheme, n)| format!("{scheme}w{n}")).collect();
         let stand_ins = format!("--workers={}", stand_ins.join(","));
         let cli = Cli::try_parse_from(words.chain([&stand_ins, "--out=results"]));
         let cli = cli.map_err(|error| {

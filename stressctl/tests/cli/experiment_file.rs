@@ -20,6 +20,7 @@ fn a_mistake_is_refused_with_its_line_before_anything_starts() {
         ("port = 80\n", "", 7, "kind = \"command\""),
         ("[[workers]]\ncount = 2\n", "", 7, "kind is missing"),
         ("[[workers]]\nkind = 'cuda'\nname = 'w'\n", "", 9, "two groups"),
+        ("[[workers]]\nkind = 'command'\ncommand = 'a'\nprotocol = 'http'\n", "", 10, "same"),
         ("[[worker]]\n", "", 7, "the nearest valid key is \"workers\""),
         ("count = 2\n", "", 7, "duplicate key"),
         ("", "\nduraton = '1s'", 9, "the nearest valid key is \"duration\""),

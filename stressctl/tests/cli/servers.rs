@@ -11,7 +11,10 @@ use std::{
 
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
 
-use crate::support::{PATIENCE, read_json, stressctl};
+use crate::{
+    support::{PATIENCE, read_json, stressctl},
+    trial_support::{BRIEF_CASE, Lab, scripted},
+};
 
 const TOKEN: &str = "s3cr3t-t0k3n";
 
@@ -125,4 +128,29 @@ fn flags_that_cannot_apply_are_refused_before_anything_is_sent() {
     }
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err());
+}
+
+#[test]
+fn a_server_can_be_an_experiments_worker() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("{}/team", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            thread::spawn(move || serve(socket));
+        }
+    });
+    let group = scripted(1, &format!("echo listening on {address}; sleep 600"));
+    let group = group.replace("{address}", "-") + "protocol = 'http'\n";
+    let lab = Lab::new(&[&group, BRIEF_CASE]);
+    fs::write(lab.path().join("ca.pem"), "").unwrap();
+
+    // It fails by the errors of the model `echo`.
+    let (code, printed) = run(lab.path(), TOKEN, "start e --trial t");
+    assert_eq!(code, Some(1), "{printed}");
+    let summary = lab.json("results/0-run/summary.json");
+    assert_eq!(summary["gpus"][0]["worker"], format!("http://{address}"));
+    assert!(summary["infer"]["count"].as_u64() > Some(0));
+
+    let lab = Lab::new(&[&group, "[[cases]]\nall-models = true"]);
+    lab.run("start", "--dry-run").expect(0);
 }
