@@ -16,6 +16,8 @@ const BUSIEST_SHARE: f64 = 0.9;
 const LATEST_TIMERS: Duration = Duration::from_millis(2);
 /// A lane that has this many actions outstanding on average is meant to be kept busy.
 const ALWAYS_OUTSTANDING: f64 = 0.9;
+/// Of two outstanding actions, one covers for the other only while each is away under half the time.
+const MOSTLY_AWAY: f64 = 0.4;
 
 #[derive(Clone, Copy, Debug)]
 enum Symptom {
@@ -30,6 +32,24 @@ enum Symptom {
 struct LaneTime {
     outstanding_ns: f64,
     in_worker_ns: f64,
+    device_ns: f64,
+}
+
+impl LaneTime {
+    /// The share of `lane_ns` for which the lanes were idle because their actions were elsewhere.
+    fn starved_share(self, lane_ns: f64) -> f64 {
+        // The lesser of the two, so that GPUs that are gone do not count as idle.
+        let lane_ns = lane_ns.min(self.outstanding_ns);
+        let held_nothing = 1.0 - self.in_worker_ns / lane_ns;
+        // Actions that travel in bursts queue behind each other, which hides the gaps from that.
+        let away = 1.0 - self.in_worker_ns / self.outstanding_ns;
+        let is_bursty = self.device_ns > 0.0 && away > MOSTLY_AWAY;
+        if is_bursty {
+            held_nothing.max(away.min(1.0 - self.device_ns / lane_ns))
+        } else {
+            held_nothing
+        }
+    }
 }
 
 #[derive(Default)]
@@ -75,6 +95,7 @@ impl Bottleneck {
         if let Some(in_worker_ns) = sample.measured.in_worker_ns {
             let lane = &mut self.window.lanes[usize::from(sample.kind == ActionKind::Infer)];
             lane.outstanding_ns += sample.measured.e2e_ns as f64;
+            lane.device_ns += sample.measured.device_ns.unwrap_or(0) as f64;
             lane.in_worker_ns += in_worker_ns.max(sample.measured.device_ns.unwrap_or(0)) as f64;
         }
     }
@@ -104,8 +125,7 @@ impl Bottleneck {
             .zip(window.lanes)
             .rev()
             .find_map(|(lane, time)| {
-                // Against the lesser of the two, so that GPUs that are gone do not count as idle.
-                let idle_share = 1.0 - time.in_worker_ns / lane_ns.min(time.outstanding_ns);
+                let idle_share = time.starved_share(lane_ns);
                 let is_kept_busy =
                     !self.is_open_loop && time.outstanding_ns >= ALWAYS_OUTSTANDING * lane_ns;
                 (is_kept_busy && idle_share > idle_threshold)
@@ -142,7 +162,7 @@ impl Bottleneck {
             }
             Symptom::Starved { lane, idle_share } => {
                 let message = format!(
-                    "the GPUs waited for their next {} at least {:.0}% of the time, while actions were in the controller or the network",
+                    "the GPUs waited for their next {} about {:.0}% of the time, while actions were in the controller or the network",
                     lane.name(),
                     100.0 * idle_share
                 );
@@ -159,5 +179,20 @@ impl Bottleneck {
                     .count("late_ns", by.as_nanos())
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_time_away_from_the_worker_counts_as_starving_it() {
+        let starved = |in_worker_ns, device_ns| {
+            LaneTime { outstanding_ns: 200.0, in_worker_ns, device_ns }.starved_share(100.0)
+        };
+        assert_eq!(starved(100.0, 34.0), 0.5, "bursts from a controller that lags");
+        assert!(starved(100.0, 100.0) <= 0.0, "a long way that the window covers");
+        assert!(starved(190.0, 34.0) <= 0.0, "a worker that is slow between its actions");
     }
 }

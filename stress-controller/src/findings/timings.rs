@@ -158,7 +158,7 @@ pub(super) fn conclude(
                         describe(Kind::SlowGpu, spell.excess, against).text("reference", reference);
                     if let Some((from, until)) = spell.period {
                         finding.message += &format!(
-                            ", at worst between {} and {} into the run",
+                            ", between {} and {} into the run",
                             Nanos(from.0 as f64),
                             Nanos(until.0 as f64)
                         );
