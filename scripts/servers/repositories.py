@@ -9,7 +9,8 @@ from pathlib import Path
 # Each tensor's datatype, and its shape without the batch.
 Tensors = dict[str, list[int]]
 
-DATATYPES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES".split()
+INTEGERS = [f"{sign}INT{bits}" for sign in ["", "U"] for bits in [8, 16, 32, 64]]
+DATATYPES = ["BOOL", *INTEGERS, "FP16", "FP32", "FP64", "BYTES"]
 PLAIN = ["healthy", "healthy-too", "leaky", "levels-off", "slowing", "wrong", "v2+int8"]
 MODELS: dict[str, Tensors] = {name: {"FP32": [16]} for name in PLAIN}
 MODELS["every-type"] = {datatype: [2, -1] for datatype in DATATYPES}

@@ -48,7 +48,7 @@ impl Times {
 struct Course {
     e2e: Times,
     device_means: Vec<f64>,
-    /// Each point's 10th percentile, which queues and noise hardly move, and its median.
+    /// Each point's least, which queues and noise hardly move, and its median.
     fastest: Trace,
     typical: Trace,
     device: Trace,
@@ -58,7 +58,7 @@ impl Course {
     fn end_point(&mut self) {
         if self.e2e.count >= LEAST_PER_POINT {
             let e2e = std::mem::take(&mut self.e2e);
-            self.fastest.push(e2e.at(0.1));
+            self.fastest.push(e2e.at(0.0));
             self.typical.push(e2e.at(0.5));
             if !self.device_means.is_empty() {
                 self.device.push(median(&std::mem::take(&mut self.device_means)));
@@ -70,23 +70,32 @@ impl Course {
         self.typical.points.len() >= TREND_PARTS
     }
 
-    /// The rise, and whether it is one of device time.
-    fn drift(&self, threshold: f64) -> Option<(Excess, bool)> {
-        let has_device = self.device.points.len() >= TREND_PARTS;
-        let rise = steady_rise(if has_device { &self.device } else { &self.typical })?;
-        let gain = rise.ns - rise.reference_ns;
-        // What slows a model slows its fastest Infers too.
+    /// The rise, and of which figure.
+    fn drift(&self, threshold: f64) -> Option<(Excess, &'static str)> {
+        // What slows a model slows its fastest Infers too, and noise does not.
         let fastest = steady_rise(&self.fastest)?;
+        let allowance_ns = ALLOWANCE_NS.min(fastest.reference_ns);
+        let (rise, figure) = if self.device.points.len() >= TREND_PARTS {
+            (rise(&self.device), "device")
+        } else {
+            (rise(&self.typical), "median end-to-end")
+        };
         let is_drift = rise.ratio() > 1.0 + threshold
-            && gain > ALLOWANCE_NS.min(fastest.reference_ns)
-            && fastest.ns - fastest.reference_ns > ALLOWANCE_NS.min(fastest.reference_ns) / 2.0;
-        is_drift.then_some((rise, has_device))
+            && rise.ns - rise.reference_ns > allowance_ns
+            && fastest.ns - fastest.reference_ns > allowance_ns;
+        is_drift.then_some((rise, figure))
     }
+}
+
+/// From the first part of the run to the last.
+fn rise(trace: &Trace) -> Excess {
+    let [first, .., last] = parts::<TREND_PARTS>(&trace.points);
+    Excess { ns: median(last), reference_ns: median(first) }
 }
 
 fn steady_rise(trace: &Trace) -> Option<Excess> {
     let medians = parts::<TREND_PARTS>(&trace.points).map(median);
-    let (first, last) = (medians[0], medians[TREND_PARTS - 1]);
+    let [first, .., last] = medians;
     let steps: Vec<_> = trace.points.windows(2).map(|pair| pair[1] - pair[0]).collect();
     let is_steady = medians.windows(2).all(|pair| pair[1] - pair[0] >= LEAST_STEP * (last - first));
     (is_steady && last - first > LEAST_SIGNIFICANCE * scatter(&steps))
@@ -208,8 +217,7 @@ impl Latency {
         let courses = [(&self.by_stay, " as it was reloaded"), (&self.by_window, "")];
         if let Some((course, how)) = courses.iter().find(|(course, _)| course.is_long_enough()) {
             found.tested.push(Kind::Drift);
-            if let Some((excess, is_device)) = course.drift(thresholds.drift) {
-                let figure = if is_device { "device" } else { "median end-to-end" };
+            if let Some((excess, figure)) = course.drift(thresholds.drift) {
                 let mut drift =
                     finding(Kind::Drift, excess, figure, "after rising steadily from", how);
                 drift.remedy = "Run that model alone, with churn and without, to see whether reloads or Infers slow it.".into();

@@ -1,4 +1,4 @@
-//! Lists, loads and unloads a server's models, and puts them back as they were found.
+//! Lists, loads and unloads a server's models, and remembers how they were found.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
