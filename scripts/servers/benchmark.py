@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 URL = os.environ["TRITON_FIXED_URL"]
 MODEL = "healthy"
-ROUNDS = 5
+ROUNDS = 3
 SECONDS = 3
 
 
