@@ -7,7 +7,6 @@ use super::page::{figure, text};
 use crate::chart::{Axis, Series, line_chart};
 
 const MAX_CHARTS: usize = 16;
-const MAX_LINES: usize = 8;
 const MEBIBYTE: f64 = 1048576.0;
 
 pub(super) fn section(memory: &[Memory]) -> Markup {
@@ -38,18 +37,9 @@ pub(super) fn section(memory: &[Memory]) -> Markup {
     }
 }
 
-/// Models differ in size, so each has its own markers on the one line.
+/// Points do not name their model: what one leaks on loading shows after another's unload.
 fn chart(memory: &Memory) -> Markup {
     let point = |sample: &MemorySample| (sample.unload as f64, sample.bytes as f64 / MEBIBYTE);
-    let mut series = vec![Series::new("held", memory.samples.iter().map(point))];
-    let mut models: Vec<_> = memory.samples.iter().map(|sample| &sample.model).collect();
-    models.sort_unstable();
-    models.dedup();
-    if (2..MAX_LINES).contains(&models.len()) {
-        series.extend(models.into_iter().map(|model| {
-            let samples = memory.samples.iter().filter(|sample| sample.model == *model);
-            Series::new(format!("after {model}"), samples.map(point)).dots()
-        }));
-    }
+    let series = [Series::new("held by the server", memory.samples.iter().map(point))];
     figure(line_chart(&text(&memory.source), &Axis::new("unloads"), &Axis::new("MiB"), &series))
 }

@@ -65,7 +65,7 @@ fn finds_what_is_planted(server: &str, memory: &str) -> Value {
     // On Triton each leak is a process, which holds a few megabytes more than the planted 16.
     let leaked = summary["findings"][1]["evidence"]["bytes_per_reload"].as_u64().unwrap();
     assert!((15 << 20..22 << 20).contains(&leaked), "{leaked}");
-    assert!(report.contains("Memory after each unload") && report.contains("after leaky"));
+    assert!(report.contains("Memory after each unload") && report.contains("held by the server"));
     summary
 }
 
