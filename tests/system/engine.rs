@@ -166,3 +166,13 @@ fn a_refusal_that_is_passed_on_ends_the_run_as_incomplete() {
         run(&[], |cx, _, _| (0..).try_for_each(|token| cx.set_timer(Time::MAX, token)));
     assert!(summary.findings.iter().any(|finding| finding.message.contains("limit of 1048576")));
 }
+
+#[test]
+fn an_evict_that_fails_with_a_loads_status_leaves_residency_in_doubt() {
+    let (_, heard) = run(&["errors:rate=1,status=53,action=evict"], |cx, gpu, model| {
+        cx.submit_then(gpu, Action::load(model), |_, cx, done| {
+            cx.submit(done.gpu(), Action::evict(done.model()))
+        })
+    });
+    assert_eq!(heard, ["0 Failed(Status(53))", "now Resident"]);
+}

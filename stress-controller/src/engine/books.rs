@@ -172,9 +172,9 @@ impl GpuBooks {
         self.load_changes = self.load_changes.wrapping_add(is_load.into());
         let held = match outcome {
             Outcome::Succeeded if is_load => Held::Yes,
-            Outcome::Succeeded | Outcome::Failed(Status::CACHE_FULL | Status::NOT_RESIDENT) => {
-                Held::No
-            }
+            Outcome::Succeeded => Held::No,
+            Outcome::Failed(Status::CACHE_FULL) if is_load => Held::No,
+            Outcome::Failed(Status::NOT_RESIDENT) if !is_load => Held::No,
             Outcome::Failed(status)
                 if status.is_too_late() && matches!(slot.held, Held::No | Held::Yes) =>
             {
