@@ -1,16 +1,15 @@
 //! The open-loop policy, in virtual time.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::time::Duration;
 
 use stress_controller::{
-    ActionKind, Builder, Controller, Observer,
+    ActionKind, Builder, Controller,
     policies::{Arrival, Arrivals, OpenLoop, OpenLoopBuilder, Popularity},
-    report::{ActionRecord, Interval, Requests, Summary, Verdict},
+    report::{Requests, Summary, Verdict},
 };
 use worker_sim::Simulator;
+
+use crate::support::Tape;
 
 /// resnet50_v2 at batch size 1, and the simulated network both ways.
 const SERVICE_S: f64 = 2.73e-3;
@@ -32,26 +31,9 @@ fn resnets(copies: u32, seconds: u64) -> Builder {
     builder.warmup(ms(1000)).duration(Duration::from_secs(seconds))
 }
 
-#[derive(Clone, Default)]
-struct Seen(Arc<Mutex<(Vec<ActionRecord>, Vec<Interval>)>>);
-
-impl Observer for Seen {
-    fn actions(&mut self, records: &[ActionRecord]) {
-        self.0.lock().unwrap().0.extend_from_slice(records);
-    }
-
-    fn interval(&mut self, interval: &Interval) {
-        self.0.lock().unwrap().1.push(interval.clone());
-    }
-
-    fn wants_actions(&self) -> bool {
-        true
-    }
-}
-
-impl Seen {
+impl Tape {
     fn models_of(&self, kind: ActionKind) -> Vec<usize> {
-        let records = &self.0.lock().unwrap().0;
+        let records = &self.records();
         let of_kind = records.iter().filter(|record| record.kind == kind);
         of_kind.map(|record| record.model.unwrap().index()).collect()
     }
@@ -109,7 +91,7 @@ fn constant_arrivals_never_wait_and_bursts_wait_longer() {
 
 #[test]
 fn zipf_asks_for_copies_by_rank() {
-    let seen = Seen::default();
+    let seen = Tape::default();
     let policy = OpenLoop::at_rate(300.0).popularity(Popularity::Zipf(1.0));
     run(resnets(4, 40).observer(seen.clone()), fleet(1, &[]), policy);
     let infers = seen.models_of(ActionKind::Infer);
@@ -134,12 +116,12 @@ fn a_stall_shows_in_the_tail() {
 
 #[test]
 fn a_backlog_at_the_end_is_served_but_is_not_throughput() {
-    let seen = Seen::default();
+    let seen = Tape::default();
     let policy = OpenLoop::at_rate(600.0).arrivals(Arrivals::Constant);
     let (_, requests) = run(resnets(1, 3).observer(seen.clone()), fleet(1, &[]), policy);
     assert_eq!((requests.offered, requests.met), (1800, 1800));
     assert_near(requests.achieved_per_second.unwrap(), CAPACITY, 0.01);
-    let last = seen.0.lock().unwrap().1.pop().unwrap().requests.unwrap();
+    let last = seen.intervals().pop().unwrap().requests.unwrap();
     assert_near(last.offered_per_second.unwrap(), 600.0, 0.01);
     assert_near(last.backlog.unwrap() as f64, 4.0 * (600.0 - CAPACITY), 0.02);
 }
@@ -184,7 +166,7 @@ fn a_hot_model_spreads_and_a_quiet_one_does_not() {
 
 #[test]
 fn the_least_recently_used_model_makes_way() {
-    let seen = Seen::default();
+    let seen = Tape::default();
     let builder = Controller::builder().model("resnet50_v2", 5).observer(seen.clone());
     let cache = fleet(1, &[]).cache_pages(3 * RESNET_PAGES);
     let (_, requests) = run(builder, cache, asking_for(&[0, 1, 2, 0, 3, 2, 4, 4]));
@@ -195,7 +177,7 @@ fn the_least_recently_used_model_makes_way() {
 #[test]
 fn only_as_many_are_evicted_as_needed() {
     // Of 3, 15 and 7 pages. The oldest is too small to help, and the next is enough alone.
-    let seen = Seen::default();
+    let seen = Tape::default();
     let builder = Controller::builder().model("resnet18_v2", 1).model("resnet152_v2", 1);
     let builder = builder.model("resnet50_v2", 1).observer(seen.clone());
     run(builder, fleet(1, &[]).cache_pages(18), asking_for(&[0, 1, 2]));
@@ -204,7 +186,7 @@ fn only_as_many_are_evicted_as_needed() {
 
 #[test]
 fn a_name_that_is_a_path_picks_that_model() {
-    let seen = Seen::default();
+    let seen = Tape::default();
     let builder = Controller::builder().model("resnet18_v2", 1).model("resnet50_v2", 1);
     let policy =
         asking_for(&[0, 1, 2]).model_names(["resnet50_v2", "a", "b"].map(String::from).into());
@@ -236,12 +218,12 @@ fn faults_lose_no_request_and_service_resumes() {
         "drop:rate=5%,for=3s",
         "hang:gpu=0,from=2s,for=1s",
     ] {
-        let seen = Seen::default();
+        let seen = Tape::default();
         let builder = resnets(20, 8).timeout(ms(500)).observer(seen.clone());
         let policy = OpenLoop::at_rate(100.0).arrivals(Arrivals::Constant).slo(ms(50));
         let (summary, requests) = run(builder, fleet(2, &[fault]).cache_pages(50), policy);
         assert_eq!((summary.verdict, requests.offered), (Verdict::Fail, 800), "{fault}");
         assert!(requests.missed > 0, "{fault}");
-        assert_eq!(seen.0.lock().unwrap().1.pop().unwrap().requests.unwrap().missed, 0, "{fault}");
+        assert_eq!(seen.intervals().pop().unwrap().requests.unwrap().missed, 0, "{fault}");
     }
 }

@@ -17,7 +17,7 @@ pub struct ClaimedFile {
     is_unused_and_new: bool,
 }
 
-pub fn already_there(flag: &str, path: &Path) -> Failure {
+fn already_there(flag: &str, path: &Path) -> Failure {
     Failure::bad_input(format!(
         "{flag}: {path:?} holds an earlier run's results; choose another place, or pass --overwrite"
     ))

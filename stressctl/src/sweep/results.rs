@@ -11,7 +11,7 @@ use super::CommonFlags;
 use crate::{
     exit::Failure,
     output::{
-        claim::{already_there, write_atomically},
+        claim::{claim_folder, write_atomically},
         console,
         gpus_csv::text_cell,
     },
@@ -28,14 +28,7 @@ impl Results {
     /// Checks that `files` can be written and that none would be replaced unasked.
     pub fn new(flags: &CommonFlags, files: &[&str], points: usize) -> Result<Self, Failure> {
         if let Some(folder) = &flags.out {
-            let cannot =
-                |error| Failure::bad_input(format!("--out: cannot write in {folder:?}: {error}"));
-            std::fs::create_dir_all(folder)
-                .and_then(|()| tempfile::tempfile_in(folder))
-                .map_err(cannot)?;
-            if !flags.overwrite && files.iter().any(|name| folder.join(name).exists()) {
-                return Err(already_there("--out", folder));
-            }
+            claim_folder(folder, files, flags.overwrite)?;
         }
         Ok(Self {
             folder: flags.out.clone(),
