@@ -1,7 +1,8 @@
 //! `sweep broadcast` and `sweep fanout` against simulated workers, beside bare sockets at both ends
-//! that move the same bytes. The controller has the first core, and the workers the second.
+//! that move the same bytes. Each of our ends is also timed against a bare one, to tell their costs
+//! apart. The controller has the first core, and the workers the second.
 
-use std::process::Stdio;
+use std::{net::SocketAddr, process::Stdio};
 
 use benches::{
     bare::{self, Connections},
@@ -10,50 +11,84 @@ use benches::{
     reflector::Reflector,
 };
 
-/// The last row of the sweep's CSV file, as numbers.
-fn sweep(name: &str, workers: usize) -> Vec<f64> {
-    pin(1);
-    let (_simulator, addresses) = Running::simulator(workers, 1);
-    pin(0);
-    let addresses: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-    let (folder, mut command) = (tempfile::tempdir().unwrap(), process::stressctl());
-    command
-        .args([
-            "sweep",
-            name,
-            "--counts",
-            &workers.to_string(),
-            "--workers",
-            &addresses.join(","),
-            "--out",
-        ])
-        .arg(folder.path());
-    assert!(command.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success());
-    let csv = std::fs::read_to_string(folder.path().join(format!("{name}.csv"))).unwrap();
-    csv.lines().last().unwrap().split(',').map(|cell| cell.parse().unwrap_or(f64::NAN)).collect()
+const ROUNDS: usize = 15;
+
+struct Case {
+    sweep: &'static str,
+    workers: usize,
+    model: &'static str,
+    payload_bytes: usize,
+    steps: usize,
+    /// The time to compare, from the last row of the sweep's CSV file.
+    figure: fn(&[f64]) -> f64,
 }
 
-/// The median of `steps` steps, in milliseconds.
-fn bare_ms(workers: usize, bytes: usize, steps: usize) -> f64 {
-    let reflector = Reflector::start(workers, 1, (bytes as u64, bytes as u64));
-    let (mut bare, infer) = (Connections::open(&reflector.addresses), bare::infer(0, bytes));
-    bare.prepare("any", 1);
-    median(steps, || bare.step(&infer).as_secs_f64() * 1e3, |&ms| ms)
-}
+type Controller = fn(&Case, &[SocketAddr]) -> f64;
 
-fn compare(what: String, pair: impl FnMut() -> (f64, f64)) {
-    let (ours, bare) = median(7, pair, |(ours, bare)| ours / bare);
-    println!("{what}: {ours:.3} ms, {:.2}x the bare {bare:.3} ms", ours / bare);
+impl Case {
+    fn sweep_ms(&self, workers: &[SocketAddr]) -> f64 {
+        let addresses: Vec<_> = workers.iter().map(ToString::to_string).collect();
+        let (folder, mut command) = (tempfile::tempdir().unwrap(), process::stressctl());
+        command.args(["sweep", self.sweep, "--counts", &self.workers.to_string()]);
+        command.args(["--workers", &addresses.join(","), "--out"]).arg(folder.path());
+        assert!(command.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap().success());
+        let csv = std::fs::read_to_string(folder.path().join(format!("{}.csv", self.sweep)));
+        let csv = csv.unwrap();
+        let cells = csv.lines().last().unwrap().split(',');
+        (self.figure)(&cells.map(|cell| cell.parse().unwrap_or(f64::NAN)).collect::<Vec<_>>())
+    }
+
+    fn bare_ms(&self, workers: &[SocketAddr]) -> f64 {
+        let (mut bare, infer) = (Connections::open(workers), bare::infer(0, self.payload_bytes));
+        bare.prepare(self.model, 1);
+        median(self.steps, || bare.step(&infer).as_secs_f64() * 1e3, |&ms| ms)
+    }
+
+    fn on_simulator(&self, controller: Controller) -> f64 {
+        pin(1);
+        let (_simulator, addresses) = Running::simulator(self.workers, 1);
+        pin(0);
+        controller(self, &addresses)
+    }
+
+    fn on_reflector(&self, controller: Controller) -> f64 {
+        let bytes = self.payload_bytes as u64;
+        controller(self, &Reflector::start(self.workers, 1, (bytes, bytes)).addresses)
+    }
+
+    fn compare(&self, what: &str) {
+        let round = |_| {
+            [
+                self.on_simulator(Self::sweep_ms),
+                self.on_reflector(Self::bare_ms),
+                self.on_reflector(Self::sweep_ms),
+                self.on_simulator(Self::bare_ms),
+            ]
+        };
+        let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+        println!("{} to {}, {what}", self.sweep, self.workers);
+        for (ends, index) in [("both ends ours", 0), ("the controller", 2), ("the simulator", 3)] {
+            let mut pairs: Vec<_> = rounds.iter().map(|round| (round[index], round[1])).collect();
+            pairs.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
+            let [low, middle, high] =
+                [1, 2, 3].map(|quartile| pairs[ROUNDS * quartile / 4]).map(|(a, b)| a / b);
+            let (ours, bare) = pairs[ROUNDS / 2];
+            println!(
+                "  {ends}: {ours:.3} ms, {middle:.2}x the bare {bare:.3} ms \
+                 (quartiles {low:.2}x and {high:.2}x)"
+            );
+        }
+    }
 }
 
 fn main() {
     process::stressctl();
     for workers in [2, 4] {
-        compare(format!("broadcast to {workers}, p50 total"), || {
-            (sweep("broadcast", workers)[4], bare_ms(workers, 64 << 10, 310))
-        });
+        let (sweep, model, payload_bytes) = ("broadcast", "payload_64k", 64 << 10);
+        Case { sweep, workers, model, payload_bytes, steps: 310, figure: |row| row[4] }
+            .compare("p50 total");
     }
-    compare("fanout to 1000, dispatch and collection".into(), || {
-        (sweep("fanout", 1000)[3..].iter().sum(), bare_ms(1000, 0, 1))
-    });
+    let figure = |row: &[f64]| row[3] + row[4];
+    Case { sweep: "fanout", workers: 1000, model: "zero", payload_bytes: 0, steps: 1, figure }
+        .compare("dispatch and collection");
 }

@@ -1,4 +1,5 @@
 use std::{
+    cell::Cell,
     io::{self, IoSlice},
     pin::{Pin, pin},
     task::{Context, Poll, ready},
@@ -11,16 +12,19 @@ use tokio::{
     net::TcpStream,
 };
 
-/// A thousand quiet connections should stay small, and a busy one should need few reads.
-const FIRST_READ_BYTES: usize = 8 << 10;
-const LARGEST_READ_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
+const LEAST_READ_BYTES: usize = BUFFER_BYTES / 2;
 const CHUNKS_PER_WRITE: usize = 64;
 
-/// A TCP stream with a receive buffer that grows only as bytes arrive.
+thread_local! {
+    /// A thread's sockets take turns at one buffer, which so stays in the cache.
+    static SPARE: Cell<BytesMut> = Cell::default();
+}
+
+/// A TCP stream that holds a receive buffer only while bytes wait to be decoded.
 #[derive(Debug)]
 pub struct Socket {
     stream: TcpStream,
-    read_bytes: usize,
     /// What has been received and not yet decoded.
     pub received: BytesMut,
 }
@@ -29,7 +33,7 @@ impl Socket {
     /// Turns Nagle's algorithm off, as the protocol asks.
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream, read_bytes: FIRST_READ_BYTES, received: BytesMut::new() })
+        Ok(Self { stream, received: BytesMut::new() })
     }
 
     /// Whether a read may find something. If not, the task is woken when that changes.
@@ -40,13 +44,25 @@ impl Socket {
     /// Reads once into `received`; 0 bytes means that the peer has closed.
     pub fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         ready!(self.stream.poll_read_ready(cx))?;
-        self.received.reserve(self.read_bytes);
-        // After a short read Tokio knows that the socket is empty, and saves the read that fails.
-        let count = ready!(pin!(self.stream.read_buf(&mut self.received)).poll(cx))?;
-        if count >= self.read_bytes {
-            self.read_bytes = LARGEST_READ_BYTES.min(self.read_bytes * 2);
+        if self.received.is_empty() {
+            self.received = SPARE.take();
+            // Back to its start, unless a body from an earlier read is still in use.
+            let _ = self.received.try_reclaim(BUFFER_BYTES);
         }
-        Poll::Ready(Ok(count))
+        if self.received.capacity() - self.received.len() < LEAST_READ_BYTES {
+            self.received.reserve(BUFFER_BYTES);
+        }
+        // After a short read Tokio knows that the socket is empty, and saves the read that fails.
+        let count = pin!(self.stream.read_buf(&mut self.received)).poll(cx);
+        self.lend_buffer();
+        count
+    }
+
+    /// Call after decoding: if nothing is left over, the next socket reads into the same memory.
+    pub fn lend_buffer(&mut self) {
+        if self.received.is_empty() && self.received.capacity() > 0 {
+            SPARE.set(std::mem::take(&mut self.received));
+        }
     }
 
     /// Writes until `frames` is empty or the socket is full.

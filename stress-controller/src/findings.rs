@@ -12,6 +12,7 @@ mod series;
 pub(crate) mod servers;
 mod settings;
 mod timings;
+mod trend;
 mod verifier;
 
 use std::collections::BTreeMap;

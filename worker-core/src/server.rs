@@ -153,6 +153,7 @@ impl Connection {
         }
         let now_ns = clock.now_ns();
         host.receive(self.id, &mut self.socket.received, now_ns).map_err(io::Error::other)?;
+        self.socket.lend_buffer();
         self.paused = !host.wants_input(self.id, now_ns);
         Ok(())
     }

@@ -61,8 +61,8 @@ impl<D: Device> Worker<D> {
         let caches: Vec<_> = device.cache_pages().into_iter().map(PageCache::new).collect();
         let idle = || LaneState {
             queue: LaneQueue::default(),
-            running: VecDeque::new(),
-            finished: VecDeque::new(),
+            running: VecDeque::with_capacity(1),
+            finished: VecDeque::with_capacity(1),
             wake_ns: None,
         };
         Self {

@@ -14,18 +14,24 @@ pub(crate) fn compute(
     batch_size: usize,
     output_bytes: usize,
 ) -> Vec<u8> {
-    let mut outputs = vec![0; batch_size * output_bytes];
-    let inputs = inputs.chunks((inputs.len() / batch_size).max(1));
-    for (input, output) in inputs.zip(outputs.chunks_mut(output_bytes.max(1))) {
+    let mut outputs = Vec::new();
+    for input in inputs.chunks((inputs.len() / batch_size).max(1)).take(batch_size) {
         // Multiples of the input's hash: unlike a random generator's stream, they vectorise.
         let (step, mut bits) = (xxh3_64_with_seed(input, model_key) | 1, 0u64);
-        let mut two_floats = || {
-            bits = bits.wrapping_add(step);
-            (bits & MANTISSAS | EXPONENTS).to_le_bytes()
-        };
-        let (pairs, rest) = output.as_chunks_mut::<8>();
-        pairs.fill_with(&mut two_floats);
-        rest.copy_from_slice(&two_floats()[..rest.len()]);
+        let pairs: Vec<_> = (0..output_bytes.div_ceil(8))
+            .map(|_| {
+                bits = bits.wrapping_add(step);
+                (bits & MANTISSAS | EXPONENTS).to_le_bytes()
+            })
+            .collect();
+        let mut output = pairs.into_flattened();
+        output.truncate(output_bytes);
+        // A batch of one is written once and never copied.
+        if outputs.is_empty() {
+            outputs = output;
+        } else {
+            outputs.append(&mut output);
+        }
     }
     outputs
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use super::{Engine, Event, LinkCommand, connection::Link};
 use crate::{GpuId, Outcome, StartError, Time, findings::WINDOW, observer::Report};
 
+/// So that a run that is killed early leaves a summary too.
+const FIRST_CHECKPOINT: Duration = Duration::from_secs(5);
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 /// What the drain gets beyond the timeout.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
@@ -138,7 +140,7 @@ impl Engine {
     fn begin_measuring(&mut self) {
         let (now, schedule) = (self.now, &mut self.schedule);
         (schedule.interval_from, schedule.interval_until) = (now, now + self.settings.interval);
-        (schedule.window_until, schedule.checkpoint) = (now + WINDOW, now + CHECKPOINT_EVERY);
+        (schedule.window_until, schedule.checkpoint) = (now + WINDOW, now + FIRST_CHECKPOINT);
         self.phase = Phase::Measuring;
         self.judge.begin_measuring(now);
         self.plan_boundary();

@@ -2,16 +2,11 @@
 
 use clockwork_proto::ActionKind;
 
+use super::trend::Trend;
 use crate::{Time, stats::Sample};
 
 /// With fewer samples, jitter alone could move a mean past a threshold.
 pub(super) const MIN_SAMPLES: u64 = 4;
-/// A trend is this many means, each higher than the last. A single step makes two rises at most.
-const TREND_POINTS: usize = 5;
-/// Each of a trend's rises is at least this share of the whole.
-const LEAST_STEP: f64 = 0.1;
-/// The whole rise is at least this many standard errors.
-const LEAST_SIGNIFICANCE: f64 = 6.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Moments {
@@ -21,13 +16,20 @@ pub(super) struct Moments {
 }
 
 impl Moments {
+    /// Those of `count` samples of which this much is known.
+    pub fn with(count: u64, mean: f64, variance_of_mean: f64) -> Self {
+        let samples = count as f64;
+        let squares = (variance_of_mean * (samples - 1.0) + mean * mean) * samples;
+        Self { count, sum: mean * samples, squares }
+    }
+
     #[inline]
     fn add(&mut self, value: f64) {
         (self.count, self.sum, self.squares) =
             (self.count + 1, self.sum + value, self.squares + value * value);
     }
 
-    fn merged(self, other: Self) -> Self {
+    pub fn merged(self, other: Self) -> Self {
         Self {
             count: self.count + other.count,
             sum: self.sum + other.sum,
@@ -39,7 +41,7 @@ impl Moments {
         (self.count >= MIN_SAMPLES).then(|| self.sum / self.count as f64)
     }
 
-    fn variance_of_mean(&self) -> f64 {
+    pub fn variance_of_mean(&self) -> f64 {
         let count = self.count as f64;
         (self.squares / count - (self.sum / count).powi(2)).max(0.0) / (count - 1.0)
     }
@@ -75,13 +77,6 @@ pub(super) struct SlowSpell {
     pub period: Option<(Time, Time)>,
 }
 
-/// The latest means at one time scale. Each level's points are twice as long as the one before.
-#[derive(Debug, Default)]
-struct Level {
-    points: Vec<Moments>,
-    unpaired: Option<Moments>,
-}
-
 #[derive(Debug)]
 pub(super) struct Series {
     pub key: Key,
@@ -93,7 +88,8 @@ pub(super) struct Series {
     /// The slow windows in a row so far: how many, and since when.
     pub streak: Option<(u32, Time)>,
     pub slow: Option<SlowSpell>,
-    levels: Vec<Level>,
+    /// From the first full window on.
+    trend: Option<Box<Trend>>,
     pub drift: Option<Excess>,
     /// The warm-up's samples: alone, and beside a load in its first half and its second.
     warmup: [Moments; 3],
@@ -123,7 +119,7 @@ impl Series {
             latest_mean: None,
             streak: None,
             slow: None,
-            levels: Vec::new(),
+            trend: None,
             drift: None,
             warmup: Default::default(),
             paired: Default::default(),
@@ -156,39 +152,14 @@ impl Series {
             paired.sum += half.sum / half.count as f64 * weight as f64;
         }
         (self.earlier, self.latest_mean) = (self.earlier.merged(all), Some(mean));
-        self.extend_trend(all, drift_threshold);
+        let worst = self.drift.map_or(1.0 + drift_threshold, Excess::ratio);
+        let rise = self.trend.get_or_insert_default().extend(all);
+        self.drift = rise.filter(|rise| rise.ratio() > worst).or(self.drift);
         true
     }
 
-    fn extend_trend(&mut self, mut point: Moments, threshold: f64) {
-        for depth in 0.. {
-            if depth == self.levels.len() {
-                self.levels
-                    .push(Level { points: Vec::with_capacity(TREND_POINTS), unpaired: None });
-            }
-            let level = &mut self.levels[depth];
-            if level.points.len() == TREND_POINTS {
-                level.points.remove(0);
-            }
-            level.points.push(point);
-            if let Some(rise) =
-                steady_rise(&level.points).filter(|rise| rise.ratio() > 1.0 + threshold)
-                && self.drift.is_none_or(|worst| rise.ratio() > worst.ratio())
-            {
-                self.drift = Some(rise);
-            }
-            match level.unpaired.take() {
-                Some(before) => point = before.merged(point),
-                None => {
-                    level.unpaired = Some(point);
-                    return;
-                }
-            }
-        }
-    }
-
     pub fn is_long_enough_for_drift(&self) -> bool {
-        self.levels.first().is_some_and(|level| level.points.len() == TREND_POINTS)
+        self.trend.as_ref().is_some_and(|trend| trend.is_long_enough())
     }
 
     /// Infers beside a load against Infers alone, if the run had both close together.
@@ -207,16 +178,4 @@ impl Series {
             || Some(Excess { ns: self.paired[1].mean()?, reference_ns: self.paired[0].mean()? });
         in_warmup().or_else(in_run).filter(|_| self.key.kind == ActionKind::Infer)
     }
-}
-
-fn steady_rise(points: &[Moments]) -> Option<Excess> {
-    let points: &[Moments; TREND_POINTS] = points.try_into().ok()?;
-    let means = points.map(|point| point.sum / point.count as f64);
-    let (first, last) = (means[0], means[TREND_POINTS - 1]);
-    let noise = (points.iter().map(Moments::variance_of_mean).sum::<f64>() * 2.0
-        / TREND_POINTS as f64)
-        .sqrt();
-    let is_steady = means.windows(2).all(|pair| pair[1] - pair[0] >= LEAST_STEP * (last - first));
-    (is_steady && last - first > LEAST_SIGNIFICANCE * noise)
-        .then_some(Excess { ns: last, reference_ns: first })
 }

@@ -138,6 +138,7 @@ impl TcpLinks {
                 now_ns = outgoing.sync(&mut session.engine);
             }
         }
+        socket.lend_buffer();
         if received == Poll::Ready(0) {
             let cut = if socket.received.is_empty() { "" } else { " in the middle of a frame" };
             return Err(LinkFailure::Closed(format!("the worker closed the connection{cut}")));

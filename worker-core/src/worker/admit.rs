@@ -76,7 +76,14 @@ impl<D: Device> Worker<D> {
                 // One that can never start should not wait for its `earliest` to hear so.
                 let due_ns = if latest_ns < earliest_ns { 0 } else { earliest_ns };
                 let latest_ns = if latest_ns < earliest_ns { 0 } else { latest_ns };
-                self.lanes[index(lane)].queue.push(due_ns, Queued { ticket, latest_ns, work });
+                let (state, action) =
+                    (&mut self.lanes[index(lane)], Queued { ticket, latest_ns, work });
+                let is_idle = state.running.is_empty() && state.queue.first().is_none();
+                if is_idle && due_ns <= self.now_ns {
+                    self.start(lane, action);
+                } else {
+                    state.queue.push(due_ns, action);
+                }
                 self.step(lane);
             }
             Err(failure) => self.answer(ticket, Err(failure)),
