@@ -68,11 +68,19 @@ impl Endpoint {
         (self.is_secure(), &self.host, self.port) == (other.is_secure(), &other.host, other.port)
     }
 
+    /// As a `Host` header has it: without the scheme's usual port.
+    pub(crate) fn authority(&self) -> String {
+        let Self { host, port, .. } = self;
+        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+        match (self.is_secure(), port) {
+            (true, 443) | (false, 80) => host,
+            _ => format!("{host}:{port}"),
+        }
+    }
+
     pub(crate) fn url(&self) -> String {
-        let (Self { host, port, .. }, path) = (self, self.path());
         let scheme = if self.is_secure() { "https" } else { "http" };
-        let (open, close) = if host.contains(':') { ("[", "]") } else { ("", "") };
-        format!("{scheme}://{open}{host}{close}:{port}{path}")
+        format!("{scheme}://{}{}", self.authority(), self.path())
     }
 }
 

@@ -1,6 +1,8 @@
-//! The links to inference servers. Each action is a task, whose answer the driver collects.
+//! The links to inference servers. The driver runs Infers itself, which costs least. Every other
+//! action is a task, whose answer it collects.
 
 mod client;
+mod connections;
 mod discovery;
 mod gauges;
 mod model;
@@ -12,13 +14,12 @@ mod tensors;
 use std::{
     sync::Arc,
     task::{Context, Poll, Waker},
-    thread::{self, ThreadId},
     time::Duration,
 };
 
 use clockwork_io::{Clock, reserve_open_files};
 use clockwork_proto::{Action, Reply, Status};
-use nix::time::{ClockId, clock_gettime};
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{
     task::{AbortHandle, JoinSet},
@@ -66,16 +67,13 @@ pub(crate) struct HttpLinks {
     links: Vec<Link>,
     settings: Arc<Settings>,
     clock: Clock,
+    infers: FuturesUnordered<BoxFuture<'static, Ended>>,
     tasks: JoinSet<Ended>,
     /// Loads and unloads, which must end before the models can be put back.
     moves: JoinSet<Ended>,
     note: Option<String>,
-    /// The driver's thread and its CPU time at the end of the last turn.
-    last_turn: Option<(ThreadId, Duration)>,
-}
-
-fn thread_cpu() -> Option<(ThreadId, Duration)> {
-    Some((thread::current().id(), clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).ok()?.into()))
+    /// Infers that ended as soon as they were started.
+    ended: Vec<Ended>,
 }
 
 impl HttpLinks {
@@ -91,10 +89,10 @@ impl HttpLinks {
             .find(|each| reserve_open_files(each * workers.len()).is_ok());
         let options = settings.servers.clone();
         let needs_tls = workers.iter().chain(&options.metrics).any(Endpoint::is_secure);
-        let pool = client::pool(needs_tls).map_err(StartError::System)?;
+        let connector = connections::connector(needs_tls).map_err(StartError::System)?;
         let named: Vec<_> = settings.models.iter().map(|spec| spec.path.clone()).collect();
         let repository = |worker| {
-            let client = Client::new(&pool, worker, options.token.as_ref());
+            let client = Client::new(&connector, worker, options.token.as_ref());
             Arc::new(Repository::new(client, named.clone()))
         };
         let repositories: Vec<_> = workers.iter().map(repository).collect();
@@ -110,7 +108,7 @@ impl HttpLinks {
             let page = options.metrics.get(index).map(|page| {
                 // The token is for the server, and another port may be anybody's.
                 let token = options.token.as_ref().filter(|_| page.shares_origin(&workers[index]));
-                Client::new(&pool, page, token)
+                Client::new(&connector, page, token)
             });
             let tree = options.pids.get(index).map(|&pid| Mutex::new(ProcessTree::new(pid)).into());
             let gauges = Gauges { page, tree };
@@ -119,7 +117,8 @@ impl HttpLinks {
         };
         let links = repositories.into_iter().enumerate().map(link).collect();
         let (tasks, moves) = (JoinSet::new(), JoinSet::new());
-        Ok(Self { links, settings, clock, tasks, moves, note, last_turn: None })
+        let (infers, ended) = (FuturesUnordered::new(), Vec::new());
+        Ok(Self { links, settings, clock, infers, tasks, moves, note, ended })
     }
 
     pub fn sync(&self, engine: &mut Engine) {
@@ -127,21 +126,27 @@ impl HttpLinks {
     }
 
     pub fn receive<P: Policy>(&mut self, session: &mut Session<P>, task: &Waker) {
-        // Most of the work is the tasks', between the driver's turns.
-        if let (Some((before, from)), Some((thread, until))) = (self.last_turn, thread_cpu())
-            && thread == before
-        {
-            let now = session.engine.now;
-            session.engine.judge.bottleneck.worked(now - until.saturating_sub(from), now);
-        }
         let cx = &mut Context::from_waker(task);
-        while let Some(ended) = next(&mut self.tasks, cx).or_else(|| next(&mut self.moves, cx)) {
+        while let Some(ended) = self.next(cx) {
             let (worker, connection, news) = ended;
             if connection == self.links[worker as usize].connection {
                 self.sync(&mut session.engine);
                 self.tell(&mut session.engine, worker, news);
                 session.dispatch();
             }
+        }
+    }
+
+    fn next(&mut self, cx: &mut Context<'_>) -> Option<Ended> {
+        (self.ended.pop().or_else(|| self.next_infer(cx)))
+            .or_else(|| next_task(&mut self.tasks, cx))
+            .or_else(|| next_task(&mut self.moves, cx))
+    }
+
+    fn next_infer(&mut self, cx: &mut Context<'_>) -> Option<Ended> {
+        match self.infers.poll_next_unpin(cx) {
+            Poll::Ready(ended) => ended,
+            Poll::Pending => None,
         }
     }
 
@@ -186,22 +191,34 @@ impl HttpLinks {
     /// Starts all that the engine asks for, and has `task` woken when any of it ends.
     pub fn send(&mut self, engine: &mut Engine, task: &Waker) {
         let were_empty = [self.tasks.is_empty(), self.moves.is_empty()];
-        for (worker, action) in std::mem::take(&mut engine.outbox) {
+        let (mut outbox, infers_before) = (std::mem::take(&mut engine.outbox), self.infers.len());
+        for (worker, action) in outbox.drain(..) {
             if matches!(action, Action::LoadWeights(_)) {
                 self.read_counters(worker, false);
             }
             let Link { server, connection, .. } = &self.links[worker as usize];
             let (server, connection, clock) = (server.clone(), *connection, self.clock);
+            let is_infer = matches!(action, Action::Infer(_));
             let is_move = matches!(action, Action::LoadWeights(_) | Action::EvictWeights(_));
             // Longer than the engine waits, so that it can count late results.
             let patience =
                 2 * self.settings.timeout_of(action.kind()) + self.settings.connect_timeout;
             let wants_index = engine.wants_residency(worker);
-            let tasks = if is_move { &mut self.moves } else { &mut self.tasks };
-            tasks.spawn(async move {
-                let work = server.perform(&action, wants_index);
+            let performing = async move {
+                let work = || server.perform(&action, wants_index);
                 (worker, connection, in_its_time(work, &action, clock, patience).await)
-            });
+            };
+            if is_infer {
+                self.infers.push(Box::pin(performing));
+            } else {
+                (if is_move { &mut self.moves } else { &mut self.tasks }).spawn(performing);
+            }
+        }
+        engine.outbox = outbox;
+        if self.infers.len() > infers_before {
+            while let Some(ended) = self.next_infer(&mut Context::from_waker(task)) {
+                self.ended.push(ended);
+            }
         }
         for (worker, command) in engine.link_commands.drain(..) {
             let link = &mut self.links[worker as usize];
@@ -219,10 +236,9 @@ impl HttpLinks {
             }
         }
         // A set that was empty when it was polled wakes nobody, so it must be polled again.
-        if were_empty != [self.tasks.is_empty(), self.moves.is_empty()] {
+        if were_empty != [self.tasks.is_empty(), self.moves.is_empty()] || !self.ended.is_empty() {
             task.wake_by_ref();
         }
-        self.last_turn = thread_cpu();
     }
 
     pub fn has_moved_models(&self) -> bool {
@@ -231,6 +247,7 @@ impl HttpLinks {
 
     /// Puts the models back as they were found. Returns what went wrong, and on which worker.
     pub async fn restore(&mut self) -> Vec<(u32, String)> {
+        self.infers.clear();
         self.tasks.abort_all();
         let patience = self.settings.load_timeout;
         let _ = timeout(patience, std::mem::take(&mut self.moves).join_all()).await;
@@ -244,7 +261,7 @@ impl HttpLinks {
     }
 }
 
-fn next(tasks: &mut JoinSet<Ended>, cx: &mut Context<'_>) -> Option<Ended> {
+fn next_task(tasks: &mut JoinSet<Ended>, cx: &mut Context<'_>) -> Option<Ended> {
     loop {
         match tasks.poll_join_next(cx) {
             Poll::Ready(Some(Ok(ended))) => return Some(ended),
@@ -258,8 +275,8 @@ fn next(tasks: &mut JoinSet<Ended>, cx: &mut Context<'_>) -> Option<Ended> {
 }
 
 /// Servers know no deadlines, so an action's are kept here, as far as sending it goes.
-async fn in_its_time(
-    work: impl Future<Output = Result<Answer, LinkFailure>>,
+async fn in_its_time<F: Future<Output = Result<Answer, LinkFailure>>>(
+    work: impl FnOnce() -> F,
     action: &Action,
     clock: Clock,
     patience: Duration,
@@ -276,9 +293,9 @@ async fn in_its_time(
         return News::Answered(Box::new(Answer::error(action, too_late, message)));
     }
     if earliest > now_ns {
-        sleep(Duration::from_nanos(earliest - now_ns)).await;
+        Box::pin(sleep(Duration::from_nanos(earliest - now_ns))).await;
     }
-    match timeout(patience, work).await {
+    match timeout(patience, work()).await {
         Ok(Ok(answer)) => News::Answered(Box::new(answer)),
         Ok(Err(failure)) => News::Failed(failure),
         Err(_) => News::Abandoned,

@@ -1,29 +1,20 @@
-//! Requests to one server, over connections that are kept and reused.
+//! Requests to one server, and what can go wrong with them.
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::error::Error;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::Full;
 use hyper::{
     Method, Request, StatusCode, Uri,
-    header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue},
-};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::TokioExecutor,
+    header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, HeaderValue},
 };
 use serde::de::DeserializeOwned;
 
+use super::connections::{Connections, Connector};
 use crate::{Endpoint, http::Token, print::printable};
 
-/// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
-const IDLE_FOR: Duration = Duration::from_secs(2);
-const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const MESSAGE_CHARS: usize = 300;
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
-
-pub(super) type Pool = legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 /// JSON, and after it any binary tensors.
 #[derive(Clone, Debug, Default)]
@@ -65,53 +56,30 @@ impl Trouble {
     }
 }
 
-/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names.
-pub(super) fn pool(needs_tls: bool) -> io::Result<Pool> {
-    let mut roots = rustls::RootCertStore::empty();
-    if needs_tls {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        if roots.is_empty() {
-            return Err(io::Error::other(
-                "HTTPS needs certificates to trust: install ca-certificates, or set SSL_CERT_FILE",
-            ));
-        }
-    }
-    #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = rustls::ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(io::Error::other)?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    let connector = HttpsConnectorBuilder::new()
-        .with_tls_config(tls)
-        .https_or_http()
-        .enable_http1()
-        .wrap_connector(tcp);
-    Ok(legacy::Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_FOR).build(connector))
-}
-
 pub(super) struct Client {
-    pool: Pool,
-    base: String,
+    connections: Connections,
+    host: HeaderValue,
+    base_path: String,
     token: Option<(Token, HeaderValue)>,
 }
 
 impl Client {
-    pub fn new(pool: &Pool, endpoint: &Endpoint, token: Option<&Token>) -> Self {
+    pub fn new(connector: &Connector, endpoint: &Endpoint, token: Option<&Token>) -> Self {
         let token = token.and_then(|token| {
             let mut header = HeaderValue::try_from(format!("Bearer {}", token.0)).ok()?;
             header.set_sensitive(true);
             Some((token.clone(), header))
         });
-        Self { pool: pool.clone(), base: endpoint.url(), token }
+        Self {
+            connections: Connections::new(connector, endpoint.url()),
+            host: endpoint.authority().try_into().expect("a host has only plain characters"),
+            base_path: endpoint.path().into(),
+            token,
+        }
     }
 
     pub fn uri(&self, path: &str) -> Result<Uri, Trouble> {
-        Uri::try_from(format!("{}{path}", self.base))
+        Uri::try_from(format!("{}{path}", self.base_path))
             .map_err(|error| Trouble::Unfit(format!("its URL cannot be used: {error}")))
     }
 
@@ -119,6 +87,7 @@ impl Client {
     pub async fn send(&self, uri: Uri, body: Option<Body>) -> Result<Body, Trouble> {
         let mut request = Request::new(Full::default());
         *request.uri_mut() = uri;
+        request.headers_mut().insert(HOST, self.host.clone());
         if let Some((_, header)) = &self.token {
             request.headers_mut().insert(AUTHORIZATION, header.clone());
         }
@@ -128,10 +97,8 @@ impl Client {
             request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
             request.headers_mut().extend(json_len.map(|len| (JSON_LENGTH, len.into())));
         }
-        let response = self.pool.request(request).await.map_err(|error| transport(&error))?;
-        let (head, body) = response.into_parts();
-        let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
-        let bytes = body.map_err(|error| transport(&*error))?.to_bytes();
+        let response = self.connections.exchange(request).await;
+        let (head, bytes) = response.map_err(|error| transport(&*error))?.into_parts();
         if !head.status.is_success() {
             return Err(Trouble::Status(head.status, self.complaint(&bytes)));
         }

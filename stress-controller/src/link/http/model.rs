@@ -85,6 +85,13 @@ impl Model {
         self.prepared.lock().await.inputs.is_some()
     }
 
+    /// Its [`requests`](Self::requests), if they can be had without waiting.
+    pub fn built_requests(&self, batch: u32) -> Option<Arc<[Body]>> {
+        self.samples
+            .clone()
+            .or_else(|| self.prepared.try_lock().ok()?.requests.get(&batch).cloned())
+    }
+
     /// `recipe` lacks only what comes from the metadata.
     pub async fn requests(&self, recipe: Recipe, pantry: &Pantry) -> Result<Arc<[Body]>, String> {
         let (mut prepared, batch) = (self.prepared.lock().await, recipe.batch);

@@ -172,7 +172,7 @@ impl Server {
         requests.map_err(|problem| Trouble::Unfit(self.repository.client.fit_to_show(&problem)))
     }
 
-    /// An error is the end of the connection.
+    /// An error is the end of the connection. What is rare is boxed, to keep an Infer's future small.
     pub async fn perform(&self, action: &Action, wants_index: bool) -> Result<Answer, LinkFailure> {
         let (mut answer, action_id) = (Answer::new(action.id()), action.id());
         let moved = proto::WeightsResult { action_id, ..Default::default() };
@@ -186,13 +186,13 @@ impl Server {
         };
         let can_load = self.abilities.loads.load(Relaxed);
         let outcome = match (action, model) {
-            (Action::GetWorkerState(_), _) => self.state(action_id, wants_index).await,
+            (Action::GetWorkerState(_), _) => Box::pin(self.state(action_id, wants_index)).await,
             (Action::Infer(infer), Some(model)) => self.infer(model, infer, &mut answer).await,
             (Action::LoadWeights(_), Some(model)) if can_load => {
-                self.load(model, &mut answer).await.map(|()| Reply::LoadWeights(moved))
+                Box::pin(self.load(model, &mut answer)).await.map(|()| Reply::LoadWeights(moved))
             }
             (Action::EvictWeights(_), Some(model)) if can_load => {
-                self.unload(model, &mut answer).await.map(|()| Reply::EvictWeights(moved))
+                Box::pin(self.unload(model, &mut answer)).await.map(|()| Reply::EvictWeights(moved))
             }
             _ => Err(Trouble::Unfit("this server gets Infers only".into())),
         };
@@ -202,10 +202,12 @@ impl Server {
             Err(Trouble::Status(status, text)) => (Status(status.as_u16().into()), text),
             Err(Trouble::Unfit(problem)) => (Status::INVALID_ACTION, problem),
             // One connection of many may break while the server lives on.
-            Err(Trouble::Transport(cause)) => match self.repository.client.get("/v2").await {
-                Err(Trouble::Transport(_)) => return Err(LinkFailure::Closed(cause)),
-                _ => (Status::CANCELLED, cause),
-            },
+            Err(Trouble::Transport(cause)) => {
+                match Box::pin(self.repository.client.get("/v2")).await {
+                    Err(Trouble::Transport(_)) => return Err(LinkFailure::Closed(cause)),
+                    _ => (Status::CANCELLED, cause),
+                }
+            }
         };
         let subject = model.map(|model| format!(" of {:?}", model.name)).unwrap_or_default();
         let message = format!("{}{subject}: {message}", action.kind().name());
@@ -248,7 +250,10 @@ impl Server {
     ) -> Result<Reply, Trouble> {
         self.has_sent_infers.store(true, Relaxed);
         let (turn, request) = if infer.input.is_empty() {
-            let requests = self.requests(model, infer.batch_size).await?;
+            let requests = match model.built_requests(infer.batch_size) {
+                Some(requests) => requests,
+                None => Box::pin(self.requests(model, infer.batch_size)).await?,
+            };
             let turn = model.turn(requests.len());
             (u8::try_from(turn).ok(), requests[turn].clone())
         } else {

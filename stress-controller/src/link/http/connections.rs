@@ -1,0 +1,128 @@
+//! One server's kept connections. A request drives its own, which saves the task, the channel
+//! wake-ups and the lookups that hyper-util's pool spends on each.
+
+use std::{
+    collections::VecDeque,
+    error::Error,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Waker},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Request, Response, Uri, client::conn::http1};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use parking_lot::Mutex;
+use tower_service::Service;
+
+/// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
+const IDLE_FOR: Duration = Duration::from_secs(2);
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+
+pub(super) type Connector = HttpsConnector<HttpConnector>;
+type Stream = <Connector as Service<Uri>>::Response;
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names.
+pub(super) fn connector(needs_tls: bool) -> io::Result<Connector> {
+    let mut roots = rustls::RootCertStore::empty();
+    if needs_tls {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(io::Error::other(
+                "HTTPS needs certificates to trust: install ca-certificates, or set SSL_CERT_FILE",
+            ));
+        }
+    }
+    #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let schemes = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    Ok(schemes.enable_http1().wrap_connector(tcp))
+}
+
+struct Connection {
+    requests: http1::SendRequest<Full<Bytes>>,
+    /// Moves the bytes while it is polled; `None` once it has closed.
+    pump: Option<http1::Connection<Stream, Full<Bytes>>>,
+}
+
+impl Connection {
+    fn pump(&mut self, cx: &mut Context<'_>) {
+        // An error also reaches the request that it ends.
+        if self.pump.as_mut().is_some_and(|pump| Pin::new(pump).poll(cx).is_ready()) {
+            self.pump = None;
+        }
+    }
+
+    /// The server may have closed it, or said something unasked, while it was idle.
+    fn is_usable(&mut self) -> bool {
+        self.pump(&mut Context::from_waker(Waker::noop()));
+        self.pump.is_some() && self.requests.is_ready()
+    }
+
+    async fn pumping<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            self.pump(cx);
+            work.as_mut().poll(cx)
+        })
+        .await
+    }
+}
+
+pub(super) struct Connections {
+    connector: Connector,
+    url: String,
+    /// Each with the time of its last use, the latest at the back.
+    idle: Mutex<VecDeque<(Box<Connection>, Instant)>>,
+}
+
+impl Connections {
+    pub fn new(connector: &Connector, url: String) -> Self {
+        Self { connector: connector.clone(), url, idle: Mutex::default() }
+    }
+
+    /// A connection is kept only if its exchange ran to the end.
+    pub async fn exchange(
+        &self,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Bytes>, Failure> {
+        let mut connection = match self.reuse() {
+            Some(connection) => connection,
+            None => Box::pin(self.open()).await?,
+        };
+        let response = connection.requests.send_request(request);
+        let (head, body) = connection.pumping(response).await?.into_parts();
+        let body = connection.pumping(Limited::new(body, MAX_RESPONSE_BYTES).collect()).await?;
+        self.idle.lock().push_back((connection, Instant::now()));
+        Ok(Response::from_parts(head, body.to_bytes()))
+    }
+
+    fn reuse(&self) -> Option<Box<Connection>> {
+        let (mut idle, now) = (self.idle.lock(), Instant::now());
+        while idle.pop_front_if(|(_, used)| now - *used > IDLE_FOR).is_some() {}
+        std::iter::from_fn(|| idle.pop_back())
+            .find_map(|(mut connection, _)| connection.is_usable().then_some(connection))
+    }
+
+    async fn open(&self) -> Result<Box<Connection>, Failure> {
+        let mut connector = self.connector.clone();
+        poll_fn(|cx| connector.poll_ready(cx)).await?;
+        let stream = connector.call(self.url.parse()?).await?;
+        let (requests, pump) = http1::handshake(stream).await?;
+        Ok(Box::new(Connection { requests, pump: Some(pump) }))
+    }
+}
