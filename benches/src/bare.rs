@@ -106,7 +106,7 @@ impl Connections {
         if !is_alone {
             self.poll.poll(&mut self.events, Some(Duration::from_secs(10))).expect("it polls");
         }
-        let mut output = Vec::new();
+        let (mut output, chunk) = (Vec::new(), aligned(&mut self.chunk));
         for index in self.events.iter().map(|event| event.token().0).chain(is_alone.then_some(0)) {
             let (stream, splitter) = &mut self.links[index];
             let flags = if is_alone {
@@ -114,9 +114,8 @@ impl Connections {
             } else {
                 nix::sys::socket::MsgFlags::MSG_DONTWAIT
             };
-            let count =
-                nix::sys::socket::recv(stream.as_raw_fd(), &mut self.chunk, flags).unwrap_or(0);
-            splitter.feed(&self.chunk[..count], |message_type, header, _| {
+            let count = nix::sys::socket::recv(stream.as_raw_fd(), chunk, flags).unwrap_or(0);
+            splitter.feed(&chunk[..count], |message_type, header, _| {
                 answer(message_type, header, &mut output, stream)
             });
             stream.write_all(&output).expect("it reads");
@@ -219,6 +218,12 @@ pub fn varint(bytes: &mut &[u8]) -> u64 {
     let len = 1 + bytes.iter().take_while(|&&byte| byte >= 0x80).count();
     let digits = bytes.split_off(..len).expect("a whole varint");
     digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f))
+}
+
+/// From its first whole cache line on, where the kernel copies fastest.
+pub(crate) fn aligned(buffer: &mut [u8]) -> &mut [u8] {
+    let padding = buffer.as_ptr().align_offset(64);
+    &mut buffer[padding..]
 }
 
 /// Reads until the socket is empty; false once the peer has gone.

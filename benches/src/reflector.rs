@@ -18,7 +18,7 @@ use mio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::bare::{Splitter, drain, frame, varint};
+use crate::bare::{Splitter, aligned, drain, frame, varint};
 
 /// The id in the frames below takes five bytes, so that any other fits in its place.
 const WIDE: i32 = i32::MAX;
@@ -159,7 +159,7 @@ fn serve(
                 continue;
             }
             let Some((stream, splitter)) = &mut peers[index] else { continue };
-            let is_open = drain(&mut &*stream, &mut chunk, |bytes| {
+            let is_open = drain(&mut &*stream, aligned(&mut chunk), |bytes| {
                 let mut answered = 0;
                 splitter.feed(bytes, |message_type, header, body_len| {
                     answer(results, message_type, header, body_len, &mut output);

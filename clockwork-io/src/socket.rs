@@ -14,6 +14,9 @@ use tokio::{
 
 const BUFFER_BYTES: usize = 256 << 10;
 const LEAST_READ_BYTES: usize = BUFFER_BYTES / 2;
+/// A large allocation starts 16 bytes into a page, and on AMD's Zen 3 the kernel copies to such an
+/// address at a third of its usual speed.
+const CACHE_LINE_BYTES: usize = 64;
 const CHUNKS_PER_WRITE: usize = 64;
 
 thread_local! {
@@ -52,6 +55,11 @@ impl Socket {
         if self.received.capacity() - self.received.len() < LEAST_READ_BYTES {
             self.received.reserve(BUFFER_BYTES);
         }
+        if self.received.is_empty() {
+            let padding = self.received.as_ptr().align_offset(CACHE_LINE_BYTES);
+            self.received.resize(padding, 0);
+            self.received.advance(padding);
+        }
         // After a short read Tokio knows that the socket is empty, and saves the read that fails.
         let count = pin!(self.stream.read_buf(&mut self.received)).poll(cx);
         self.lend_buffer();
@@ -86,5 +94,49 @@ impl Socket {
             frames.advance(written);
         }
         Poll::Ready(Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::poll_fn, io::Write, net::TcpListener};
+
+    use super::*;
+
+    async fn pair() -> (std::net::TcpStream, Socket) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        (listener.accept().unwrap().0, Socket::new(stream).unwrap())
+    }
+
+    async fn pass((peer, socket): &mut (std::net::TcpStream, Socket), bytes: &[u8]) {
+        peer.write_all(bytes).unwrap();
+        let wanted = socket.received.len() + bytes.len();
+        while socket.received.len() < wanted {
+            poll_fn(|cx| socket.poll_receive(cx)).await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn sockets_share_one_buffer_but_never_bytes_that_are_in_use() {
+        let (mut first, mut second) = (pair().await, pair().await);
+        pass(&mut first, b"decoded").await;
+        let start = first.1.received.as_ptr();
+        assert_eq!(start.align_offset(CACHE_LINE_BYTES), 0);
+        first.1.received.advance(7);
+        first.1.lend_buffer();
+
+        pass(&mut second, b"body").await;
+        assert_eq!(second.1.received.as_ptr(), start);
+        let body = second.1.received.split().freeze();
+        second.1.lend_buffer();
+
+        pass(&mut first, b"half a ").await;
+        first.1.lend_buffer();
+        pass(&mut second, b"another").await;
+        pass(&mut first, b"frame").await;
+        assert_eq!(body, "body");
+        assert_eq!(first.1.received, "half a frame");
+        assert_eq!(second.1.received, "another");
     }
 }

@@ -11,6 +11,7 @@ mod output;
 mod report;
 mod run;
 mod search;
+mod small_file;
 mod stored;
 mod sweep;
 mod trace;

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Fact, Timing};
 use rand::RngExt;
+use twox_hash::XxHash3_64;
 use worker_core::{Device, Done, Failure, Finished, Job, Lane, ModelProfile};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{Simulator, fault::Kind, models, outputs, planted::Planted};
 
@@ -49,7 +49,7 @@ impl SimulatedDevice {
                 *time_ns = scaled(*time_ns, 1.0 + fault.by);
             }
         }
-        Ok(Done::Registered(Model { profile, key: xxh3_64(path.as_bytes()) }, promised))
+        Ok(Done::Registered(Model { profile, key: XxHash3_64::oneshot(path.as_bytes()) }, promised))
     }
 
     /// The share of its usual clock at which a GPU runs.

@@ -1,15 +1,15 @@
 //! A TOML file whose every complaint names its line.
 
-use std::{fmt::Display, fs::File, io::Read, ops::Range, path::Path};
+use std::{fmt::Display, ops::Range, path::Path};
 
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use crate::{exit::Failure, output::FORMAT};
+use crate::{exit::Failure, output::FORMAT, small_file};
 
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_MIB: u64 = 4;
 
 pub struct Document {
     /// What to call it in messages.
@@ -19,13 +19,8 @@ pub struct Document {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Failure> {
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        let bytes = small_file::read(path, MAX_FILE_MIB)
             .map_err(|error| Failure::bad_input(format!("cannot read {path:?}: {error}")))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(Failure::bad_input(format!("{path:?} is over the limit of 4 MiB")));
-        }
         let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
         let document = Self { origin: path.display().to_string(), text: text.into() };
         match document.text.find(char::REPLACEMENT_CHARACTER).filter(|_| has_bad_bytes) {

@@ -1,19 +1,15 @@
 //! The flags for Triton and other inference servers.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Serialize;
 use stress_controller::http::Servers;
 
-use crate::exit::Failure;
+use crate::{exit::Failure, small_file};
 
 const TOKEN_VARIABLE: &str = "STRESSCTL_TOKEN";
-const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_MIB: u64 = 256;
 
 #[derive(Args, Clone, Debug, Serialize)]
 #[command(next_help_heading = "Inference servers (--workers http://...)")]
@@ -79,14 +75,9 @@ impl ServerFlags {
 }
 
 fn read(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    match file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes) {
-        Ok(count) if count as u64 > MAX_FILE_BYTES => Err("it is over the limit of 256 MiB".into()),
-        Err(error) => Err(error.to_string()),
-        Ok(_) => match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) => Ok(text.into()),
-            _ => Err("it is not UTF-8 text".into()),
-        },
+    let bytes = small_file::read(path, MAX_FILE_MIB).map_err(|error| error.to_string())?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into()),
+        _ => Err("it is not UTF-8 text".into()),
     }
 }

@@ -1,10 +1,10 @@
 //! Turns `--workers` into addresses, reading any `@file`.
 
-use std::{fs::File, io::Read};
-
 use stress_controller::Endpoint;
 
-const MAX_FILE_BYTES: u64 = 16 << 20;
+use crate::small_file;
+
+const MAX_FILE_MIB: u64 = 16;
 
 pub fn resolve(arguments: &[String]) -> Result<Vec<Endpoint>, String> {
     let mut workers = Vec::new();
@@ -26,13 +26,7 @@ pub fn resolve(arguments: &[String]) -> Result<Vec<Endpoint>, String> {
 }
 
 fn read(path: &str) -> Result<Vec<Endpoint>, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err("the file is over the limit of 16 MiB".into());
-    }
+    let bytes = small_file::read(path.as_ref(), MAX_FILE_MIB).map_err(|error| error.to_string())?;
     parse(&encoding_rs::UTF_8.decode(&bytes).0)
 }
 

@@ -95,6 +95,19 @@ fn the_token_is_sent_over_https_and_appears_nowhere_even_if_the_server_repeats_i
 }
 
 #[test]
+fn a_search_finds_a_rate_that_a_server_meets() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = https_server(folder.path());
+    let flags =
+        "--model good --slo 100ms --percentile 50 --start-rate 10 --max-rate 20 --out found";
+    let (code, printed) = run(folder.path(), TOKEN, &format!("search --workers {url} {flags}"));
+    assert_eq!(code, Some(0), "{printed}");
+    let search = read_json(folder.path().join("found/search.json"));
+    assert_eq!((search["rate"].as_f64(), search["limit"].as_str()), (Some(20.0), Some("max-rate")));
+    assert!(!search.to_string().contains(TOKEN));
+}
+
+#[test]
 fn a_wrong_token_or_an_unknown_certificate_stops_the_start() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();

@@ -126,3 +126,69 @@ impl Connections {
         Ok(Box::new(Connection { requests, pump: Some(pump) }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// Gives these responses on each connection in turn, and then closes it.
+    async fn served(script: &'static [&'static [&'static str]]) -> Connections {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            for &responses in script {
+                let (incoming, mut outgoing) = listener.accept().await.unwrap().0.into_split();
+                let mut lines = BufReader::new(incoming).lines();
+                for response in responses {
+                    while !lines.next_line().await.unwrap().unwrap().is_empty() {}
+                    let response = format!("HTTP/1.1 200 OK\r\n{response}");
+                    outgoing.write_all(response.as_bytes()).await.unwrap();
+                }
+            }
+        });
+        Connections::new(&connector(false).unwrap(), url)
+    }
+
+    async fn get(connections: &Connections) -> Option<Bytes> {
+        let exchange = connections.exchange(Request::default());
+        let response = tokio::time::timeout(Duration::from_secs(60), exchange).await.unwrap();
+        response.ok().map(Response::into_body)
+    }
+
+    #[tokio::test]
+    async fn a_connection_is_reused_until_the_server_ends_it() {
+        let connections = served(&[
+            &[
+                "content-length: 1\r\n\r\na",
+                "content-length: 0\r\n\r\n",
+                "transfer-encoding: chunked\r\n\r\n1\r\nb\r\n1\r\nc\r\n0\r\n\r\n",
+                "connection: close\r\ncontent-length: 1\r\n\r\nd",
+            ],
+            &["\r\nuntil the end"],
+            &["content-length: 1\r\n\r\ne and what nobody asked for"],
+            &["content-length: 9\r\n\r\ncut"],
+            &["content-length: 1\r\n\r\nf"],
+        ])
+        .await;
+        for body in ["a", "", "bc", "d", "until the end", "e"] {
+            assert_eq!(get(&connections).await.unwrap(), body);
+        }
+        assert_eq!(get(&connections).await, None);
+        assert_eq!(get(&connections).await.unwrap(), "f");
+    }
+
+    #[tokio::test]
+    async fn one_that_was_closed_while_idle_is_replaced() {
+        const ONCE: &[&str] = &["content-length: 1\r\n\r\na"];
+        let connections = served(&[ONCE, ONCE]).await;
+        assert_eq!(get(&connections).await.unwrap(), "a");
+        // The runtime looks at its sockets before it fires a timer.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        assert_eq!(get(&connections).await.unwrap(), "a");
+    }
+}
