@@ -32,7 +32,10 @@ TOLERANCE = 1e-4
 RESNET50_BYTES = 25_557_032 * 4
 # These come to six minutes over all steps, which leaves two of the eight for PyTorch.
 OUTPUTS_LIMIT_S, STRESS_LIMIT_S = 25, 30
-SANITIZER_LIMITS_S = {"memcheck": 50, "racecheck": 110, "synccheck": 30}
+SANITIZER_LIMIT_S = 35
+# racecheck runs kernels 10,000 times slower, so it gets a few launches of each with shared memory.
+SANITIZERS = [("memcheck", ""), ("synccheck", "")]
+SANITIZERS += [("racecheck", kernel) for kernel in ("conv_64_rows", "conv_128_rows", "checksum")]
 STAND_IN_PATIENCE = 10
 
 Row = tuple[str, str, str, str, str]
@@ -95,17 +98,19 @@ def check_outputs(bench: Bench, name: str) -> str:
     return f"relative error {error:.1e}"
 
 
-def check_with_sanitizer(bench: Bench, tool: str) -> str:
+def check_with_sanitizer(bench: Bench, tool: str, kernel: str) -> str:
     folders = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
     if (sanitizer := shutil.which("compute-sanitizer", path=folders)) is None:
         raise Failed("compute-sanitizer is not on PATH")
-    log = bench.out / f"{tool}.log"
+    name = f"{tool}-{kernel}" if kernel else tool
+    log = bench.out / f"{name}.log"
     log.unlink(missing_ok=True)
     under = (sanitizer, "--tool", tool, "--error-exitcode", "1", "--log-file", str(log))
+    only = ("--kernel-name", f"kne={kernel}", "--launch-count", "6") if kernel else ()
     # At batch 4 either network launches every kernel.
     network = "resnet50" if tool == "memcheck" else "resnet18"
     flags = ["--checksums", "--cache-pages", "8", "--max-batch", "4"]
-    worker = bench.worker(tool, flags, SANITIZER_LIMITS_S[tool], under)
+    worker = bench.worker(name, flags, SANITIZER_LIMIT_S, under + only)
     with worker as address, closing(Client(address)) as client:
         client.register(0, f"{network}_v2", 1, 4)
         client.load(0)
@@ -234,12 +239,12 @@ def main() -> int:
         bench = Bench(flags.bin_dir.resolve(), Path(models), flags.out, flags.stand_in is not None)
         for name in NETWORKS:
             rows += check(f"{name} against timm", partial(check_outputs, bench, name))
-        for tool in SANITIZER_LIMITS_S:
-            what = f"compute-sanitizer {tool}"
+        for tool, kernel in SANITIZERS:
+            what = f"{tool} {kernel}".strip()
             if bench.on_stand_in:
                 rows.append((what, "", "", "", "needs a GPU"))
             else:
-                rows += check(what, partial(check_with_sanitizer, bench, tool))
+                rows += check(what, partial(check_with_sanitizer, bench, tool, kernel))
         rows += check("stressctl --verify", partial(check_verify, bench))
         rows += attempt("speed", partial(speed_rows, bench))
 
