@@ -32,6 +32,7 @@ pub struct Gpu {
     pub card: Arc<Card>,
     pub loads: Queue<Loads>,
     pub infers: Queue<Infers>,
+    pub has_checksums: bool,
 }
 
 /// A GPU that has everything but its arena, which takes the memory that is left.
@@ -63,7 +64,7 @@ pub fn start_all(settings: Settings, clock: Clock) -> Result<Vec<Gpu>, String> {
         // Clockwork's scheduler needs the same count on every GPU, so like cards take the least.
         let alike = sizes.iter().filter(|(total_bytes, _)| *total_bytes == gpu.total_bytes);
         let pages = alike.map(|&(_, pages)| pages).min().unwrap_or(0);
-        gpu.start(pages, clock)
+        gpu.start(pages, settings, clock)
     };
     prepared.into_iter().map(start).collect()
 }
@@ -130,7 +131,7 @@ impl Prepared {
         ))
     }
 
-    fn start(self, cache_pages: u32, clock: Clock) -> Result<Gpu, String> {
+    fn start(self, cache_pages: u32, settings: Settings, clock: Clock) -> Result<Gpu, String> {
         let Self { id, context, loads, infers, .. } = self;
         let no_thread = |error| format!("cannot start a thread for GPU {id}: {error}");
         let health = Health::watch(id, context).map_err(no_thread)?;
@@ -144,6 +145,7 @@ impl Prepared {
         Ok(Gpu {
             loads: Queue::spawn("load", &card, loads.0, loads.1, clock).map_err(no_thread)?,
             infers: Queue::spawn("infer", &card, infers.0, infers.1, clock).map_err(no_thread)?,
+            has_checksums: settings.checksums,
             card,
         })
     }

@@ -49,7 +49,7 @@ impl<W: Work> Queue<W> {
         slots: Vec<W::Slot>,
         clock: Clock,
     ) -> io::Result<Self> {
-        // The worker's depth, and one job from the profiler, bound this.
+        // The worker's depth, and two jobs from the profiler, bound this.
         let (jobs, waiting) = unbounded::<(W::Job, Reply)>();
         let (submitted, running) = bounded(slots.len());
         let (release, free) = bounded(slots.len());

@@ -25,6 +25,7 @@ pub enum Direction {
     Evict,
 }
 
+#[derive(Clone)]
 pub struct Move {
     pub direction: Direction,
     pub model: Arc<Model>,

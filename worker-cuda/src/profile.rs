@@ -22,6 +22,8 @@ use crate::{
 /// Long enough for an idle card to raise its clocks.
 const WARM_UP: Duration = Duration::from_millis(60);
 const SAMPLING: Duration = Duration::from_millis(100);
+/// Jobs in a lane at once, as in a run. A lone Infer would also be timed waiting for its launch.
+const AHEAD: usize = 2;
 /// After this a GPU counts as hung, so that it cannot hold up the others' registration for good.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -64,14 +66,29 @@ struct Times {
 
 fn measure_on(gpu: &Gpu, model: &Arc<Model>, batches: &[u32]) -> Result<Times, Failure> {
     let pages: Vec<_> = (gpu.card.cache_pages..).take(model.checksums.len()).collect();
-    let load = || Move { direction: Direction::Load, model: model.clone(), pages: pages.clone() };
-    let load_ns = typical_ns(&gpu.card, &gpu.loads, load)?;
-    let exec_ns = batches.iter().map(|&padded_batch| {
-        let network = model.network;
-        let run = || Run { network, pages: pages.clone(), padded_batch, input: Bytes::new() };
-        typical_ns(&gpu.card, &gpu.infers, run)
-    });
-    Ok(Times { load_ns, exec_ns: exec_ns.collect::<Result<_, _>>()? })
+    let moving = |direction| Move { direction, model: model.clone(), pages: pages.clone() };
+    let load_ns = typical_ns(&gpu.card, &gpu.loads, || moving(Direction::Load))?;
+    let time_infers = || {
+        let exec_ns = batches.iter().map(|&padded_batch| {
+            let network = model.network;
+            let run = || Run { network, pages: pages.clone(), padded_batch, input: Bytes::new() };
+            typical_ns(&gpu.card, &gpu.infers, run)
+        });
+        exec_ns.collect::<Result<_, _>>().map(|exec_ns| Times { load_ns, exec_ns })
+    };
+    if !gpu.has_checksums {
+        return time_infers();
+    }
+
+    // Checksums share the card with Infers, so a promise made without them would make a sound card
+    // look slow. Nobody reads these Infers' outputs, so their own pages can be churned.
+    thread::scope(|scope| {
+        let timing = scope.spawn(time_infers);
+        let mut churn = [Direction::Evict, Direction::Load].map(moving).into_iter().cycle();
+        let next = |_| (!timing.is_finished()).then(|| churn.next()).flatten();
+        let churned = keep_busy(&gpu.card, &gpu.loads, next);
+        churned.and(timing.join().expect("a panic ends the process"))
+    })
 }
 
 fn typical_ns<W: Work>(
@@ -79,22 +96,40 @@ fn typical_ns<W: Work>(
     lane: &Queue<W>,
     job: impl Fn() -> W::Job,
 ) -> Result<u64, Failure> {
-    let repeat_for = |period| {
-        let (began, mut times_ns) = (Instant::now(), Vec::new());
-        while times_ns.is_empty() || began.elapsed() < period {
-            let (reply, outcome) = crossbeam_channel::bounded(1);
-            lane.push(job(), move |outcome| drop(reply.send(outcome)));
-            let hung = |_| card.fault(&format!("a profiling run took over {PATIENCE:?}"));
-            if let Done::Weights(timing) | Done::Inferred { exec: timing, .. } =
-                outcome.recv_timeout(PATIENCE).map_err(hung)??
-            {
-                times_ns.push(timing.duration);
-            }
+    let began = Instant::now();
+    let next = |sent| (sent < AHEAD || began.elapsed() < WARM_UP + SAMPLING).then(&job);
+    let mut times_ns = keep_busy(card, lane, next)?;
+    let warming = times_ns.len() as f64 * WARM_UP.div_duration_f64(WARM_UP + SAMPLING);
+    Ok(median(times_ns.split_off(warming.ceil() as usize)))
+}
+
+/// Runs jobs until `next`, which is told how many have been sent, has none. Gives their times.
+fn keep_busy<W: Work>(
+    card: &Card,
+    lane: &Queue<W>,
+    mut next: impl FnMut(usize) -> Option<W::Job>,
+) -> Result<Vec<u64>, Failure> {
+    let (replies, outcomes) = crossbeam_channel::bounded(AHEAD);
+    let (mut sent, mut times_ns) = (0, Vec::new());
+    loop {
+        while sent < times_ns.len() + AHEAD
+            && let Some(job) = next(sent)
+        {
+            let reply = replies.clone();
+            lane.push(job, move |outcome| drop(reply.send(outcome)));
+            sent += 1;
         }
-        Ok(times_ns)
-    };
-    repeat_for(WARM_UP)?;
-    repeat_for(SAMPLING).map(median)
+        if times_ns.len() == sent {
+            return Ok(times_ns);
+        }
+        let hung = |_| card.fault(&format!("a profiling run took over {PATIENCE:?}"));
+        let (Done::Weights(timing) | Done::Inferred { exec: timing, .. }) =
+            outcomes.recv_timeout(PATIENCE).map_err(hung)??
+        else {
+            unreachable!("a lane registers nothing")
+        };
+        times_ns.push(timing.duration);
+    }
 }
 
 /// The lower one of an even number: of two cards, the faster.
