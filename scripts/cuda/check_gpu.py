@@ -147,6 +147,8 @@ def check_verify(bench: Bench) -> str:
     summary = stress(bench, "verify", ["--verify", *slowly], ["--checksums"])
     if summary["checks"]["corrupt-output"] != "passed":
         raise Failed("no outputs were compared")
+    if summary["findings"] and not bench.on_stand_in:
+        raise Failed(summary["findings"][0]["message"])
     return f"{summary['infer']['count']} Infers, {summary['load']['count']} loads"
 
 

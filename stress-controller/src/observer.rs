@@ -32,7 +32,7 @@ pub trait Observer: Send + 'static {
     /// An interval of the measured period ended.
     fn interval(&mut self, interval: &Interval) {}
 
-    /// The summary so far: 5 s into the measured period, and then about once a minute.
+    /// The summary so far: after 5, 10, 20, 40 and 80 s of measuring, and then about once a minute.
     fn checkpoint(&mut self, summary: &Summary) {}
 
     /// Actions ended, in this order. Called only if [`wants_actions`](Self::wants_actions), and

@@ -186,3 +186,17 @@ fn a_window_that_cannot_drain_within_the_timeout_is_lowered() {
         "{summary}"
     );
 }
+
+#[test]
+fn the_summary_so_far_comes_early_and_then_each_minute() {
+    struct Checkpoints(std::sync::mpsc::Sender<(u64, Verdict)>);
+    impl Observer for Checkpoints {
+        fn checkpoint(&mut self, summary: &Summary) {
+            self.0.send((summary.measured_ns / 1_000_000_000, summary.verdict)).unwrap();
+        }
+    }
+    let (sender, seen) = std::sync::mpsc::channel();
+    stress(usual().duration(210 * SECOND).observer(Checkpoints(sender)), simulator(1, &[]));
+    let expected = [5, 10, 20, 40, 80, 140, 200].map(|second| (second, Verdict::Incomplete));
+    assert_eq!(seen.try_iter().collect::<Vec<_>>(), expected);
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Engine, Event, LinkCommand, connection::Link};
 use crate::{GpuId, Outcome, StartError, Time, findings::WINDOW, observer::Report};
 
-/// So that a run that is killed early leaves a summary too.
+/// They come closer together at first, so that the last covers half of a killed run or more.
 const FIRST_CHECKPOINT: Duration = Duration::from_secs(5);
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 /// What the drain gets beyond the timeout.
@@ -170,7 +170,8 @@ impl Engine {
             self.close_interval();
         }
         if now >= self.schedule.checkpoint && self.wanted.intervals {
-            self.schedule.checkpoint = now + CHECKPOINT_EVERY;
+            let measured = now - self.schedule.measured_from;
+            self.schedule.checkpoint = now + measured.clamp(FIRST_CHECKPOINT, CHECKPOINT_EVERY);
             self.reports.push(Report::Checkpoint(Box::new(self.summary(None))));
         }
         self.plan_boundary();
