@@ -2,6 +2,8 @@
 
 mod mock;
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use stress_controller::{
     Action, Builder, Controller, Outcome, StartError,
@@ -136,6 +138,36 @@ async fn a_leak_in_every_infer_is_no_one_models() {
         }
     }
     assert_eq!(failures(&handle.finish().await), [(Kind::MemoryGrowth, None)]);
+}
+
+#[tokio::test]
+async fn a_metrics_page_may_be_at_the_root() {
+    let mock = Mock::start(Like::Triton, &["a"]);
+    let summary = cycle(controller(&mock, churning().metrics(&mock.url).unwrap()), 1).await;
+    assert!(!summary.memory[0].samples.is_empty(), "{summary}");
+}
+
+#[tokio::test]
+async fn a_model_that_slows_while_another_loads_is_named() {
+    let mock = Mock::start(Like::MlServer, &["disturbed*", "large"]);
+    let builder = controller(&mock, churning()).warmup(Duration::ZERO);
+    let handle = builder.build().unwrap().connect().await.unwrap();
+    let (gpu, models) = (handle.gpus()[0], handle.models());
+    let infer_25 = async || {
+        for _ in 0..25 {
+            assert!(handle.submit(gpu, Action::infer(models[0])).unwrap().await.is_ok());
+        }
+    };
+    infer_25().await;
+    mock.state().holds_loads = true;
+    let load = handle.submit(gpu, Action::load(models[1])).unwrap();
+    infer_25().await;
+    mock.state().holds_loads = false;
+    assert!(load.await.is_ok());
+    let summary = handle.finish().await;
+    let found = summary.findings.iter().filter(|finding| finding.kind == Kind::Interference);
+    let named: Vec<_> = found.map(|finding| finding.model.as_deref()).collect();
+    assert_eq!(named, [Some("disturbed")], "{summary}");
 }
 
 #[tokio::test]

@@ -55,6 +55,7 @@ impl LaneTime {
 #[derive(Default)]
 struct Window {
     busy: Duration,
+    cpu: Duration,
     /// LoadWeights, then Infer.
     lanes: [LaneTime; 2],
     timers: u32,
@@ -83,6 +84,12 @@ impl Bottleneck {
     #[inline]
     pub fn worked(&mut self, from: Time, until: Time) {
         self.window.busy += until - from.max(self.window_from);
+    }
+
+    /// The driver's thread used this much CPU, in its turns or between them.
+    #[cfg(feature = "http")]
+    pub fn spent_cpu(&mut self, time: Duration) {
+        self.window.cpu += time;
     }
 
     pub fn timer_fired(&mut self, late_by: Duration) {
@@ -114,7 +121,7 @@ impl Bottleneck {
         let length = now - std::mem::replace(&mut self.window_from, now);
         let lane_ns = length.as_nanos() as f64 * gpus as f64;
 
-        let share = window.busy.div_duration_f64(length);
+        let share = window.busy.max(window.cpu).div_duration_f64(length);
         let busy = (share > BUSIEST_SHARE).then_some(Symptom::Busy { share: share.min(1.0) });
         let late = window
             .timer_lateness
@@ -194,5 +201,20 @@ mod tests {
         assert_eq!(starved(100.0, 34.0), 0.5, "bursts from a controller that lags");
         assert!(starved(100.0, 100.0) <= 0.0, "a long way that the window covers");
         assert!(starved(190.0, 34.0) <= 0.0, "a worker that is slow between its actions");
+    }
+
+    #[test]
+    #[cfg(feature = "http")]
+    fn cpu_between_turns_counts_as_busy_but_a_turn_is_not_counted_twice() {
+        for (cpu_share, is_bound) in [(0.6, false), (0.95, true)] {
+            let (mut bottleneck, mut now) = (Bottleneck::default(), Time::ZERO);
+            for _ in 0..SUSTAINED_WINDOWS {
+                bottleneck.worked(now, now + WINDOW / 2);
+                bottleneck.spent_cpu(WINDOW.mul_f64(cpu_share));
+                now = now + WINDOW;
+                bottleneck.close_window(1, 0.2, now);
+            }
+            assert_eq!(bottleneck.found.is_some(), is_bound);
+        }
     }
 }

@@ -12,14 +12,17 @@ mod server;
 mod tensors;
 
 use std::{
+    future::pending,
     sync::Arc,
     task::{Context, Poll, Waker},
+    thread::{self, ThreadId},
     time::Duration,
 };
 
 use clockwork_io::{Clock, reserve_open_files};
 use clockwork_proto::{Action, Reply, Status};
-use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
 use tokio::{
     task::{AbortHandle, JoinSet},
@@ -43,6 +46,7 @@ use crate::{
 /// Infers to one server beyond this many wait for a connection.
 const MAX_CONNECTIONS: usize = 4096;
 const COUNTERS_EVERY: Duration = Duration::from_millis(250);
+const CPU_TIME_EVERY: Duration = Duration::from_millis(10);
 
 enum News {
     Connected(Connected),
@@ -74,6 +78,8 @@ pub(crate) struct HttpLinks {
     note: Option<String>,
     /// Infers that ended as soon as they were started.
     ended: Vec<Ended>,
+    /// When the driver's thread was last asked, which one it was, and its CPU time.
+    last_cpu: Option<(Time, ThreadId, Duration)>,
 }
 
 impl HttpLinks {
@@ -117,8 +123,19 @@ impl HttpLinks {
         };
         let links = repositories.into_iter().enumerate().map(link).collect();
         let (tasks, moves) = (JoinSet::new(), JoinSet::new());
-        let (infers, ended) = (FuturesUnordered::new(), Vec::new());
-        Ok(Self { links, settings, clock, infers, tasks, moves, note, ended })
+        // A set that has polled all of its futures asks to be polled again, so one never wakes.
+        let infers = [pending().boxed()].into_iter().collect();
+        Ok(Self {
+            links,
+            settings,
+            clock,
+            infers,
+            tasks,
+            moves,
+            note,
+            ended: Vec::new(),
+            last_cpu: None,
+        })
     }
 
     pub fn sync(&self, engine: &mut Engine) {
@@ -126,6 +143,7 @@ impl HttpLinks {
     }
 
     pub fn receive<P: Policy>(&mut self, session: &mut Session<P>, task: &Waker) {
+        self.count_cpu(&mut session.engine);
         let cx = &mut Context::from_waker(task);
         while let Some(ended) = self.next(cx) {
             let (worker, connection, news) = ended;
@@ -134,6 +152,20 @@ impl HttpLinks {
                 self.tell(&mut session.engine, worker, news);
                 session.dispatch();
             }
+        }
+    }
+
+    /// The tasks and the runtime work between the driver's turns. Asking takes a system call.
+    fn count_cpu(&mut self, engine: &mut Engine) {
+        if self.last_cpu.is_some_and(|(asked, ..)| engine.now - asked < CPU_TIME_EVERY) {
+            return;
+        }
+        let Ok(spent) = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID) else { return };
+        let (thread, spent) = (thread::current().id(), Duration::from(spent));
+        if let Some((_, before, earlier)) = self.last_cpu.replace((engine.now, thread, spent))
+            && before == thread
+        {
+            engine.judge.bottleneck.spent_cpu(spent.saturating_sub(earlier));
         }
     }
 

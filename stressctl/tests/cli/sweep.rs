@@ -1,8 +1,17 @@
 //! The three sweeps.
 
-use std::path::Path;
+use std::{
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Command, Stdio},
+};
 
-use crate::support::{stressctl, worker};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use crate::support::{PATIENCE, stressctl, worker};
 
 fn rows(path: impl AsRef<Path>) -> Vec<Vec<String>> {
     std::fs::read_to_string(path)
@@ -121,4 +130,35 @@ fn a_worker_that_breaks_the_protocol_ends_the_sweep() {
     assert!(
         stressctl(&std::env::temp_dir(), &arguments).expect(1).stderr.contains("answered already")
     );
+}
+
+#[test]
+fn an_interrupt_keeps_the_earlier_points() {
+    let (folder, sound, hung) =
+        (tempfile::tempdir().unwrap(), worker(1, &[]), worker(1, &["hang:action=infer"]));
+    let workers = format!("{},{}", sound.address(), hung.address());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stressctl"));
+    command.args(["sweep", "fanout", "--counts", "1,2", "--workers", &workers, "--out", "."]);
+    command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let mut progress = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(progress.any(|line| line.starts_with("point 2 of 2")));
+    kill(Pid::from_raw(child.id() as i32), Signal::SIGINT).unwrap();
+    assert!(progress.any(|line| line.contains("interrupted")));
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+    assert_eq!(rows(folder.path().join("fanout.csv")).len(), 1 + 1);
+}
+
+#[test]
+fn a_thousand_workers_raise_the_soft_limit_on_files_and_a_hard_one_is_explained() {
+    let fanout_under = |limit: &str| {
+        let script = format!(r#"ulimit {limit} && exec "$0" sweep fanout --counts 1000"#);
+        let mut command = assert_cmd::Command::new("sh");
+        command.args(["-c", &script, env!("CARGO_BIN_EXE_stressctl")]).timeout(PATIENCE).assert()
+    };
+    let passed = fanout_under("-Sn 128").code(0);
+    assert!(String::from_utf8_lossy(&passed.get_output().stdout).contains("\n   1000 "));
+    let refused = fanout_under("-n 128").code(3);
+    let complaint = String::from_utf8_lossy(&refused.get_output().stderr);
+    assert!(complaint.contains("the hard limit is 128: raise it with"), "{complaint}");
 }

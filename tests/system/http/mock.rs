@@ -6,6 +6,7 @@ use std::{
     net::{TcpListener, TcpStream},
     sync::{Arc, Mutex, MutexGuard},
     thread,
+    time::Duration,
 };
 
 use serde_json::{Value, json};
@@ -46,6 +47,8 @@ pub struct State {
     /// It hangs up on everything once it has had this many Infers.
     pub dies_after: Option<u64>,
     all_infers: u64,
+    /// Loads are not answered while this is set, and model `disturbed` is slow.
+    pub holds_loads: bool,
 }
 
 pub struct Mock {
@@ -99,6 +102,13 @@ fn serve(mut stream: &TcpStream, like: Like, state: &Mutex<State>) -> io::Result
         let Some((status, text)) = state.lock().unwrap().answer(like, path, body) else {
             return Ok(());
         };
+        let holds_loads = || state.lock().unwrap().holds_loads;
+        while holds_loads() && path.ends_with("/load") {
+            thread::sleep(Duration::from_millis(10));
+        }
+        if holds_loads() && path.ends_with("/disturbed/infer") {
+            thread::sleep(Duration::from_millis(150));
+        }
         let response =
             format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{text}", text.len());
         stream.write_all(response.as_bytes())?;
@@ -112,7 +122,7 @@ impl State {
         }
         let is_loaded = |name: &str| self.models.get(name).is_some_and(|model| model.is_loaded);
         let (status, json) = match path.split('/').skip(1).collect::<Vec<_>>()[..] {
-            ["metrics"] => return Some((200, self.metrics())),
+            ["metrics" | ""] => return Some((200, self.metrics())),
             ["v2"] => {
                 let extensions = (like == Like::Triton).then_some(["binary_tensor_data"]);
                 (200, json!({"name": "mock", "version": "1", "extensions": extensions}))

@@ -79,7 +79,8 @@ impl Client {
     }
 
     pub fn uri(&self, path: &str) -> Result<Uri, Trouble> {
-        Uri::try_from(format!("{}{path}", self.base_path))
+        let path = format!("{}{path}", self.base_path);
+        Uri::try_from(if path.is_empty() { "/" } else { &path })
             .map_err(|error| Trouble::Unfit(format!("its URL cannot be used: {error}")))
     }
 
