@@ -6,6 +6,7 @@ mod config;
 mod exit;
 mod experiment;
 mod flags;
+mod heap;
 mod interrupt;
 mod output;
 mod report;
@@ -66,6 +67,7 @@ impl Cli {
 }
 
 fn main() -> ExitCode {
+    heap::return_large_blocks();
     let (cli, config) = match config::parse_command_line() {
         Ok(parsed) => parsed,
         Err(failure) => return failure.report().into(),
