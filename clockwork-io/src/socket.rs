@@ -14,8 +14,8 @@ use tokio::{
 
 const BUFFER_BYTES: usize = 256 << 10;
 const LEAST_READ_BYTES: usize = BUFFER_BYTES / 2;
-/// A large allocation starts 16 bytes into a page, and on AMD's Zen 3 the kernel copies to such an
-/// address at a third of its usual speed.
+/// A large allocation starts 16 bytes into a page, and on some AMD EPYCs the kernel copies to such
+/// an address at a third of its usual speed.
 const CACHE_LINE_BYTES: usize = 64;
 const CHUNKS_PER_WRITE: usize = 64;
 

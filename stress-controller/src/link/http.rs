@@ -123,7 +123,7 @@ impl HttpLinks {
         };
         let links = repositories.into_iter().enumerate().map(link).collect();
         let (tasks, moves) = (JoinSet::new(), JoinSet::new());
-        // A set that has polled all of its futures asks to be polled again, so one never wakes.
+        // A set that has polled all of its futures asks to be polled again. An idle one prevents that.
         let infers = [pending().boxed()].into_iter().collect();
         Ok(Self {
             links,
