@@ -16,7 +16,7 @@ const TREND_PARTS: usize = 5;
 const LEAST_STEP: f64 = 0.05;
 /// The rise is at least this many times the scatter from one point to the next.
 const LEAST_SIGNIFICANCE: f64 = 4.0;
-/// A rise must be this much, or else a doubling.
+/// A rise must be this much, or else as long as the fastest Infers take end to end.
 const ALLOWANCE_NS: f64 = 2.0 * MS;
 const LEAST_PER_POINT: u64 = 2;
 const MAX_MEANS_PER_POINT: usize = 1024;
@@ -151,10 +151,11 @@ impl Latency {
     fn device_interference(&self, threshold: f64) -> Option<Excess> {
         let [alone, beside] = &self.device_sides;
         let excess = Excess { ns: beside.at(0.5), reference_ns: alone.at(0.5) };
-        let allowance_ns = ALLOWANCE_NS.min(excess.reference_ns);
-        let fastest_gain = self.sides[1].at(0.1) - self.sides[0].at(0.1);
+        let [fastest_alone, fastest_beside] = self.sides.each_ref().map(|side| side.at(0.1));
+        // Scaled by the whole request: the scheduler alone can triple a tiny model's device time.
+        let allowance_ns = ALLOWANCE_NS.min(fastest_alone);
         (excess.ns > alone.at(0.9) * (1.0 + threshold) + allowance_ns
-            && fastest_gain > (excess.ns - excess.reference_ns) / 2.0)
+            && fastest_beside - fastest_alone > (excess.ns - excess.reference_ns) / 2.0)
             .then_some(excess)
     }
 

@@ -27,17 +27,31 @@ fn noise_and_a_single_step_are_neither_drift_nor_interference() {
     }
 }
 
+/// Five turns alone and five beside a load, each given as end-to-end and device milliseconds.
+fn with_device_time(alone: (f64, f64), beside: (f64, f64)) -> Latency {
+    let mut latency = Latency::default();
+    for (is_beside, (e2e_ms, device_ms)) in [(false, alone), (true, beside)].repeat(5) {
+        (0..10).for_each(|_| latency.infer((e2e_ms * MS) as u64, is_beside));
+        latency.device_mean(device_ms * MS);
+    }
+    latency
+}
+
 #[test]
 fn device_time_tells_a_model_that_runs_slower_from_one_that_only_waits() {
     for (device_ms, is_slower) in [(3.0, false), (9.0, true)] {
-        let mut latency = Latency::default();
-        for (is_beside, e2e_ms, device_ms) in [(false, 4.0, 3.0), (true, 90.0, device_ms)].repeat(5)
-        {
-            (0..10).for_each(|_| latency.infer((e2e_ms * MS) as u64, is_beside));
-            latency.device_mean(device_ms * MS);
-        }
+        let latency = with_device_time((4.0, 3.0), (90.0, device_ms));
         assert_eq!(latency.device_interference(0.1).is_some(), is_slower);
         assert!(latency.note_of_waits("m", &Thresholds::default()).is_some());
+    }
+}
+
+#[test]
+fn a_tiny_model_must_slow_by_a_whole_request() {
+    // The first is what a sound model on Triton's Python backend gets on two cores.
+    for (beside, is_slower) in [((1.25, 0.5), false), ((1.4, 0.9), true)] {
+        let latency = with_device_time((0.6, 0.16), beside);
+        assert_eq!(latency.device_interference(0.1).is_some(), is_slower);
     }
 }
 
