@@ -1,5 +1,7 @@
 //! The async handle, the mailbox and the stopper, over real sockets.
 
+use std::collections::HashSet;
+
 use stress_controller::{
     Action, Builder, Controller, Outcome, Policy, Refused, Residency, findings::Kind,
     policies::Stress, report::Verdict,
@@ -39,6 +41,33 @@ async fn a_later_run_adopts_its_own_models_and_evicts_the_rest() {
         handle.models().into_iter().map(|model| handle.residency(gpu, model)).collect();
     assert_eq!(held, [Residency::Resident, Residency::Resident, Residency::Absent]);
     assert!(handle.finish().await.notes[0].contains("evicting models"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn tasks_on_several_threads_each_get_their_own_results() {
+    let (_server, builder) = serve(&[]);
+    let handle = builder().model("zero", 1).build().unwrap().connect().await.unwrap();
+    let (gpu, model) = (handle.gpus()[0], handle.models()[0]);
+    assert!(handle.submit(gpu, Action::load(model)).unwrap().await.is_ok());
+    let outputs_of = |input: u8| {
+        let handle = handle.clone();
+        tokio::spawn(async move {
+            let mut outputs = HashSet::new();
+            for _ in 0..200 {
+                let infer = Action::infer(model).input(vec![input; 64]);
+                outputs.insert(handle.submit(gpu, infer).unwrap().await.output().to_vec());
+            }
+            outputs
+        })
+    };
+    let mut all = HashSet::new();
+    for task in [1, 2, 3, 4, 5, 6, 7, 8].map(outputs_of) {
+        let outputs = task.await.unwrap();
+        assert_eq!(outputs.len(), 1);
+        all.extend(outputs);
+    }
+    let actions = handle.finish().await.actions;
+    assert_eq!((all.len(), actions.succeeded), (8, actions.sent));
 }
 
 #[tokio::test]
