@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::{
-    support::{read_json, stressctl},
+    support::{read_json, send, stressctl},
     trial_support::*,
 };
 

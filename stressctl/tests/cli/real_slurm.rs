@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::trial_support::*;
+use crate::{support::send, trial_support::*};
 
 const SLURM: &str = "--mode slurm";
 

@@ -7,13 +7,10 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::{read_json, stressctl, worker};
+use crate::support::{read_json, send, stressctl, worker};
 
 #[test]
 fn a_second_run_against_the_same_worker_passes_too() {
@@ -172,10 +169,6 @@ fn under_way(folder: &Path, flags: &str) -> Child {
     child
 }
 
-fn signal(child: &Child, signal: Signal) {
-    kill(Pid::from_raw(child.id() as i32), signal).unwrap();
-}
-
 #[test]
 fn an_interrupt_drains_and_gives_the_verdict() {
     let folder = tempfile::tempdir().unwrap();
@@ -183,7 +176,7 @@ fn an_interrupt_drains_and_gives_the_verdict() {
         [("forever", Signal::SIGINT, 0, "pass"), ("2m", Signal::SIGTERM, 1, "fail")]
     {
         let child = under_way(folder.path(), &format!("--duration {duration}"));
-        signal(&child, interrupt);
+        send(child.id(), interrupt);
         assert_eq!(child.wait_with_output().unwrap().status.code(), Some(code));
         let summary = read_json(folder.path().join("summary.json"));
         assert_eq!(
@@ -197,7 +190,7 @@ fn an_interrupt_drains_and_gives_the_verdict() {
 fn a_second_interrupt_does_not_wait_for_the_drain() {
     let (folder, hung) = (tempfile::tempdir().unwrap(), worker(1, &["hang"]));
     let child = under_way(folder.path(), &format!("--workers {} --timeout 2m", hung.address()));
-    [Signal::SIGINT, Signal::SIGTERM].into_iter().for_each(|interrupt| signal(&child, interrupt));
+    [Signal::SIGINT, Signal::SIGTERM].into_iter().for_each(|interrupt| send(child.id(), interrupt));
     assert_eq!(child.wait_with_output().unwrap().status.code(), Some(1));
     assert!(!folder.path().join("summary.json").exists());
 }

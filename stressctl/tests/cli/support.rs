@@ -2,6 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
+use nix::{sys::signal::Signal, unistd::Pid};
 use serde_json::Value;
 use worker_sim::{Server, Simulator};
 
@@ -40,6 +41,10 @@ pub fn worker(gpus: u32, faults: &[&str]) -> Server {
         builder.fault(fault.parse().unwrap())
     });
     builder.build().unwrap().listen("127.0.0.1:0").unwrap()
+}
+
+pub fn send(pid: u32, signal: Signal) {
+    nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {

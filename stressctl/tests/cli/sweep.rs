@@ -6,12 +6,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::sys::signal::Signal;
 
-use crate::support::{PATIENCE, stressctl, worker};
+use crate::support::{PATIENCE, send, stressctl, worker};
 
 fn rows(path: impl AsRef<Path>) -> Vec<Vec<String>> {
     std::fs::read_to_string(path)
@@ -143,7 +140,7 @@ fn an_interrupt_keeps_the_earlier_points() {
     let mut child = command.spawn().unwrap();
     let mut progress = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(progress.any(|line| line.starts_with("point 2 of 2")));
-    kill(Pid::from_raw(child.id() as i32), Signal::SIGINT).unwrap();
+    send(child.id(), Signal::SIGINT);
     assert!(progress.any(|line| line.contains("interrupted")));
     assert_eq!(child.wait().unwrap().code(), Some(1));
     assert_eq!(rows(folder.path().join("fanout.csv")).len(), 1 + 1);

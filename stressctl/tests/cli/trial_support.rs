@@ -7,11 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::{sys::signal::Signal, unistd::Pid};
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{PATIENCE, Ran, read_json, stressctl};
+use crate::support::{PATIENCE, Ran, read_json, send, stressctl};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_stressctl");
 pub const BRIEF_CASE: &str = "[[cases]]\nwarmup = '0s'\nduration = '1s'\ncopies = 4\n";
@@ -48,10 +48,6 @@ pub fn assert_has(text: &str, parts: &[&str]) {
 
 pub fn is_alive(pid: u32) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
-}
-
-pub fn send(pid: u32, signal: Signal) {
-    nix::sys::signal::kill(Pid::from_raw(pid as i32), signal).unwrap();
 }
 
 pub fn pid(value: &Value) -> u32 {
