@@ -152,7 +152,9 @@ impl Engine {
             models,
             next_worker_deadline: Time::ZERO,
             // A worker may still owe results to an earlier run, whose ids should not be ours.
-            pending: PendingTable::new(xxhash_rust::xxh3::xxh3_64(&epoch_ns.to_le_bytes()) as u32),
+            pending: PendingTable::new(
+                twox_hash::XxHash3_64::oneshot(&epoch_ns.to_le_bytes()) as u32
+            ),
             next_expiry: Time::MAX,
             overdue: Overdue::default(),
             timers: BinaryHeap::new(),

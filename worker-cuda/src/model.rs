@@ -3,8 +3,8 @@
 use std::{collections::HashMap, fs::File, io::Read, ops::Range, path::Path, sync::Arc};
 
 use clockwork_proto::Status;
+use twox_hash::XxHash3_128;
 use worker_core::{Failure, ModelDir, PAGE_BYTES};
-use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     card::Card,
@@ -63,7 +63,7 @@ impl Library {
         let (Packed { network, floats }, origin) =
             self.find(path).map_err(|cause| Failure::new(Status::BAD_MODEL_PATH, cause))?;
         let bytes = bytemuck::cast_slice(&floats);
-        let contents = xxh3_128(bytes);
+        let contents = XxHash3_128::oneshot(bytes);
         if let Some(model) = self.by_contents.get(&contents) {
             return Ok((model.clone(), origin));
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use half::{bf16, f16};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::{
     kernels::{TILE_COLUMNS, TILE_DEPTH},
@@ -43,7 +43,7 @@ pub fn seeded(network: Network) -> Result<Packed, String> {
 
 /// Values that depend only on the arguments.
 pub fn uniform(name: &str, range: std::ops::Range<f32>, count: usize) -> Vec<f32> {
-    let mut random = Xoshiro256PlusPlus::seed_from_u64(xxh3_64(name.as_bytes()));
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(XxHash3_64::oneshot(name.as_bytes()));
     (0..count).map(|_| range.start + (range.end - range.start) * random.random::<f32>()).collect()
 }
 

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::{Finding, Kind, Names, Verify, judge::Watch};
 use crate::{GpuId, Time, print::Count};
@@ -115,9 +115,9 @@ impl Verifier {
         let seen = self.questions.entry(question).or_default();
         let answer = match self.settings.tolerance {
             Some(tolerance) if output.len().is_multiple_of(4) => {
-                seen.classify(floats().collect(), xxh3_64(output), tolerance)
+                seen.classify(floats().collect(), XxHash3_64::oneshot(output), tolerance)
             }
-            _ => xxh3_64(output),
+            _ => XxHash3_64::oneshot(output),
         };
         Self::tally(seen, answers, question, answer)
     }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use clockwork_proto::{Reply, Status};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use crate::harness::{Worker, command, evict, floats, infer, inferred, load, register};
 
@@ -23,7 +23,7 @@ fn an_input_gives_the_same_bits_in_any_pages_and_on_any_gpu() {
     assert!(floats(&first).iter().all(|logit| logit.is_normal()));
     // Recorded from kernels that agree with timm. `--verify` compares workers bit for bit, so new
     // seeded weights or a new order of sums would make a fleet of mixed versions fail.
-    assert_eq!(xxh3_64(&first), 0x26cb_7ff2_c5a1_d16b);
+    assert_eq!(XxHash3_64::oneshot(&first), 0x26cb_7ff2_c5a1_d16b);
 
     // Pages 3, 0 and 1, so that a kernel that ignored the table would read the wrong ones.
     for action in [load(1, 0), evict(1, 0), load(1, 1)] {

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::client::Body;
 
@@ -62,7 +62,7 @@ impl<'a> Outputs<'a> {
             let is_loose = has_tolerance && read_floats(head, data, &mut floats);
             let exact = if is_loose { &[] } else { *data };
             for part in [head.name.as_bytes(), head.datatype.as_bytes(), &shape, exact] {
-                hash = xxh3_64_with_seed(part, hash);
+                hash = XxHash3_64::oneshot_with_seed(hash, part);
             }
         }
         (hash, floats)
