@@ -3,11 +3,14 @@
 //! prost does not check `required`, so each such field is declared optional, always written, and
 //! checked on the way in.
 
+mod in_order;
+
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use prost::Message as _;
 
+use self::in_order::{Fields, InOrder};
 use crate::{Action, FrameError, Reply, Status};
 
 /// The private half of [`Message`](crate::Message).
@@ -76,6 +79,18 @@ macro_rules! message {
         struct $name {
             $(#[prost($encoding, optional, tag = $tag)] $field: Option<$type>,)*
             $($(#[prost($list_encoding, repeated, $(packed = $packed,)? tag = $list_tag)] $list: Vec<$item>,)*)?
+        }
+
+        impl InOrder for $name {
+            #[inline]
+            fn read_in_order(header: &[u8]) -> Option<Self> {
+                let mut fields = Fields(header);
+                let message = Self {
+                    $($field: Some(fields.$encoding($tag)?),)*
+                    $($($list: Vec::new(),)*)?
+                };
+                fields.0.is_empty().then_some(message)
+            }
         }
 
         impl Convert<$name> for crate::$name {
@@ -295,6 +310,18 @@ message! {
     }
 }
 
+#[inline]
+fn decode<W: InOrder + prost::Message + Default, T: Convert<W>>(
+    header: &[u8],
+) -> Result<T, FrameError> {
+    match W::read_in_order(header) {
+        Some(wire) => T::from_wire(wire),
+        None => T::from_wire(
+            W::decode(header).map_err(|error| FrameError::Malformed(error.to_string()))?,
+        ),
+    }
+}
+
 /// Implements [`Codec`] for one direction from its table of message types.
 macro_rules! direction {
     ($enum:ident, $types:expr, body $body_type:literal $body:ident, { $($number:literal $variant:ident $wire:ident,)* }) => {
@@ -315,9 +342,8 @@ macro_rules! direction {
 
             #[inline]
             fn decode_header(message_type: u64, header: &[u8]) -> Result<Self, FrameError> {
-                let malformed = |error: prost::DecodeError| FrameError::Malformed(error.to_string());
                 match message_type {
-                    $($number => Convert::from_wire($wire::decode(header).map_err(malformed)?).map(Self::$variant),)*
+                    $($number => decode::<$wire, _>(header).map(Self::$variant),)*
                     other => Err(FrameError::UnknownType(other)),
                 }
             }
