@@ -28,6 +28,8 @@ pub(crate) struct Settings {
     pub batch: u32,
     pub gpus_per_worker: Option<u32>,
     pub expect_gpus: Option<u32>,
+    /// By worker, in place of `expect_gpus`.
+    pub expect_gpus_of: BTreeMap<usize, u32>,
     pub warmup: Duration,
     pub duration: Option<Duration>,
     pub interval: Duration,
@@ -62,6 +64,7 @@ impl Builder {
             batch: 1,
             gpus_per_worker: None,
             expect_gpus: None,
+            expect_gpus_of: BTreeMap::new(),
             warmup: Duration::ZERO,
             duration: None,
             interval: Duration::from_secs(1),
@@ -116,6 +119,12 @@ impl Builder {
     /// A worker with fewer GPUs gets a `missing-gpu` finding.
     pub fn expect_gpus(mut self, count: u32) -> Self {
         self.settings.expect_gpus = Some(count);
+        self
+    }
+
+    /// Like [`expect_gpus`](Self::expect_gpus), for the worker at this place in the list, from 0.
+    pub fn expect_gpus_of(mut self, worker: usize, count: u32) -> Self {
+        self.settings.expect_gpus_of.insert(worker, count);
         self
     }
 
@@ -250,6 +259,7 @@ impl Settings {
             ("batch", Some(self.batch)),
             ("gpus", self.gpus_per_worker),
             ("expect-gpus", self.expect_gpus),
+            ("expect-gpus", self.expect_gpus_of.values().copied().min()),
         ] {
             if count == Some(0) {
                 return Err(ConfigError::new(setting, format!("{setting} must be at least 1")));
@@ -310,6 +320,10 @@ impl Settings {
     pub fn timeout_of(&self, kind: ActionKind) -> Duration {
         let is_move = matches!(kind, ActionKind::LoadWeights | ActionKind::EvictWeights);
         if self.is_for_servers && is_move { self.load_timeout } else { self.timeout }
+    }
+
+    pub fn expected_gpus(&self, worker: u32) -> Option<u32> {
+        self.expect_gpus_of.get(&(worker as usize)).copied().or(self.expect_gpus)
     }
 
     pub fn severity(&self, kind: Kind) -> Severity {

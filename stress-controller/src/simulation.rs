@@ -7,7 +7,7 @@ use clockwork_proto::FrameQueue;
 use worker_sim::{Simulator, VirtualWorker};
 
 use crate::{
-    Builder, ConfigError, Policy, StartError, Time,
+    Builder, ConfigError, Policy, StartError, Stopper, Time,
     engine::{Engine, LinkCommand, LinkFailure},
     link::Wire,
     observer::{Observer, Report, Wanted},
@@ -29,6 +29,7 @@ const LATENCY_NS: u64 = 25_000;
 pub struct Simulation {
     builder: Builder,
     workers: Vec<Simulator>,
+    stopper: Stopper,
 }
 
 impl Builder {
@@ -42,11 +43,16 @@ impl Builder {
             return Err(ConfigError::new("workers", "there must be at least one simulated worker"));
         }
         self.settings.check()?;
-        Ok(Simulation { builder: self, workers })
+        Ok(Simulation { builder: self, workers, stopper: Stopper(Default::default()) })
     }
 }
 
 impl Simulation {
+    /// Something that can stop the run, as from an observer.
+    pub fn stopper(&self) -> Stopper {
+        self.stopper.clone()
+    }
+
     /// Runs the policy to the end of the duration, or until it finishes. With neither, it never returns.
     pub fn run<P: Policy>(self, policy: P) -> Result<(Summary, P), StartError> {
         let Builder { settings, mut observers, .. } = self.builder;
@@ -59,6 +65,9 @@ impl Simulation {
         let mut now_ns = EPOCH_NS;
         while !session.engine.is_over() {
             session.engine.set_time(Time(now_ns - EPOCH_NS));
+            if self.stopper.0.poll(std::task::Waker::noop()) {
+                session.engine.stop();
+            }
             session.dispatch();
             for (link, index) in links.iter_mut().zip(0..).filter(|(link, _)| link.due_ns <= now_ns)
             {

@@ -122,7 +122,13 @@ impl Engine {
         state.gpus.dedup_by_key(|gpu| gpu.id);
         let known = self.workers[worker as usize].gpus.keys().copied();
         let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.id as u32).collect();
-        self.judge.gpus_listed(worker, &listed, known, self.settings.expect_gpus, self.now);
+        self.judge.gpus_listed(
+            worker,
+            &listed,
+            known,
+            self.settings.expected_gpus(worker),
+            self.now,
+        );
         state
             .gpus
             .truncate(self.settings.gpus_per_worker.map_or(usize::MAX, |count| count as usize));
