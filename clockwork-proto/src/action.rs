@@ -90,7 +90,7 @@ impl Action {
 }
 
 /// Registers the ids `model_id .. model_id + no_of_copies` on every GPU, in host memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoadModelFromDisk {
     /// Matches the result to this action.
     pub action_id: i32,
@@ -110,8 +110,25 @@ pub struct LoadModelFromDisk {
     pub max_exec_duration: u64,
 }
 
+impl Default for LoadModelFromDisk {
+    /// One copy, with no deadline, and the limits that Clockwork's stress controller sends: batches
+    /// of up to 32 that take up to a second.
+    fn default() -> Self {
+        Self {
+            action_id: 0,
+            model_id: 0,
+            model_path: String::new(),
+            earliest: 0,
+            latest: u64::MAX,
+            no_of_copies: 1,
+            max_batch_size: 32,
+            max_exec_duration: 1_000_000_000,
+        }
+    }
+}
+
 /// Copies a model's weights into a GPU's cache.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoadWeights {
     /// Matches the result to this action.
     pub action_id: i32,
@@ -127,8 +144,22 @@ pub struct LoadWeights {
     pub expected_duration: u64,
 }
 
+impl Default for LoadWeights {
+    /// With no deadline.
+    fn default() -> Self {
+        Self {
+            action_id: 0,
+            model_id: 0,
+            gpu_id: 0,
+            earliest: 0,
+            latest: u64::MAX,
+            expected_duration: 0,
+        }
+    }
+}
+
 /// Runs a resident model on a batch of inputs.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Infer {
     /// Matches the result to this action.
     pub action_id: i32,
@@ -150,8 +181,25 @@ pub struct Infer {
     pub input: Bytes,
 }
 
+impl Default for Infer {
+    /// A batch of one made-up input, with no deadline.
+    fn default() -> Self {
+        Self {
+            action_id: 0,
+            model_id: 0,
+            gpu_id: 0,
+            earliest: 0,
+            latest: u64::MAX,
+            expected_duration: 0,
+            batch_size: 1,
+            input_sizes: Vec::new(),
+            input: Bytes::new(),
+        }
+    }
+}
+
 /// Frees a model's pages at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EvictWeights {
     /// Matches the result to this action.
     pub action_id: i32,
@@ -163,6 +211,13 @@ pub struct EvictWeights {
     pub earliest: u64,
     /// Fail rather than start after this time.
     pub latest: u64,
+}
+
+impl Default for EvictWeights {
+    /// With no deadline.
+    fn default() -> Self {
+        Self { action_id: 0, model_id: 0, gpu_id: 0, earliest: 0, latest: u64::MAX }
+    }
 }
 
 /// Evicts everything on every GPU.

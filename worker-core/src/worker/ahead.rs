@@ -126,7 +126,6 @@ mod tests {
         fn new() -> Self {
             let mut bench = Self { worker: Worker::new(TwoDeep::default()), now_ns: 1 };
             bench.send(Action::LoadModelFromDisk(LoadModelFromDisk {
-                latest: u64::MAX,
                 no_of_copies: 3,
                 ..Default::default()
             }));
@@ -163,16 +162,11 @@ mod tests {
     }
 
     fn load(action_id: i32, model_id: i32) -> Action {
-        Action::LoadWeights(LoadWeights {
-            action_id,
-            model_id,
-            latest: u64::MAX,
-            ..Default::default()
-        })
+        Action::LoadWeights(LoadWeights { action_id, model_id, ..Default::default() })
     }
 
     fn infer(action_id: i32, model_id: i32, latest: u64) -> Action {
-        Action::Infer(Infer { action_id, model_id, latest, batch_size: 1, ..Default::default() })
+        Action::Infer(Infer { action_id, model_id, latest, ..Default::default() })
     }
 
     #[test]
@@ -200,7 +194,6 @@ mod tests {
         bench.send(Action::EvictWeights(EvictWeights {
             action_id: 2,
             model_id: 1,
-            latest: u64::MAX,
             ..Default::default()
         }));
         assert_eq!(bench.finish(WEIGHTS), [(1, None)]);

@@ -33,7 +33,6 @@ fn a_lane_takes_the_lowest_earliest_first_and_waits_for_it() {
             action_id: model_id,
             model_id,
             earliest,
-            latest: u64::MAX,
             ..Default::default()
         })
     };
@@ -61,19 +60,29 @@ fn deadlines_and_timestamps_are_in_the_controllers_clock() {
 }
 
 #[test]
+fn every_action_succeeds_with_its_defaults() {
+    let mut bench = Bench::plain();
+    let register =
+        LoadModelFromDisk { model_id: 10, model_path: "resnet50_v2".into(), ..Default::default() };
+    for action in [
+        Action::LoadModelFromDisk(register),
+        Action::LoadWeights(LoadWeights::default()),
+        Action::Infer(Infer::default()),
+        Action::EvictWeights(EvictWeights::default()),
+        load(10),
+        Action::Infer(Infer { batch_size: 16, ..infer(10) }),
+    ] {
+        assert_eq!(bench.statuses([action.clone()]), [0], "{action:?}");
+    }
+}
+
+#[test]
 fn each_refusal_has_its_status() {
     let mut bench = Bench::new(Simulator::builder().cache_pages(14));
     let (run, body) = (Action::Infer, Bytes::from_static(b"0123"));
     bench.run([load(0), load(1)]);
     for (action, status) in [
-        (
-            Action::LoadModelFromDisk(LoadModelFromDisk {
-                latest: 5,
-                no_of_copies: 1,
-                ..Default::default()
-            }),
-            11,
-        ),
+        (Action::LoadModelFromDisk(LoadModelFromDisk { latest: 5, ..Default::default() }), 11),
         (register("zero", -3, 4), 40),
         (register("nothing", 20, 1), 41),
         (register("zero", i32::MAX, 2), 12),

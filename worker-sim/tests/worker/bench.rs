@@ -71,33 +71,25 @@ impl Bench {
 }
 
 pub fn register(path: &str, model_id: i32, no_of_copies: i32) -> Action {
-    let (model_path, latest, max_exec_duration) = (path.into(), u64::MAX, 10_000_000);
     Action::LoadModelFromDisk(LoadModelFromDisk {
         model_id,
-        model_path,
-        latest,
+        model_path: path.into(),
         no_of_copies,
-        max_batch_size: 32,
-        max_exec_duration,
+        max_exec_duration: 10_000_000,
         ..Default::default()
     })
 }
 
 pub fn load(model_id: i32) -> Action {
-    Action::LoadWeights(LoadWeights {
-        action_id: model_id,
-        model_id,
-        latest: u64::MAX,
-        ..Default::default()
-    })
+    Action::LoadWeights(LoadWeights { action_id: model_id, model_id, ..Default::default() })
 }
 
 pub fn evict(model_id: i32) -> Action {
-    Action::EvictWeights(EvictWeights { model_id, latest: u64::MAX, ..Default::default() })
+    Action::EvictWeights(EvictWeights { model_id, ..Default::default() })
 }
 
 pub fn infer(model_id: i32) -> Infer {
-    Infer { model_id, latest: u64::MAX, batch_size: 1, ..Default::default() }
+    Infer { model_id, ..Default::default() }
 }
 
 pub fn input(fill: u8) -> Bytes {
