@@ -26,6 +26,12 @@ pub trait Device {
         1
     }
 
+    /// Places an action that has to wait among those of the same `earliest`: the lowest rank runs
+    /// first. The protocol wants them in order of arrival, which one rank for all gives.
+    fn rank_among_equals(&mut self, _lane: Lane, _now_ns: u64) -> u64 {
+        0
+    }
+
     /// Starts a job on a lane that has room for it at `at_ns`.
     ///
     /// A device that knows the outcome already returns it, and the lane stays busy until its
@@ -57,6 +63,16 @@ pub enum Lane {
     Weights(u32),
     /// Runs Infers on this GPU.
     Execution(u32),
+}
+
+impl Lane {
+    /// The lane's GPU. The registry counts as the first one's.
+    pub fn gpu(self) -> u32 {
+        match self {
+            Self::Weights(gpu) | Self::Execution(gpu) => gpu,
+            Self::Registry => 0,
+        }
+    }
 }
 
 /// Work that has passed the protocol's checks.

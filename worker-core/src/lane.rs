@@ -1,4 +1,5 @@
-//! The actions that wait for one lane: lowest `earliest` first, then first come first served.
+//! The actions that wait for one lane: lowest `earliest` first, then lowest rank, then first come
+//! first served.
 
 use std::collections::BTreeMap;
 
@@ -35,19 +36,19 @@ pub(crate) struct Queued {
 
 #[derive(Debug, Default)]
 pub(crate) struct LaneQueue {
-    waiting: BTreeMap<(u64, u64), Queued>,
+    waiting: BTreeMap<(u64, u64, u64), Queued>,
     arrivals: u64,
 }
 
 impl LaneQueue {
-    pub fn push(&mut self, earliest_ns: u64, action: Queued) {
+    pub fn push(&mut self, earliest_ns: u64, rank: u64, action: Queued) {
         self.arrivals += 1;
-        self.waiting.insert((earliest_ns, self.arrivals), action);
+        self.waiting.insert((earliest_ns, rank, self.arrivals), action);
     }
 
     /// When the first in line may start.
     pub fn earliest_ns(&self) -> Option<u64> {
-        self.waiting.first_key_value().map(|(&(earliest_ns, _), _)| earliest_ns)
+        self.waiting.first_key_value().map(|(&(earliest_ns, ..), _)| earliest_ns)
     }
 
     pub fn first(&self) -> Option<&Queued> {

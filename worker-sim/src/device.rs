@@ -10,6 +10,14 @@ use crate::{Simulator, fault::Kind, models, outputs, planted::Planted};
 
 /// A V100's, as Clockwork's emulator reports it.
 const CLOCK_MHZ: f64 = 1380.0;
+const ON_OUTPUTS: [Kind; 6] = [
+    Kind::WrongOutput,
+    Kind::FlipBit,
+    Kind::ZeroOutput,
+    Kind::NanOutput,
+    Kind::EmptyOutput,
+    Kind::ShortOutput,
+];
 
 pub(crate) struct Model {
     /// Without the `slow-profile` fault.
@@ -36,17 +44,21 @@ impl SimulatedDevice {
         Self { cards: vec![Card::default(); simulator.gpus as usize], simulator, worker, planted }
     }
 
-    fn register(&self, path: &str) -> Result<Done<Model>, Failure> {
+    fn register(&self, path: &str, now_ns: u64) -> Result<Done<Model>, Failure> {
         let profile = models::find(path, self.simulator.model_dir.as_ref())?;
         let mut promised = profile.clone();
-        for fault in self.planted.of_kind(Kind::SlowProfile) {
-            for time_ns in promised
-                .exec_ns
-                .iter_mut()
-                .map(|(_, time_ns)| time_ns)
-                .chain([&mut promised.load_ns])
-            {
-                *time_ns = scaled(*time_ns, 1.0 + fault.by);
+        // The protocol has one profile for all of a worker's GPUs, so it is the slowest one's.
+        let slowdown = |gpu| {
+            self.planted
+                .active(Kind::SlowProfile, gpu, now_ns)
+                .map(|fault| 1.0 + fault.by)
+                .product()
+        };
+        let factor = (0..self.simulator.gpus).map(slowdown).fold(1.0, f64::max);
+        if factor > 1.0 {
+            let exec_ns = promised.exec_ns.iter_mut().map(|(_, time_ns)| time_ns);
+            for time_ns in exec_ns.chain([&mut promised.load_ns]) {
+                *time_ns = scaled(*time_ns, factor);
             }
         }
         Ok(Done::Registered(Model { profile, key: XxHash3_64::oneshot(path.as_bytes()) }, promised))
@@ -112,18 +124,23 @@ impl SimulatedDevice {
             std::mem::replace(&mut self.cards[gpu as usize].previous_output, right.clone());
         // `wrong-output` gets its chance only when it would change something.
         let can_swap = previous.len() == right.len() && previous != right;
-        let kinds = &[Kind::WrongOutput, Kind::FlipBit, Kind::ZeroOutput][usize::from(!can_swap)..];
-        let mut output = right.to_vec();
+        let kinds = &ON_OUTPUTS[usize::from(!can_swap)..];
+        // It is cut last, since the other faults need the whole of it.
+        let (mut output, mut length) = (right.to_vec(), right.len());
         for strike in self.planted.strikes(kinds, gpu, ActionKind::Infer, at_ns) {
             match strike.kind {
                 Kind::WrongOutput => output.copy_from_slice(&previous),
                 Kind::ZeroOutput => output.fill(0),
+                Kind::NanOutput => output.as_chunks_mut().0.fill(f32::NAN.to_le_bytes()),
+                Kind::EmptyOutput => length = 0,
+                Kind::ShortOutput => length = length.saturating_sub(4),
                 _ => {
                     let bit = self.planted.random.random_range(0..8 * output.len());
                     output[bit / 8] ^= 1 << (bit % 8);
                 }
             }
         }
+        output.truncate(length);
         output.into()
     }
 }
@@ -140,26 +157,29 @@ impl Device for SimulatedDevice {
     }
 
     fn facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact> {
-        let is_throttled = self.clock_share(gpu, now_ns) < 1.0;
-        let facts = [
+        let mut facts = vec![
             ("name", "Simulated V100".to_owned()),
             ("serial", format!("SIM-{}-{gpu}", self.worker)),
-            (
-                "throttle_reasons",
-                if is_throttled { "hw_thermal_slowdown" } else { "none" }.to_owned(),
-            ),
-            ("ecc_uncorrected", self.planted.active(Kind::Ecc, gpu, now_ns).count().to_string()),
         ];
-        facts.map(|(key, value)| Fact { key: key.into(), value }).into()
+        if !self.planted.is_active(Kind::NoFacts, gpu, now_ns) {
+            let is_throttled = self.clock_share(gpu, now_ns) < 1.0;
+            let reasons = if is_throttled { "hw_thermal_slowdown" } else { "none" };
+            let ecc_errors = self.planted.active(Kind::Ecc, gpu, now_ns).count();
+            facts.push(("throttle_reasons", reasons.to_owned()));
+            facts.push(("ecc_uncorrected", ecc_errors.to_string()));
+        }
+        facts.into_iter().map(|(key, value)| Fact { key: key.into(), value }).collect()
+    }
+
+    fn rank_among_equals(&mut self, lane: Lane, now_ns: u64) -> u64 {
+        let shuffles = self.planted.is_active(Kind::ShuffleEquals, lane.gpu(), now_ns);
+        if shuffles { self.planted.random.random() } else { 0 }
     }
 
     fn start(&mut self, lane: Lane, at_ns: u64, job: Job<'_, Model>) -> Option<Finished<Model>> {
-        let gpu = match lane {
-            Lane::Weights(gpu) | Lane::Execution(gpu) => gpu,
-            Lane::Registry => 0,
-        };
+        let gpu = lane.gpu();
         let (end_ns, outcome) = match job {
-            Job::Register { path, .. } => (at_ns, self.register(path)),
+            Job::Register { path, .. } => (at_ns, self.register(path, at_ns)),
             Job::Evict { .. } => (at_ns, Ok(Done::Weights(Timing::lasting(at_ns, 0)))),
             Job::Load { model, .. } => {
                 let timing =
@@ -172,7 +192,11 @@ impl Device for SimulatedDevice {
                 let profiled_ns =
                     model.profile.padded(batch_size).map_or(0, |(_, time_ns)| time_ns);
                 let exec = self.timing(gpu, ActionKind::Infer, at_ns, profiled_ns);
-                let clock_mhz = ((CLOCK_MHZ * self.clock_share(gpu, at_ns)) as u32).max(1);
+                let clock_mhz = if self.planted.is_active(Kind::NoClock, gpu, at_ns) {
+                    0
+                } else {
+                    ((CLOCK_MHZ * self.clock_share(gpu, at_ns)) as u32).max(1)
+                };
                 let done = Done::Inferred {
                     copy_input: Timing::lasting(exec.begin, 0),
                     exec,
@@ -188,7 +212,7 @@ impl Device for SimulatedDevice {
 
     fn lost_pages(&mut self, gpu: u32, now_ns: u64) -> u32 {
         let leaked = &mut self.cards[gpu as usize].leaked_pages;
-        if *leaked > 0 && self.planted.active(Kind::Leak, gpu, now_ns).next().is_none() {
+        if *leaked > 0 && !self.planted.is_active(Kind::Leak, gpu, now_ns) {
             *leaked = 0;
         }
         *leaked

@@ -2,9 +2,9 @@
 //! profile says, with no GPU. [`Fault`]s make it misbehave on purpose.
 //!
 //! ```
-//! use worker_sim::Simulator;
+//! use worker_sim::{Fault, Simulator};
 //!
-//! let simulator = Simulator::builder().gpus(2).fault("slow:gpu=1,by=30%".parse()?).build()?;
+//! let simulator = Simulator::builder().gpus(2).fault(Fault::slow(0.3).gpu(1)).build()?;
 //! let server = simulator.listen("127.0.0.1:0")?;
 //! println!("listening on {}", server.address());
 //! // The worker stops when `server` is dropped.
@@ -25,6 +25,7 @@ mod server;
 mod simulator;
 mod virtual_worker;
 
+pub use clockwork_proto::{ActionKind, Status};
 pub use fault::{Fault, ParseFaultError};
 pub use server::Server;
 pub use simulator::{BuildError, Builder, Simulator};

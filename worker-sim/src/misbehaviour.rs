@@ -55,7 +55,7 @@ impl Misbehaving {
     }
 
     fn is_active(&self, kind: Kind, now_ns: u64) -> bool {
-        self.planted().active(kind, 0, now_ns).next().is_some()
+        self.planted().is_active(kind, 0, now_ns)
     }
 
     /// Lets the faults have an action. Returns whether the worker should get it all the same.
@@ -94,9 +94,8 @@ impl Misbehaving {
 
     fn tamper(&mut self, connection: ConnectionId, mut reply: Reply) {
         if let Reply::GetWorkerState(state) = &mut reply {
-            let is_missing = |gpu: i32| {
-                self.planted().active(Kind::MissingGpu, gpu as u32, self.now_ns).next().is_some()
-            };
+            let is_missing =
+                |gpu: i32| self.planted().is_active(Kind::MissingGpu, gpu as u32, self.now_ns);
             state.worker_memory_info.gpus.retain(|gpu| !is_missing(gpu.id));
         }
         let strike = self.marked.remove(&(connection, reply.id()));

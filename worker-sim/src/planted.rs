@@ -3,11 +3,11 @@
 use clockwork_proto::ActionKind;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use crate::{Fault, fault::Kind};
+use crate::fault::{Kind, Settings};
 
 pub(crate) struct Planted {
     /// `count` is what each has left.
-    faults: Vec<Fault>,
+    faults: Vec<Settings>,
     /// When the first connection came, from which the faults' times count.
     origin_ns: Option<u64>,
     pub random: Xoshiro256PlusPlus,
@@ -25,7 +25,7 @@ pub(crate) struct Strike {
 }
 
 impl Planted {
-    pub fn new(faults: impl Iterator<Item = Fault>, seed: u64) -> Self {
+    pub fn new(faults: impl Iterator<Item = Settings>, seed: u64) -> Self {
         Self {
             faults: faults.collect(),
             origin_ns: None,
@@ -41,13 +41,17 @@ impl Planted {
         self.origin_ns.get_or_insert(now_ns);
     }
 
-    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Fault> {
+    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Settings> {
         self.faults.iter().filter(move |fault| fault.kind == kind)
     }
 
     /// The faults of a kind that are in their period, on this GPU.
-    pub fn active(&self, kind: Kind, gpu: u32, now_ns: u64) -> impl Iterator<Item = &Fault> {
+    pub fn active(&self, kind: Kind, gpu: u32, now_ns: u64) -> impl Iterator<Item = &Settings> {
         self.of_kind(kind).filter(move |fault| age_ns(fault, self.origin_ns, gpu, now_ns).is_some())
+    }
+
+    pub fn is_active(&self, kind: Kind, gpu: u32, now_ns: u64) -> bool {
+        self.active(kind, gpu, now_ns).next().is_some()
     }
 
     /// When faults of a kind begin and end.
@@ -87,7 +91,7 @@ impl Planted {
     }
 }
 
-fn age_ns(fault: &Fault, origin_ns: Option<u64>, gpu: u32, now_ns: u64) -> Option<u64> {
+fn age_ns(fault: &Settings, origin_ns: Option<u64>, gpu: u32, now_ns: u64) -> Option<u64> {
     let age_ns = now_ns.checked_sub(origin_ns? + fault.from_ns)?;
     (age_ns < fault.for_ns && fault.gpu.is_none_or(|only| only == gpu)).then_some(age_ns)
 }

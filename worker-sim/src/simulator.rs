@@ -4,7 +4,10 @@ use std::{io, path::PathBuf};
 
 use worker_core::{ModelDir, Worker};
 
-use crate::{Fault, device::SimulatedDevice, misbehaviour::Misbehaving, planted::Planted};
+use crate::{
+    Fault, ParseFaultError, device::SimulatedDevice, fault::Settings, misbehaviour::Misbehaving,
+    planted::Planted,
+};
 
 /// A V100's, as in Clockwork.
 pub(crate) const DEFAULT_CACHE_PAGES: u32 = 1376;
@@ -21,7 +24,7 @@ pub struct Simulator {
     pub(crate) cache_pages: u32,
     pub(crate) model_dir: Option<ModelDir>,
     seed: u64,
-    faults: Vec<Fault>,
+    faults: Vec<Settings>,
 }
 
 impl Simulator {
@@ -35,7 +38,7 @@ impl Simulator {
             seed: 0,
             faults: Vec::new(),
         };
-        Builder { simulator, model_dir: None }
+        Builder { simulator, model_dir: None, faults: Vec::new() }
     }
 
     pub(crate) fn service(&self, worker: u32) -> Misbehaving {
@@ -52,6 +55,7 @@ impl Simulator {
 pub struct Builder {
     simulator: Simulator,
     model_dir: Option<PathBuf>,
+    faults: Vec<Fault>,
 }
 
 impl Builder {
@@ -87,7 +91,7 @@ impl Builder {
 
     /// Plants one more fault.
     pub fn fault(mut self, fault: Fault) -> Self {
-        self.simulator.faults.push(fault);
+        self.faults.push(fault);
         self
     }
 
@@ -105,9 +109,12 @@ impl Builder {
                 return Err(BuildError::OutOfRange { setting, value, max });
             }
         }
-        for fault in &simulator.faults {
+        for fault in self.faults {
+            let settings = fault
+                .settings()
+                .map_err(|cause| BuildError::BadFault { fault: fault.to_string(), cause })?;
             for (target, chosen, count) in
-                [("GPU", fault.gpu, gpus), ("worker", fault.worker, workers)]
+                [("GPU", settings.gpu, gpus), ("worker", settings.worker, workers)]
             {
                 if chosen.is_some_and(|chosen| chosen >= count) {
                     return Err(BuildError::NoSuchTarget {
@@ -117,6 +124,7 @@ impl Builder {
                     });
                 }
             }
+            simulator.faults.push(settings);
         }
         if let Some(path) = self.model_dir {
             simulator.model_dir =
@@ -143,4 +151,8 @@ pub enum BuildError {
     #[error("cannot use {path:?} as the model folder: {cause}")]
     #[non_exhaustive]
     ModelDir { path: PathBuf, cause: io::Error },
+    /// A fault was given a value out of range, or a key that its kind does not take.
+    #[error("cannot plant the fault {fault:?}: {cause}")]
+    #[non_exhaustive]
+    BadFault { fault: String, cause: ParseFaultError },
 }

@@ -82,7 +82,11 @@ impl<D: Device> Worker<D> {
                 if is_idle && due_ns <= self.now_ns {
                     self.start(lane, action);
                 } else {
-                    state.queue.push(due_ns, action);
+                    state.queue.push(
+                        due_ns,
+                        self.device.rank_among_equals(lane, self.now_ns),
+                        action,
+                    );
                 }
                 self.step(lane);
             }

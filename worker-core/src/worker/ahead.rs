@@ -1,9 +1,6 @@
 //! When a busy lane's next action may be handed to the device early, to wait there.
 
-use super::{
-    Worker, index,
-    run::{Step, gpu_of},
-};
+use super::{Worker, index, run::Step};
 use crate::{Device, Lane, lane::Work};
 
 /// The jobs in front may take this many times their profile, and the next still starts in time.
@@ -23,9 +20,7 @@ impl<D: Device> Worker<D> {
             Work::Load { model } | Work::Evict { model } => !in_front()
                 .any(|step| matches!(step, Step::Load { model: loading, .. } if *loading == model)),
             // Its weights may yet arrive before its turn.
-            Work::Infer { model, .. } => {
-                self.caches[gpu_of(lane) as usize].resident(model).is_some()
-            }
+            Work::Infer { model, .. } => self.caches[lane.gpu() as usize].resident(model).is_some(),
         };
         let wait_ns: u64 = in_front().filter_map(|step| self.profiled_ns(step)).sum();
         is_independent && next.latest_ns.saturating_sub(self.now_ns) / SLOWDOWN_ALLOWED > wait_ns

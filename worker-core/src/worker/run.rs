@@ -28,13 +28,6 @@ pub(super) enum Step {
 /// What is left to do, and the outcome if the device knows it already.
 type Started<M> = (Step, Option<Finished<M>>);
 
-pub(super) fn gpu_of(lane: Lane) -> u32 {
-    match lane {
-        Lane::Weights(gpu) | Lane::Execution(gpu) => gpu,
-        Lane::Registry => 0,
-    }
-}
-
 impl<D: Device> Worker<D> {
     pub(super) fn start(&mut self, lane: Lane, action: Queued) {
         let ticket = action.ticket;
@@ -49,7 +42,7 @@ impl<D: Device> Worker<D> {
     }
 
     fn start_job(&mut self, lane: Lane, action: Queued) -> Result<Started<D::Model>, Failure> {
-        let (now_ns, gpu) = (self.now_ns, gpu_of(lane));
+        let (now_ns, gpu) = (self.now_ns, lane.gpu());
         if now_ns > action.latest_ns {
             let status = match action.ticket.kind {
                 ActionKind::LoadWeights => Status::LOAD_TOO_LATE,
@@ -120,7 +113,7 @@ impl<D: Device> Worker<D> {
 
     pub(super) fn finish(&mut self, lane: Lane, running: Running, finished: Finished<D::Model>) {
         let ticket = running.ticket;
-        let outcome = self.result_of(gpu_of(lane), running, finished);
+        let outcome = self.result_of(lane.gpu(), running, finished);
         self.answer(ticket, outcome);
     }
 

@@ -1,0 +1,75 @@
+//! The one table of faults, which serves the parser, the constructors and `--help`.
+
+use super::Fault;
+
+/// Name, kind, the keys that it takes besides `worker`, their defaults, and what it does.
+type Entry = (&'static str, Kind, &'static str, &'static str, &'static str);
+
+macro_rules! catalogue {
+    ($($kind:ident $name:literal $constructor:ident($($by:ident)?) $keys:literal $defaults:literal $effect:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Kind {
+            $($kind,)*
+        }
+
+        pub(super) const CATALOGUE: &[Entry] = &[$(($name, Kind::$kind, $keys, $defaults, $effect),)*];
+
+        /// One constructor for each kind. `by` is a share: 0.3 is 30%.
+        impl Fault {$(
+            #[doc = concat!("`", $name, "`: ", $effect, ".\n\nIts keys are `worker ", $keys, "`.")]
+            #[must_use]
+            pub fn $constructor($($by: f64)?) -> Self {
+                Self { spec: $name.into() }$(.with("by", $by))?
+            }
+        )*}
+    };
+}
+
+catalogue! {
+    Slow          "slow"           slow(by)         "gpu from for rate count action by"     "by=30%"           "device time is longer";
+    SlowProfile   "slow-profile"   slow_profile(by) "gpu by"                                "by=30%"           "device time is longer, and so is the whole worker's profile";
+    Drift         "drift"          drift(by)        "gpu from for action by time"           "by=50%,time=10s"  "device time rises by `by` over `time`, then stays";
+    Throttle      "throttle"       throttle(by)     "gpu from for by"                       "by=30%"           "the clock falls, and Infers slow down with it";
+    Interference  "interference"   interference(by) "gpu from for by"                       "by=30%"           "Infers are slower while a load is under way";
+    Jitter        "jitter"         jitter(by)       "gpu from for action by"                "by=5%"            "device time varies evenly within plus or minus `by`";
+    Leak          "leak"           leak(by)         "gpu from for rate count by"            "by=95%"           "each load loses 1% of the cache, until `by` of it is gone";
+    Errors        "errors"         errors()         "gpu from for rate count action status" "rate=5%,status=2" "actions fail";
+    Ecc           "ecc"            ecc()            "gpu from"                              "from=2s"          "the card reports an uncorrected ECC error";
+    NoClock       "no-clock"       no_clock()       "gpu"                                   ""                 "Infer results carry a clock of 0";
+    NoFacts       "no-facts"       no_facts()       "gpu"                                   ""                 "the card reports neither ECC errors nor throttle reasons";
+    FlipBit       "flip-bit"       flip_bit()       "gpu from for rate count"               "rate=1%"          "one bit of an output is flipped";
+    ZeroOutput    "zero-output"    zero_output()    "gpu from for rate count"               ""                 "outputs are all zeros";
+    NanOutput     "nan-output"     nan_output()     "gpu from for rate count"               ""                 "outputs are all NaN";
+    EmptyOutput   "empty-output"   empty_output()   "gpu from for rate count"               ""                 "an Infer that is due an output returns none";
+    ShortOutput   "short-output"   short_output()   "gpu from for rate count"               ""                 "an Infer's output is 4 bytes too short";
+    WrongOutput   "wrong-output"   wrong_output()   "gpu from for rate count"               "rate=1%"          "an Infer returns the previous input's output";
+    Hang          "hang"           hang()           "gpu from for action"                   ""                 "actions are never run or answered";
+    Drop          "drop"           drop()           "gpu from for rate count action"        "rate=1%"          "actions run, and their results are lost";
+    Delay         "delay"          delay()          "gpu from for rate count action time"   "rate=1%,time=1s"  "results are sent `time` late";
+    Garbage       "garbage"        garbage()        "gpu from for rate count action"        "count=1"          "bytes that are no frame take a result's place";
+    Duplicate     "duplicate"      duplicate()      "gpu from for rate count action"        "count=1"          "a result is sent twice";
+    UnknownId     "unknown-id"     unknown_id()     "gpu from for rate count action"        "count=1"          "a result comes for an id that was never sent";
+    WrongType     "wrong-type"     wrong_type()     "gpu from for rate count action"        "count=1"          "a result is of another action's type";
+    WrongSize     "wrong-size"     wrong_size()     "gpu from for rate count"               "count=1"          "an Infer's output is 4 bytes too long";
+    MissingGpu    "missing-gpu"    missing_gpu()    "gpu from for"                          "gpu=0"            "the worker's state leaves the GPU out";
+    Disconnect    "disconnect"     disconnect()     "from for"                              "from=2s,for=0s"   "connections are closed, and new ones too while it lasts";
+    Freeze        "freeze"         freeze()         "from for"                              ""                 "the worker neither reads nor answers";
+    StopReading   "stop-reading"   stop_reading()   "from for"                              ""                 "the worker answers what it has, and reads no more";
+    Skew          "skew"           skew()           "time"                                  "time=1h"          "the worker's clock is ahead (behind, with a minus sign)";
+    ShuffleEquals "shuffle-equals" shuffle_equals() "gpu"                                   ""                 "waiting actions of equal `earliest` run in a random order";
+}
+
+#[cfg(feature = "cli")]
+pub(crate) fn help() -> String {
+    let mut text = String::from(
+        "Faults, as KIND or KIND:key=value,...\n  \
+         worker=N, gpu=N   where it strikes, from 0 (default: everywhere)\n  \
+         from=T, for=T     when, from the worker's first connection (default: always)\n  \
+         rate=P, count=N   the share of actions that it strikes, and how many at most\n  \
+         action=A          only load, infer or evict\n\n",
+    );
+    for (name, _, _, defaults, effect) in CATALOGUE {
+        text += &format!("  {name:14} {defaults:17} {effect}\n");
+    }
+    text
+}
