@@ -1,50 +1,52 @@
-//! The engine: the books and every decision that is not the policy's. It does no I/O and reads no
-//! clock.
+//! The engine: the records, and every decision that is not the policy's. It does no I/O, reads no
+//! clock and knows no protocol.
 //!
-//! A driver sets the time, feeds it results and link events, and calls [`Engine::tick`] by
-//! [`Engine::next_deadline`]. It takes away `outbox`, `link_commands`, `events` and `reports`.
+//! A driver sets the time, feeds it answers and link events, and calls [`Engine::tick`] by
+//! [`Engine::next_deadline`]. It takes away `outbox`, `link_commands`, `events` and the reports.
 
-pub(crate) mod books;
 mod connection;
+mod context;
+mod extras;
+mod gpu;
 mod handshake;
 mod inputs;
 mod lifecycle;
 mod pending;
+mod policy;
+mod reporter;
+mod residency;
 mod results;
-#[cfg(feature = "http")]
-pub(crate) mod servers;
+mod schedule;
+mod session;
 mod state_probe;
 mod submit;
 mod summary;
 mod timeouts;
+mod timers;
+mod worker;
 
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
-};
+use std::{collections::VecDeque, sync::Arc};
 
-use clockwork_proto as proto;
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus};
 
-pub(crate) use self::connection::LinkFailure;
+pub(crate) use self::session::{Closure, Session};
+pub use self::{context::Context, gpu::Gpu, policy::Policy, timers::TimerId};
 use self::{
-    books::{GpuBooks, WorkerBooks},
     inputs::Inputs,
-    lifecycle::{Phase, Schedule},
     pending::PendingTable,
-    timeouts::Overdue,
+    reporter::Reporter,
+    residency::GpuState,
+    schedule::Schedule,
+    timers::{Alarm, Timers},
+    worker::WorkerSession,
 };
 use crate::{
-    Completion, Gpu, GpuId, MAX_OUTSTANDING, ModelId, Refused, Request, StartError, Time,
-    builder::Settings,
-    findings::Judge,
-    observer::{Report, Wanted},
-    print::printable,
-    report::{ActionCounts, ActionRecord},
+    detectors::{Detector, Incident, Judge, Place, Records},
+    report::observer::Wanted,
+    settings::Settings,
     stats::{Recorder, Sample},
+    types::{Capabilities, Completion, GpuId, LinkCommand, ModelId, Order, Time},
 };
-
-const MAX_NOTES: usize = 100;
 
 /// Who is told of a policy's action's end.
 #[derive(Clone, Copy, Debug)]
@@ -61,73 +63,55 @@ pub(crate) enum Event {
     GpuLost(GpuId),
     Completed(Completion, Sink),
     ResidencyChanged(GpuId, ModelId),
-    Timer(u64),
+    Timer(Alarm),
     Flushed,
     Stopping,
     Finished,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum LinkCommand {
-    /// Answered by `link_up` or `link_down`.
-    Connect,
-    /// Not answered.
-    Disconnect,
+/// All that an engine starts from.
+pub(crate) struct Setup {
+    pub settings: Settings,
+    pub workers: Vec<String>,
+    pub capabilities: Capabilities,
+    pub detectors: Vec<Box<dyn Detector>>,
+    pub wanted: Wanted,
+    /// [`Time::ZERO`] in Unix time.
+    pub epoch_ns: u64,
 }
 
 pub(crate) struct Engine {
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub now: Time,
-    /// [`Time::ZERO`] on the wire's clock.
-    epoch_ns: u64,
+    pub epoch_ns: u64,
     pub schedule: Schedule,
-    phase: Phase,
-    /// When the controller last woke far too late. Silence before that may have been its own.
-    stood_still_until: Time,
-    start_error: Option<StartError>,
-    /// Why the run was cut short, if it was.
-    cut_short: Option<String>,
-
-    workers: Vec<WorkerBooks>,
-    pub gpus: Vec<GpuBooks>,
-    /// For each [`ModelId`], the index of its entry in `settings.models`.
-    pub models: std::sync::Arc<[u32]>,
+    workers: Vec<WorkerSession>,
     /// No worker's deadline is earlier.
     next_worker_deadline: Time,
+    pub gpus: Vec<GpuState>,
+    /// For each [`ModelId`], the index of its entry in `settings.models`.
+    pub models: Arc<[u32]>,
     pending: PendingTable,
-    /// No pending action's expiry needs looking at before this.
-    next_expiry: Time,
-    overdue: Overdue,
-    /// Due time, a running count that keeps equal times in order, and the policy's token.
-    timers: BinaryHeap<Reverse<(Time, u64, u64)>>,
-    timers_set: u64,
+    timers: Timers,
     pub wants_flushed: bool,
-    pub submits_while_draining: bool,
-    pub random: Xoshiro256PlusPlus,
+    random: Xoshiro256PlusPlus,
     inputs: Inputs,
 
-    counts: ActionCounts,
     /// Successes that `recorder` and `judge` have yet to see.
     samples: Vec<Sample>,
     recorder: Recorder,
     pub judge: Judge,
-    notes: Vec<String>,
-    wanted: Wanted,
-    action_log: Vec<ActionRecord>,
+    pub reporter: Reporter,
 
-    /// Actions to send, each with its worker's index.
-    pub outbox: Vec<(u32, proto::Action)>,
+    /// Each with its worker's index.
+    pub outbox: Vec<(u32, Order)>,
     pub link_commands: Vec<(u32, LinkCommand)>,
     pub events: VecDeque<Event>,
-    pub reports: Vec<Report>,
 }
 
 impl Engine {
     pub fn new(
-        settings: Settings,
-        worker_names: Vec<String>,
-        epoch_ns: u64,
-        wanted: Wanted,
+        Setup { settings, workers, capabilities, detectors, wanted, epoch_ns }: Setup,
     ) -> Self {
         // Copies take turns, so that any stretch of ids is a fair mix of the models.
         let mut copies: Vec<_> = (0..)
@@ -135,45 +119,32 @@ impl Engine {
             .flat_map(|(entry, model)| (0..model.copies).map(move |copy| (copy, entry)))
             .collect();
         copies.sort_unstable();
-        let models: std::sync::Arc<[u32]> = copies.into_iter().map(|(_, entry)| entry).collect();
+        let models: Arc<[u32]> = copies.into_iter().map(|(_, entry)| entry).collect();
+        let session = |name: &String| WorkerSession::new(name, models.clone(), capabilities);
+        let settings = Arc::new(settings);
         Self {
             now: Time::ZERO,
             epoch_ns,
             schedule: Schedule::unstarted(),
-            phase: Phase::Connecting,
-            stood_still_until: Time::ZERO,
-            start_error: None,
-            cut_short: None,
-            workers: worker_names
-                .into_iter()
-                .map(|name| WorkerBooks::new(name, models.clone(), settings.is_for_servers))
-                .collect(),
+            workers: workers.iter().map(session).collect(),
+            next_worker_deadline: Time::ZERO,
             gpus: Vec::new(),
             models,
-            next_worker_deadline: Time::ZERO,
             // A worker may still owe results to an earlier run, whose ids should not be ours.
             pending: PendingTable::new(
                 twox_hash::XxHash3_64::oneshot(&epoch_ns.to_le_bytes()) as u32
             ),
-            next_expiry: Time::MAX,
-            overdue: Overdue::default(),
-            timers: BinaryHeap::new(),
-            timers_set: 0,
+            timers: Timers::default(),
             wants_flushed: false,
-            submits_while_draining: false,
             random: Xoshiro256PlusPlus::seed_from_u64(settings.seed),
             inputs: Inputs::new(settings.seed),
-            counts: ActionCounts::default(),
             samples: Vec::new(),
             recorder: Recorder::new(settings.models.len(), wanted.intervals),
-            judge: Judge::new(&settings),
-            notes: Vec::new(),
-            wanted,
-            action_log: Vec::new(),
+            judge: Judge::new(Records::new(settings.clone(), capabilities, workers), detectors),
+            reporter: Reporter::new(wanted),
             outbox: Vec::new(),
             link_commands: Vec::new(),
             events: VecDeque::new(),
-            reports: Vec::new(),
             settings,
         }
     }
@@ -181,27 +152,23 @@ impl Engine {
     /// Fires timers, timeouts and reconnects. Results that have arrived should be fed first, so
     /// that a stalled controller does not blame the workers.
     pub fn tick(&mut self) {
-        if self.now >= self.next_expiry {
+        if self.now >= self.pending.next_expiry {
             self.expire_actions();
         }
         if self.now >= self.next_worker_deadline {
             self.tend_workers();
         }
-        while let Some(&Reverse((due, _, token))) =
-            self.timers.peek().filter(|next| next.0.0 <= self.now)
-        {
-            self.timers.pop();
-            self.judge.bottleneck.timer_fired(self.now - due);
-            self.events.push_back(Event::Timer(token));
+        while let Some((due, alarm)) = self.timers.pop_due(self.now) {
+            self.judge.records.controller.timer_fired(self.now - due);
+            self.events.push_back(Event::Timer(alarm));
         }
     }
 
     pub fn next_deadline(&self) -> Time {
-        let timer = self.timers.peek().map_or(Time::MAX, |next| next.0.0);
         let drained = if self.is_drained() { self.now } else { Time::MAX };
-        timer
+        (self.timers.next_due())
             .min(drained)
-            .min(self.next_expiry)
+            .min(self.pending.next_expiry)
             .min(self.next_worker_deadline)
             .min(self.schedule.next_boundary)
     }
@@ -213,55 +180,14 @@ impl Engine {
         }
     }
 
-    pub fn set_timer(&mut self, at: Time, token: u64) -> Result<(), Refused> {
-        if self.is_over() {
-            return Err(Refused::Stopping);
-        }
-        if self.timers.len() >= MAX_OUTSTANDING {
-            return Err(Refused::Full);
-        }
-        self.timers_set += 1;
-        self.timers.push(Reverse((at.max(self.now), self.timers_set, token)));
-        Ok(())
-    }
-
     #[inline]
     pub fn gpu(&self, gpu: GpuId) -> Gpu<'_> {
-        let books = &self.gpus[gpu.index()];
-        Gpu { books, worker: &self.workers[books.worker as usize] }
+        let state = &self.gpus[gpu.index()];
+        Gpu { state, worker: &self.workers[state.worker as usize] }
     }
 
-    /// The end itself counts, for a run that its policy ends on recording its last request.
-    fn is_measured(&self, time: Time) -> bool {
-        (self.schedule.measured_from..=self.schedule.measured_until).contains(&time)
-    }
-
-    pub fn announce_request(&mut self, due: Time) {
-        let is_measured = self.is_measured(due);
-        self.judge.bottleneck.is_open_loop = true;
-        self.recorder.request_book().announce(is_measured);
-    }
-
-    pub fn record_request(&mut self, request: Request) {
-        let (was_due_within, ends_within) =
-            (self.is_measured(request.due), self.is_measured(self.now));
-        self.judge.bottleneck.is_open_loop = true;
-        self.recorder.request_book().record(request, self.now, was_due_within, ends_within);
-    }
-
-    pub fn mark_incomplete(&mut self, reason: &str) {
-        self.cut_short.get_or_insert_with(|| printable(reason, 1000));
-    }
-
-    pub fn note(&mut self, text: &str) {
-        let text = printable(text, 1000);
-        if self.notes.len() < MAX_NOTES && !self.notes.contains(&text) {
-            self.reports.push(Report::Note(text.clone()));
-            self.notes.push(text);
-        }
-    }
-
-    fn wire_time(&self, time: Time) -> u64 {
-        self.epoch_ns.saturating_add(time.0)
+    /// `sample` says what happened, and is called only the first time.
+    fn incident(&mut self, place: Place, incident: Incident, sample: impl FnOnce() -> String) {
+        self.judge.records.incident(place, incident, self.now, sample);
     }
 }

@@ -26,47 +26,74 @@
 //! With the `sim` feature, `Builder::simulation` runs the same policy in virtual time. With the
 //! `http` feature, workers may be Triton and other inference servers.
 
-mod action;
-mod builder;
-mod completion;
-mod context;
-mod controller;
-mod debug;
-mod driver;
-mod endpoint;
-mod engine;
-mod error;
-pub mod findings;
-mod fleet;
-mod handle;
-#[cfg(feature = "http")]
-pub mod http;
-mod link;
-mod observer;
-pub mod policies;
-mod policy;
-pub mod print;
-pub mod report;
-mod request;
-mod session;
-#[cfg(feature = "sim")]
-mod simulation;
-mod stats;
-mod time;
+// The rooms, from the bottom up. Each uses only those before it, and `tests/rooms.rs` holds it to that.
+mod types;
 
-pub use action::{Action, MAX_OUTSTANDING, Refused};
-pub use builder::Builder;
+pub mod report;
+
+mod settings;
+
+mod stats;
+
+mod detectors;
+
+mod engine;
+
+mod links;
+pub mod policies;
+pub mod print;
+
+mod runtime;
+
 pub use clockwork_proto::{ActionKind, Status};
-pub use completion::{Completion, Outcome};
-pub use context::Context;
-pub use controller::{Controller, Mailbox, Run, Stopper};
-pub use endpoint::Endpoint;
-pub use error::{ConfigError, StartError};
-pub use fleet::{Gpu, GpuId, ModelId, Profile, Residency};
-pub use handle::{Handle, Submitted};
-pub use observer::Observer;
-pub use policy::Policy;
-pub use request::Request;
+pub use engine::{Context, Gpu, Policy, TimerId};
 #[cfg(feature = "sim")]
-pub use simulation::Simulation;
-pub use time::Time;
+#[doc(hidden)]
+pub use links::sim::SimulatedServer;
+pub use report::observer::Observer;
+#[cfg(feature = "sim")]
+pub use runtime::Simulation;
+pub use runtime::{
+    Builder, Controller, GpuEvent, GpuEvents, Handle, Mailbox, Run, Stopper, Submitted,
+};
+pub use types::{
+    Action, Completion, ConfigError, Endpoint, GpuId, MAX_OUTSTANDING, ModelId, Outcome, Profile,
+    Refused, Request, Residency, StartError, Time,
+};
+
+/// What went wrong, where, and what to try next. Every policy's run gets these.
+pub mod findings {
+    pub use crate::{
+        detectors::{Conclusion, Detector},
+        report::{
+            finding::{Check, Coverage, Evidence, Finding, Severity},
+            kind::Kind,
+            requirement::Requirement,
+        },
+        settings::{Thresholds, Verify},
+    };
+}
+
+/// Stresses Triton, MLServer, KServe and other servers of the Open Inference Protocol.
+///
+/// A worker whose [`Endpoint`] is a URL is such a server, and counts as one GPU. It has one copy
+/// of each model. With no model given, the run takes those that every server lists. The runtime
+/// needs its timers enabled.
+///
+/// ```no_run
+/// use stress_controller::{Controller, http::Servers, policies::Stress};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let controller = Controller::builder()
+///     .worker("http://localhost:8000".parse()?)
+///     .model("resnet50", 1)
+///     .servers(Servers::default().load_and_unload(true).pid(4242))
+///     .build()?;
+/// let (summary, _) = controller.run(Stress::builder().cycles(12).build()?).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[cfg(feature = "http")]
+pub mod http {
+    pub use crate::links::http::Servers;
+}

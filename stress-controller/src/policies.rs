@@ -3,5 +3,11 @@
 mod open_loop;
 mod stress;
 
-pub use open_loop::{Arrival, Arrivals, OpenLoop, OpenLoopBuilder, Popularity};
-pub use stress::{Stress, StressBuilder};
+pub use self::{
+    open_loop::{
+        OpenLoop,
+        builder::OpenLoopBuilder,
+        traffic::{Arrival, Arrivals, Popularity},
+    },
+    stress::{Stress, StressBuilder},
+};

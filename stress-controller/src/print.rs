@@ -4,13 +4,14 @@ mod clockwork;
 mod findings;
 mod summary;
 mod table;
-mod units;
+mod verdict;
 
 use std::io::Write;
 
-pub(crate) use self::units::Size;
-pub use self::units::{Count, Nanos};
-use crate::{Observer, report::Interval};
+use self::table::LiveTable;
+use crate::report::{Interval, observer::Observer};
+
+pub use crate::types::{Count, Nanos, printable};
 
 /// How a [`Printer`] shows an interval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,13 +28,13 @@ pub enum Format {
 pub struct Printer<W> {
     format: Format,
     output: Option<W>,
-    table: table::LiveTable,
+    table: LiveTable,
 }
 
 impl<W> Printer<W> {
     /// Prints to `output`, with one write for each interval.
     pub fn new(format: Format, output: W) -> Self {
-        Self { format, output: Some(output), table: table::LiveTable::default() }
+        Self { format, output: Some(output), table: LiveTable::default() }
     }
 }
 
@@ -52,18 +53,4 @@ impl<W: Write + Send + 'static> Observer for Printer<W> {
     fn is_expendable(&self) -> bool {
         true
     }
-}
-
-/// Text from outside, cut short and with nothing that a terminal would act on.
-pub fn printable(text: &str, max_chars: usize) -> String {
-    let is_reordering = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}');
-    let mut shown = String::new();
-    for (index, c) in text.chars().enumerate() {
-        match c {
-            _ if index == max_chars => return shown + "...",
-            _ if c.is_control() || is_reordering(c) => shown.extend(c.escape_default()),
-            _ => shown.push(c),
-        }
-    }
-    shown
 }

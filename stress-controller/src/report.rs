@@ -2,17 +2,22 @@
 //!
 //! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
 
+pub(crate) mod finding;
+pub(crate) mod kind;
 mod memory;
+pub(crate) mod observer;
+pub(crate) mod requirement;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::memory::{Memory, MemorySample};
-use crate::{
-    ActionKind, ModelId, Outcome, Time,
-    findings::{Check, Finding, Kind},
+use self::{
+    finding::{Check, Coverage, Finding},
+    kind::Kind,
 };
+use crate::types::{ActionKind, ModelId, Outcome, Time};
 
 /// A whole run. `actions` and the findings cover all of it, and the rest its measured period.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +25,10 @@ use crate::{
 pub struct Summary {
     /// Whether the fleet passed.
     pub verdict: Verdict,
+    /// When the controller began to connect, in RFC 3339 and UTC. Older stored runs lack it.
+    pub started_at: Option<String>,
+    /// The version of the library that ran it. Older stored runs lack it.
+    pub version: Option<String>,
     /// The length of the measured period.
     pub measured_ns: u64,
     /// Every action of every type, from connecting to closing.
@@ -41,6 +50,12 @@ pub struct Summary {
     pub findings: Vec<Finding>,
     /// What became of each kind of check.
     pub checks: BTreeMap<Kind, Check>,
+    /// How many GPUs each kind of check tested. It is empty in older stored runs.
+    #[serde(default)]
+    pub coverage: BTreeMap<Kind, Coverage>,
+    /// Those from [`Context::set_figure`](crate::Context::set_figure).
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub figures: BTreeMap<String, f64>,
     /// What the controller and the policy had to say, such as settings that could not take effect.
     pub notes: Vec<String>,
     /// What the controller's process used; `None` in virtual time.
@@ -92,7 +107,7 @@ pub struct Stats {
     pub errors: u64,
     /// Successes a second, summed over the GPUs.
     pub per_second: Option<f64>,
-    /// Summed device time divided by the period, averaged over the GPUs.
+    /// Summed device time divided by the period, averaged over the GPUs: 1 at most.
     pub efficiency: Option<f64>,
     /// The mean of the times that the workers promised for the counted actions.
     pub profiled_ns: Option<f64>,
@@ -212,6 +227,9 @@ pub struct GpuSummary {
     pub gpu: u32,
     /// The worst of its own findings and its worker's.
     pub status: GpuStatus,
+    /// The checks that apply to it and did not test it.
+    #[serde(default)]
+    pub not_tested: Vec<Kind>,
     /// What its worker last said of the card.
     pub facts: BTreeMap<String, String>,
     /// How many of its outputs were compared with another, when verifying.
@@ -229,7 +247,7 @@ pub struct GpuSummary {
 pub enum GpuStatus {
     /// It did work, and nothing was found.
     Pass,
-    /// Nothing was found, but it did no measured work, or none of its outputs was verified as asked.
+    /// Nothing was found, but it did no measured work, or a check that was asked for did not test it.
     Untested,
     /// It has a warning.
     Warning,

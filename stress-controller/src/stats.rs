@@ -1,16 +1,13 @@
-//! Statistics in constant memory, however long the run.
+//! Statistics in constant memory, however long the run. It passes no judgement.
 
-#[cfg(feature = "http")]
-mod counted;
 mod recorder;
 mod requests;
 mod sample;
 mod sketch;
 mod tally;
 
-#[cfg(feature = "http")]
-pub(crate) use counted::Counted;
-pub(crate) use recorder::Recorder;
-pub(crate) use sample::{Measured, Sample};
-#[cfg(feature = "http")]
-pub(crate) use sketch::Sketch;
+pub(crate) use self::{
+    recorder::Recorder,
+    sample::{Measured, Sample},
+    sketch::Sketch,
+};

@@ -133,7 +133,7 @@ fn the_drain_is_bounded_and_loses_what_is_left() {
     });
     assert_eq!(
         (heard, summary.actions.lost, found(&summary)[0].0),
-        (vec!["0 Lost".to_owned()], 1, Kind::NoProgress)
+        (vec!["0 Lost".to_owned()], 1, Kind::Timeout)
     );
 }
 

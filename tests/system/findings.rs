@@ -35,11 +35,8 @@ fn one_cause_gives_one_finding() {
         ("interference:gpu=1", Kind::Interference, gpu, Verdict::Pass),
     ] {
         let summary = stress(usual(), simulator(2, &[fault, "jitter"]));
-        let mut findings = found(&summary);
-        // A worker that is gone before the measured period also leaves nothing measured.
-        findings.retain(|&finding| finding != (Kind::NoProgress, None));
         assert_eq!(
-            (findings, summary.verdict),
+            (found(&summary), summary.verdict),
             (vec![(kind, place)], verdict),
             "{fault}\n{summary}"
         );
@@ -61,19 +58,12 @@ fn a_healthy_fleet_with_jitter_and_skew_has_no_findings() {
     )
     .0;
     assert_eq!(found(&summary), [], "{summary}");
-    let untested = summary
-        .checks
-        .iter()
-        .filter(|&(_, &check)| check == Check::NotTested)
-        .map(|(&kind, _)| kind);
-    for kind in [Kind::MissingGpu, Kind::CorruptOutput, Kind::Requirement] {
-        assert!(untested.clone().any(|untested| untested == kind));
-    }
-    for kind in
-        [Kind::SlowGpu, Kind::Drift, Kind::Throttled, Kind::Interference, Kind::ControllerBound]
-    {
-        assert_eq!(summary.checks[&kind], Check::Passed, "{kind}");
-    }
+    let untested = summary.checks.iter().filter(|&(_, &check)| check != Check::Passed);
+    assert_eq!(
+        untested.map(|(&kind, _)| kind).collect::<Vec<_>>(),
+        [Kind::CorruptOutput, Kind::MemoryGrowth, Kind::Requirement, Kind::CapacityShrink]
+    );
+    assert_eq!(summary.headline(), "PASS; 2 checks not tested");
 }
 
 #[test]
@@ -113,9 +103,10 @@ fn twenty_bad_minutes_in_twelve_hours_are_found() {
 }
 
 #[test]
-fn a_hung_gpu_times_out_and_makes_no_progress() {
+fn a_hung_gpu_gets_one_finding() {
     let summary = stress(usual(), simulator(2, &["hang:gpu=1"]));
-    assert_eq!(found(&summary), [(Kind::Timeout, Some(1)), (Kind::NoProgress, Some(1))]);
+    assert_eq!(found(&summary), [(Kind::Timeout, Some(1))]);
+    assert_eq!(summary.checks[&Kind::NoProgress], Check::Found);
     assert!(summary.gpus[0].infer.efficiency > Some(0.99));
 }
 
@@ -240,9 +231,8 @@ fn a_stall_that_is_shorter_than_the_timeout_does_not_pass() {
         ("freeze:from=3s,for=1s", &[]),
     ] {
         let expected: Vec<_> = gpus.iter().map(|&gpu| (Kind::NoProgress, Some(gpu))).collect();
-        let mut findings = found(&stress(usual(), simulator(2, &[fault])));
-        findings.retain(|&(kind, _)| kind != Kind::ControllerBound);
-        assert_eq!(findings, expected, "{fault}");
+        let summary = stress(usual(), simulator(2, &[fault]));
+        assert_eq!(found(&summary), expected, "{fault}\n{summary}");
     }
 }
 
@@ -250,5 +240,5 @@ fn a_stall_that_is_shorter_than_the_timeout_does_not_pass() {
 fn a_cache_that_leaks_to_nothing_fails() {
     let summary = stress(usual(), simulator(1, &["leak:by=100%"]));
     assert_eq!(found(&summary), [(Kind::ActionErrors, Some(0)), (Kind::CapacityShrink, Some(0))]);
-    assert_eq!(summary.notes.len(), 1);
+    assert_eq!(summary.notes.iter().filter(|note| note.contains("full too early")).count(), 1);
 }

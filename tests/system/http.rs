@@ -60,7 +60,13 @@ async fn every_model_serves_in_every_cycle_and_is_put_back_as_it_was() {
         assert!(state.abuses.is_empty(), "{:?}", state.abuses);
         assert!(state.models.values().all(|model| model.loads >= 2 && !model.stays.contains(&0)));
         assert_eq!(summary.checks[&Kind::MemoryGrowth], Check::NotTested);
-        assert!(summary.notes.iter().any(|note| note.contains("no source of memory figures")));
+        assert!(
+            summary.coverage[&Kind::MemoryGrowth]
+                .why
+                .as_ref()
+                .unwrap()
+                .contains("add --metrics or --pid")
+        );
 
         let device = summary.infer.exec_ns.map(|times| (times.mean, times.p99));
         assert_eq!(device, (like == Like::Triton).then_some((7000.0, None)));

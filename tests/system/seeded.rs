@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use stress_controller::{
     ActionKind, Controller, Outcome, Status, Time, policies::Stress, report::ActionRecord,
 };
-use worker_sim::Simulator;
+use worker_sim::{Fault, Simulator};
 
 use crate::support::*;
 
@@ -64,7 +64,8 @@ fn run(seed: u64) -> (Plan, Vec<ActionRecord>) {
             .gpus(gpus)
             .cache_pages(pick(20, 140))
             .seed(seed)
-            .fault("jitter:by=20%".parse().unwrap());
+            .fault(Fault::jitter(0.2))
+            .fault(Fault::shuffle_equals());
         for _ in 0..pick(0, 3) {
             let fault = FAULTS[pick(0, FAULTS.len() as u32 - 1) as usize];
             let spec = format!(

@@ -3,26 +3,31 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use clockwork_proto::{self as proto, ActionKind, MAX_BODY_BYTES, MemoryInfo, Reply, Status};
+use clockwork_proto::{ActionKind, MAX_BODY_BYTES, Status};
 
 use super::{
-    Engine, Event, LinkFailure,
-    books::{GpuBooks, Held, Slot},
-    connection::Link,
+    Engine, Event,
     pending::{Pending, Purpose},
+    residency::{GpuState, Held, Slot},
+    worker::Connection,
 };
-use crate::{GpuId, ModelId, Outcome, Profile, findings::Place};
+use crate::{
+    detectors::Place,
+    types::{
+        ByLane, Ending, GpuId, Inventory, Job, LinkFailure, ListedGpu, ListedModel,
+        MAX_OUTSTANDING, ModelId, Outcome, Profile, Registration, Task,
+    },
+};
 
 /// What Clockwork's own stress controller asks for.
 const MAX_BATCH: u32 = 32;
-const MAX_EXEC_NS: u64 = 1_000_000_000;
-/// GPUs times copies over the fleet, which sizes the books.
+/// GPUs times copies over the fleet, which sizes the records.
 const MAX_SLOTS: usize = 1 << 26;
 const MAX_GPUS_PER_WORKER: usize = 1 << 16;
 
 #[derive(Default)]
 pub(super) struct Handshake {
-    state: MemoryInfo,
+    state: Inventory,
     /// For each entry of the settings' models: the worker's ids of its copies, and its profile.
     ids: Vec<Vec<i32>>,
     profiles: Vec<Option<Profile>>,
@@ -31,10 +36,10 @@ pub(super) struct Handshake {
 
 impl Engine {
     pub(super) fn begin_handshake(&mut self, worker: u32) {
-        self.workers[worker as usize].link = Link::Handshake(Box::default());
-        // It has no deadline on the wire, and its answer gives both ends the clock offset.
-        let state = |action_id| proto::Action::GetWorkerState(proto::GetWorkerState { action_id });
-        self.send_own(worker, Purpose::Handshake(0), self.attempt_deadline() - self.now, state);
+        self.workers[worker as usize].connection = Connection::Handshake(Box::default());
+        let (patience, task) =
+            (self.attempt_deadline() - self.now, Task::Describe { wants_residency: true });
+        self.send_own(worker, Purpose::Handshake(0), patience, task);
     }
 
     pub(super) fn handshake_step(
@@ -43,36 +48,25 @@ impl Engine {
         entry: u32,
         outcome: Outcome,
         message: &str,
-        reply: Option<Reply>,
+        ending: Option<Ending>,
     ) {
         let worker = action.worker;
-        if self.is_draining() {
+        if self.schedule.is_draining() {
             return;
         }
-        let Link::Handshake(handshake) = &mut self.workers[worker as usize].link else { return };
+        let Connection::Handshake(handshake) = &mut self.workers[worker as usize].connection else {
+            return;
+        };
         let mut handshake = std::mem::take(&mut **handshake);
         let path = &self.settings.models[entry as usize].path;
-        let progress = match (action.kind, outcome, reply) {
-            (_, Outcome::Succeeded, Some(Reply::GetWorkerState(result))) => {
-                handshake.state = result.worker_memory_info;
+        let progress = match (action.kind, outcome, ending) {
+            (_, _, Some(Ending::Described(inventory))) => {
+                handshake.state = *inventory;
                 self.prepare(worker, &mut handshake)
             }
-            (_, Outcome::Succeeded, Some(Reply::LoadModelFromDisk(result))) => {
+            (_, _, Some(Ending::Registered(profile))) => {
                 handshake.awaited -= 1;
-                handshake.profiles[entry as usize] = Some(Profile {
-                    input_bytes: result.input_size,
-                    output_bytes: result.output_size,
-                    pages: pages(
-                        result.num_weights_pages,
-                        result.weights_size_in_cache,
-                        handshake.state.page_size,
-                    ),
-                    load_ns: result.weights_load_time_nanos,
-                    exec_ns: batches(
-                        &result.supported_batch_sizes,
-                        &result.batch_size_exec_times_nanos,
-                    ),
-                });
+                handshake.profiles[entry as usize] = Some(*profile);
                 Ok(())
             }
             (
@@ -104,11 +98,12 @@ impl Engine {
         };
         match progress {
             Ok(()) if handshake.awaited > 0 => {
-                self.workers[worker as usize].link = Link::Handshake(Box::new(handshake))
+                self.workers[worker as usize].connection =
+                    Connection::Handshake(Box::new(handshake))
             }
             Ok(()) => match self.check_fit(worker, &handshake) {
                 Ok(()) => self.become_ready(worker, handshake),
-                Err(reason) => self.drop_link(worker, LinkFailure::Refused(reason)),
+                Err(failure) => self.drop_link(worker, failure),
             },
             Err(failure) => self.drop_link(worker, failure),
         }
@@ -117,66 +112,45 @@ impl Engine {
     /// Sends what the worker's state shows to be needed.
     fn prepare(&mut self, worker: u32, handshake: &mut Handshake) -> Result<(), LinkFailure> {
         let state = &mut handshake.state;
-        state.gpus.retain(|gpu| gpu.id >= 0);
-        state.gpus.sort_by_key(|gpu| gpu.id);
-        state.gpus.dedup_by_key(|gpu| gpu.id);
-        let known = self.workers[worker as usize].gpus.keys().copied();
-        let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.id as u32).collect();
-        self.judge.gpus_listed(
-            worker,
-            &listed,
-            known,
-            self.settings.expected_gpus(worker),
-            self.now,
-        );
+        let listed = self.read_listing(worker, state);
         state
             .gpus
             .truncate(self.settings.gpus_per_worker.map_or(usize::MAX, |count| count as usize));
         if let Some(asked) =
             self.settings.gpus_per_worker.filter(|&asked| asked as usize > listed.len())
         {
-            self.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
+            self.reporter.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
         }
 
         state.models.sort_by_key(|model| model.id);
         state.models.dedup_by_key(|model| model.id);
         let mut taken: Vec<_> = state.models.iter().map(|model| i64::from(model.id)).collect();
-        let (load_timeout, max_batch_size) =
+        let (load_timeout, largest_batch) =
             (self.settings.load_timeout, self.settings.batch.max(MAX_BATCH));
         for (spec, entry) in self.settings.models.clone().into_iter().zip(0..) {
-            let is_usable = |model: &&proto::ModelInfo| {
-                model.source == spec.path
-                    && model.supported_batch_sizes.iter().any(|&size| size >= self.settings.batch)
+            let is_usable = |model: &&ListedModel| {
+                model.path == spec.path && model.profile.padded(self.settings.batch).is_some()
             };
             let reused: Vec<_> =
                 state.models.iter().filter(is_usable).take(spec.copies as usize).collect();
             let mut ids: Vec<_> = reused.iter().map(|model| model.id).collect();
-            handshake.profiles.push(reused.first().map(|model| Profile {
-                input_bytes: model.input_size,
-                output_bytes: model.output_size,
-                pages: pages(model.num_weights_pages, model.weights_size, state.page_size),
-                load_ns: model.weights_load_time_nanos,
-                exec_ns: batches(&model.supported_batch_sizes, &model.batch_size_exec_times_nanos),
-            }));
-            let no_of_copies = (spec.copies as usize - ids.len()) as i32;
-            if no_of_copies > 0 {
-                let model_id = take_free_ids(&mut taken, no_of_copies)
+            handshake.profiles.push(reused.first().map(|model| model.profile.clone()));
+            let copies = (spec.copies as usize - ids.len()) as i32;
+            if copies > 0 {
+                let first_id = take_free_ids(&mut taken, copies)
                     .ok_or_else(|| LinkFailure::Refused("has no free model ids".into()))?;
-                ids.extend((0..no_of_copies).map(|copy| model_id + copy));
-                let latest = self.wire_time(self.now + load_timeout);
+                ids.extend((0..copies).map(|copy| first_id + copy));
+                let (path, latest) = (spec.path, self.now + load_timeout);
+                tracing::debug!(parent: &self.workers[worker as usize].span, path, copies, "registering");
+                let task = Task::Register(Box::new(Registration {
+                    path,
+                    first_id,
+                    copies,
+                    largest_batch,
+                    latest,
+                }));
                 handshake.awaited += 1;
-                self.send_own(worker, Purpose::Handshake(entry), load_timeout, |action_id| {
-                    proto::Action::LoadModelFromDisk(proto::LoadModelFromDisk {
-                        action_id,
-                        model_id,
-                        model_path: spec.path.clone(),
-                        earliest: 0,
-                        latest,
-                        no_of_copies,
-                        max_batch_size,
-                        max_exec_duration: MAX_EXEC_NS,
-                    })
-                });
+                self.send_own(worker, Purpose::Handshake(entry), load_timeout, task);
             }
             handshake.ids.push(ids);
         }
@@ -194,41 +168,35 @@ impl Engine {
             .state
             .gpus
             .iter()
-            .flat_map(|gpu| gpu.models.iter().map(|&model| (gpu.id as u32, model as i32)));
+            .flat_map(|gpu| gpu.resident.iter().map(|&model| (gpu.number, model)));
         let strangers: Vec<_> = resident.filter(|(_, model)| !ours.contains(model)).collect();
-        if self.pending.len() + strangers.len() > crate::MAX_OUTSTANDING {
+        if self.pending.len() + strangers.len() > MAX_OUTSTANDING {
             return Err(LinkFailure::Refused(format!(
                 "holds {} other models, which is too many to evict",
                 strangers.len()
             )));
         }
-        for (gpu_id, model_id) in strangers {
-            self.note("evicting models that are resident from an earlier run and are not part of this one");
+        for (gpu, model) in strangers {
+            self.reporter.note("evicting models that are resident from an earlier run and are not part of this one");
             handshake.awaited += 1;
-            self.send_own(worker, Purpose::Handshake(0), self.settings.load_timeout, |action_id| {
-                proto::Action::EvictWeights(proto::EvictWeights {
-                    action_id,
-                    model_id,
-                    gpu_id,
-                    earliest: 0,
-                    latest: u64::MAX,
-                })
-            });
+            let task = Task::Run(Job::new(ActionKind::EvictWeights, gpu, model));
+            self.send_own(worker, Purpose::Handshake(0), self.settings.load_timeout, task);
         }
         Ok(())
     }
 
-    fn check_fit(&self, worker: u32, handshake: &Handshake) -> Result<(), String> {
+    fn check_fit(&self, worker: u32, handshake: &Handshake) -> Result<(), LinkFailure> {
+        let refuse = |reason| Err(LinkFailure::Refused(reason));
         let (gpus, batch) = (&handshake.state.gpus, self.settings.batch);
         let known = &self.workers[worker as usize].gpus;
-        let new = gpus.iter().filter(|gpu| !known.contains_key(&(gpu.id as u32))).count();
+        let new = gpus.iter().filter(|gpu| !known.contains_key(&gpu.number)).count();
         if gpus.is_empty() {
-            return Err("lists no GPU".into());
+            return refuse("lists no GPU".into());
         }
         if known.len() + new > MAX_GPUS_PER_WORKER
             || (self.gpus.len() + new) * self.models.len() > MAX_SLOTS
         {
-            return Err(format!(
+            return refuse(format!(
                 "lists {} GPUs, which passes the limit of {MAX_GPUS_PER_WORKER} on a worker or of {MAX_SLOTS} for GPUs times copies",
                 gpus.len()
             ));
@@ -237,7 +205,7 @@ impl Engine {
         {
             let (path, largest) = (&spec.path, profile.batch_sizes().last().unwrap_or(0));
             if largest < batch {
-                return Err(format!(
+                return refuse(format!(
                     "runs model {path:?} on batches of up to {largest}, not {batch}"
                 ));
             }
@@ -245,17 +213,15 @@ impl Engine {
             if sends_inputs
                 && profile.input_bytes.saturating_mul(batch.into()) > MAX_BODY_BYTES as u64
             {
-                return Err(format!(
+                return refuse(format!(
                     "gives model {path:?} inputs of {} bytes, and a batch is limited to 256 MiB",
                     profile.input_bytes
                 ));
             }
-            let is_too_small = |gpu: &&proto::GpuInfo| {
-                (1..i64::from(profile.pages)).contains(&gpu.weights_cache_total_pages.into())
-            };
+            let is_too_small = |gpu: &&ListedGpu| (1..profile.pages).contains(&gpu.cache_pages);
             if let Some(gpu) = gpus.iter().find(is_too_small) {
-                let (id, total) = (gpu.id, gpu.weights_cache_total_pages);
-                return Err(format!(
+                let (id, total) = (gpu.number, gpu.cache_pages);
+                return refuse(format!(
                     "has {total} cache pages on GPU {id}, and model {path:?} needs {}",
                     profile.pages
                 ));
@@ -266,22 +232,23 @@ impl Engine {
 
     fn become_ready(&mut self, worker: u32, handshake: Handshake) {
         let mut ids: Vec<_> = handshake.ids.into_iter().map(Vec::into_iter).collect();
-        let books = &mut self.workers[worker as usize];
-        books.model_ids =
+        let session = &mut self.workers[worker as usize];
+        session.model_ids =
             self.models.iter().filter_map(|&entry| ids[entry as usize].next()).collect();
-        books.profiles = handshake.profiles.into_iter().flatten().collect();
-        (books.link, books.has_been_ready, books.backoff) = (Link::Ready, true, Duration::ZERO);
-        tracing::debug!(worker = books.name, gpus = handshake.state.gpus.len(), "ready");
+        session.profiles = handshake.profiles.into_iter().flatten().collect();
+        (session.connection, session.has_been_ready, session.backoff) =
+            (Connection::Ready, true, Duration::ZERO);
+        tracing::debug!(parent: &session.span, gpus = handshake.state.gpus.len(), "ready");
         // Those that are not listed this time stay gone, and must agree with the new profiles.
-        for gpu in books.gpus.values() {
+        for gpu in session.gpus.values() {
             self.gpus[gpu.index()].claimed_pages = (0..self.models.len() as u32)
-                .map(|model| u64::from(books.profile(ModelId(model)).pages))
+                .map(|model| u64::from(session.profile(ModelId(model)).pages))
                 .sum();
         }
         for info in &handshake.state.gpus {
             let gpu = self.adopt(worker, info);
-            self.read_facts(gpu, Place { worker, gpu: Some(info.id as u32) }, &info.facts);
-            if self.has_started() {
+            self.read_facts(gpu, &info.facts);
+            if self.schedule.has_started() {
                 self.events.push_back(Event::GpuReady(gpu));
             }
         }
@@ -289,43 +256,35 @@ impl Engine {
         self.start_if_ready();
     }
 
-    /// Opens a GPU's books afresh, from what the worker says of it.
-    fn adopt(&mut self, worker: u32, info: &proto::GpuInfo) -> GpuId {
-        let (owner, number) = (&mut self.workers[worker as usize], info.id as u32);
+    /// Opens a GPU's records afresh, from what the worker says of it.
+    fn adopt(&mut self, worker: u32, info: &ListedGpu) -> GpuId {
+        let (owner, number) = (&mut self.workers[worker as usize], info.number);
         let gpu = *owner.gpus.entry(number).or_insert_with(|| {
-            self.gpus.push(GpuBooks { worker, number, ..Default::default() });
+            self.gpus.push(GpuState { worker, number, ..Default::default() });
             self.recorder.add_gpu();
-            self.judge.add_gpu(Place { worker, gpu: Some(number) });
+            self.judge.records.add_gpu(Place { worker, gpu: Some(number) });
             GpuId(self.gpus.len() as u32 - 1)
         });
-        let books = &mut self.gpus[gpu.index()];
-        books.total_pages = info.weights_cache_total_pages.max(0) as u32;
-        (books.is_ready, books.usable_pages, books.claimed_pages) = (true, books.total_pages, 0);
-        books.slots = vec![Slot::default(); self.models.len()];
-        let resident: HashSet<_> = info.models.iter().map(|&id| id as i32).collect();
+        let state = &mut self.gpus[gpu.index()];
+        state.total_pages = info.cache_pages;
+        (state.is_ready, state.usable_pages, state.claimed_pages) = (true, state.total_pages, 0);
+        state.slots = vec![Slot::default(); self.models.len()];
+        let resident: HashSet<_> = info.resident.iter().collect();
         for (id, model) in owner.model_ids.iter().zip((0..).map(ModelId)) {
             if resident.contains(id) {
-                books.update(model, owner.profile(model).pages, |slot| slot.held = Held::Yes);
+                state.update(model, owner.profile(model).pages, |slot| slot.held = Held::Yes);
             }
+        }
+        let record = &mut self.judge.records.gpus[gpu.index()];
+        record.cache_pages = info.cache_pages;
+        for profile in &owner.profiles {
+            let ByLane { load, infer } = &mut record.lanes;
+            load.longest_ns = load.longest_ns.max(profile.load_ns);
+            infer.longest_ns =
+                infer.longest_ns.max(profile.padded(self.settings.batch).map_or(0, |(_, ns)| ns));
         }
         gpu
     }
-}
-
-/// Clockwork's emulator puts the page size where the count belongs.
-fn pages(reported: u32, weights_bytes: u64, page_bytes: u64) -> u32 {
-    if reported != 0 && u64::from(reported) == page_bytes {
-        weights_bytes.div_ceil(page_bytes).try_into().unwrap_or(u32::MAX)
-    } else {
-        reported
-    }
-}
-
-fn batches(sizes: &[u32], times_ns: &[u64]) -> Vec<(u32, u64)> {
-    let mut batches: Vec<_> =
-        sizes.iter().copied().zip(times_ns.iter().copied().chain(std::iter::repeat(0))).collect();
-    batches.sort_unstable();
-    batches
 }
 
 /// The start of the lowest run of `count` ids that are not in `taken`, which is sorted and gains them.
@@ -352,12 +311,5 @@ mod tests {
         let mut taken = vec![-5, 1, 4, i64::from(i32::MAX)];
         let firsts = [2, 2, 1].map(|count| take_free_ids(&mut taken, count));
         assert_eq!(firsts, [Some(2), Some(5), Some(0)]);
-    }
-
-    #[test]
-    fn the_emulators_page_count_is_worked_out_from_the_size() {
-        assert_eq!(pages(7, 1, 1 << 24), 7);
-        assert_eq!(pages(1 << 24, 83_886_080, 1 << 24), 5);
-        assert_eq!(pages(0, 83_886_080, 0), 0);
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use crate::findings::SEEDED_INPUTS;
+use crate::types::SEEDED_INPUTS;
 
 /// Every input is a window on one shared buffer, each starting a float further on.
 pub(super) struct Inputs {

@@ -1,9 +1,18 @@
-//! A run's phases, and what happens at fixed times within them.
+//! Takes a run from phase to phase, and does what is due at fixed times.
 
 use std::time::Duration;
 
-use super::{Engine, Event, LinkCommand, connection::Link};
-use crate::{GpuId, Outcome, StartError, Time, findings::WINDOW, observer::Report};
+use super::{
+    Engine, Event,
+    pending::{Pending, Purpose, Sending},
+    schedule::{Phase, Schedule},
+    worker::Connection,
+};
+use crate::{
+    detectors::{News, WINDOW},
+    report::observer::Report,
+    types::{ActionKind, GpuId, LANES, LinkCommand, Outcome, Time},
+};
 
 /// They come closer together at first, so that the last covers half of a killed run or more.
 const FIRST_CHECKPOINT: Duration = Duration::from_secs(5);
@@ -11,73 +20,10 @@ const CHECKPOINT_EVERY: Duration = Duration::from_secs(60);
 /// What the drain gets beyond the timeout.
 const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
-    Connecting,
-    WarmingUp,
-    Measuring,
-    Draining,
-    Over,
-}
-
-/// Times that have not been set, or no longer apply, are [`Time::MAX`].
-pub(crate) struct Schedule {
-    pub(super) started: Time,
-    pub(super) mid_warmup: Time,
-    pub measured_from: Time,
-    pub measured_until: Time,
-    pub(super) interval_from: Time,
-    interval_until: Time,
-    window_until: Time,
-    checkpoint: Time,
-    drain_until: Time,
-    /// The earliest of those that the present phase waits for.
-    pub(super) next_boundary: Time,
-}
-
-impl Schedule {
-    pub(super) fn unstarted() -> Self {
-        Self {
-            started: Time::MAX,
-            mid_warmup: Time::MAX,
-            measured_from: Time::MAX,
-            measured_until: Time::MAX,
-            interval_from: Time::MAX,
-            interval_until: Time::MAX,
-            window_until: Time::MAX,
-            checkpoint: Time::MAX,
-            drain_until: Time::MAX,
-            next_boundary: Time::MAX,
-        }
-    }
-}
-
 impl Engine {
-    pub fn has_started(&self) -> bool {
-        self.schedule.started != Time::MAX
-    }
-
-    #[inline]
-    pub(super) fn takes_actions(&self) -> bool {
-        matches!(self.phase, Phase::WarmingUp | Phase::Measuring)
-            || (self.phase == Phase::Draining && self.submits_while_draining)
-    }
-
-    pub(super) fn is_draining(&self) -> bool {
-        self.phase >= Phase::Draining
-    }
-
     pub(super) fn is_drained(&self) -> bool {
-        self.phase == Phase::Draining
+        self.schedule.phase == Phase::Draining
             && (self.pending.len() == 0 || self.now >= self.schedule.drain_until)
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.phase == Phase::Over
-    }
-
-    pub fn take_start_error(&mut self) -> Option<StartError> {
-        self.start_error.take()
     }
 
     /// Moves the clock on. Boundaries are passed first, so each result lands in the right period.
@@ -91,15 +37,16 @@ impl Engine {
 
     #[cold]
     fn pass_boundaries(&mut self, now: Time) {
-        if now - self.schedule.next_boundary >= WINDOW {
-            self.stood_still_until = now;
-        }
-        if self.phase == Phase::Measuring {
-            self.judge.woke_late(now - self.schedule.next_boundary, now);
+        let late = now - self.schedule.next_boundary;
+        if late >= WINDOW {
+            self.schedule.stood_still_until = now;
+            if self.schedule.phase == Phase::Measuring {
+                self.judge.tell(&News::WokeLate(late), now);
+            }
         }
         while now >= self.schedule.next_boundary {
             self.now = self.now.max(self.schedule.next_boundary);
-            match self.phase {
+            match self.schedule.phase {
                 Phase::WarmingUp => self.begin_measuring(),
                 Phase::Measuring => self.pass_measured_boundary(),
                 _ => self.schedule.next_boundary = Time::MAX,
@@ -114,8 +61,8 @@ impl Engine {
         schedule.measured_until =
             self.settings.duration.map_or(Time::MAX, |duration| now + warmup + duration);
         schedule.next_boundary = schedule.measured_from;
-        self.phase = Phase::WarmingUp;
-        self.reports.push(Report::Started(self.fleet()));
+        schedule.phase = Phase::WarmingUp;
+        self.reporter.reports.push(Report::Started(self.fleet()));
         self.events.push_back(Event::Started);
         let gpus = self.workers.iter().flat_map(|worker| worker.gpus.values());
         self.events.extend(
@@ -126,14 +73,14 @@ impl Engine {
     }
 
     pub fn set_measured_from(&mut self, at: Time) {
-        if self.is_draining() || self.now > self.schedule.measured_from {
+        if self.schedule.is_draining() || self.now > self.schedule.measured_from {
             return;
         }
         let (at, schedule) = (at.max(self.now), &mut self.schedule);
         schedule.mid_warmup = self.now + (at - self.now) / 2;
         schedule.measured_until = self.settings.duration.map_or(Time::MAX, |length| at + length);
         (schedule.measured_from, schedule.next_boundary) = (at, at);
-        self.phase = Phase::WarmingUp;
+        self.schedule.phase = Phase::WarmingUp;
         self.set_time(self.now);
     }
 
@@ -141,7 +88,8 @@ impl Engine {
         let (now, schedule) = (self.now, &mut self.schedule);
         (schedule.interval_from, schedule.interval_until) = (now, now + self.settings.interval);
         (schedule.window_until, schedule.checkpoint) = (now + WINDOW, now + FIRST_CHECKPOINT);
-        self.phase = Phase::Measuring;
+        self.schedule.phase = Phase::Measuring;
+        self.read_lanes();
         self.judge.begin_measuring(now);
         self.plan_boundary();
     }
@@ -156,11 +104,7 @@ impl Engine {
         let now = self.now;
         if now >= self.schedule.window_until {
             self.schedule.window_until = now + WINDOW;
-            self.judge.close_window(now);
-            self.flush_action_log();
-            for gpu in self.gpus.iter_mut().filter(|gpu| now >= gpu.shrunk_until) {
-                gpu.usable_pages = gpu.total_pages;
-            }
+            self.close_window();
         }
         if now >= self.schedule.measured_until {
             return self.begin_drain();
@@ -169,12 +113,41 @@ impl Engine {
             self.schedule.interval_until = now + self.settings.interval;
             self.close_interval();
         }
-        if now >= self.schedule.checkpoint && self.wanted.intervals {
+        if now >= self.schedule.checkpoint && self.reporter.wanted.intervals {
             let measured = now - self.schedule.measured_from;
             self.schedule.checkpoint = now + measured.clamp(FIRST_CHECKPOINT, CHECKPOINT_EVERY);
-            self.reports.push(Report::Checkpoint(Box::new(self.summary(None))));
+            let summary = Box::new(self.summary(None));
+            self.reporter.reports.push(Report::Checkpoint(summary));
         }
         self.plan_boundary();
+    }
+
+    /// Tells the checks for how long each lane was kept waiting, unless that was the controller's doing.
+    fn read_lanes(&mut self) {
+        for (gpu, record) in self.gpus.iter_mut().zip(&mut self.judge.records.gpus) {
+            let backlogged_at = self.workers[gpu.worker as usize].backlogged_at;
+            let is_backlogged = backlogged_at.is_some_and(|at| self.now - at < 4 * WINDOW);
+            for kind in LANES {
+                let (lane, is_infer) = (&mut gpu.lanes[kind], kind == ActionKind::Infer);
+                let is_excused =
+                    lane.scheduled_until > self.now - WINDOW || (is_infer && is_backlogged);
+                let wanted = lane.take_wanted(self.now);
+                record.lanes[kind].window.wanted = if is_excused { Duration::ZERO } else { wanted };
+            }
+        }
+    }
+
+    fn close_window(&mut self) {
+        self.read_lanes();
+        self.judge.close_window(self.now);
+        self.reporter.flush_action_log();
+        for (gpu, record) in self.gpus.iter_mut().zip(&mut self.judge.records.gpus) {
+            let running = Some(gpu.pause).filter(|pause| self.now < pause.until);
+            gpu.pause = record.pause.take().or(running).unwrap_or_default();
+            if self.now >= gpu.shrunk_until {
+                gpu.usable_pages = gpu.total_pages;
+            }
+        }
     }
 
     /// The policy has done what it meant to.
@@ -184,35 +157,35 @@ impl Engine {
 
     /// Someone outside wants the run to end, which is how a run without a duration is meant to.
     pub fn stop(&mut self) {
-        if self.settings.duration.is_some() || !self.has_started() {
+        if self.settings.duration.is_some() || !self.schedule.has_started() {
             self.abort("it was told to stop".into());
         }
         self.begin_drain();
     }
 
     pub fn abort(&mut self, reason: String) {
-        if !self.is_draining() {
-            self.cut_short = Some(reason);
-            self.start_error = None;
+        if !self.schedule.is_draining() {
+            self.judge.records.cut_short = Some(reason);
+            self.schedule.start_error = None;
             self.begin_drain();
         }
     }
 
     /// Clockwork's workers abort when a connection closes on actions in flight, so wait for those.
     pub(super) fn begin_drain(&mut self) {
-        if self.is_draining() {
+        if self.schedule.is_draining() {
             return;
         }
         let schedule = &mut self.schedule;
         schedule.measured_until = self.now;
         schedule.drain_until = self.now + self.settings.timeout + DRAIN_GRACE;
         schedule.next_boundary = schedule.drain_until;
-        if self.phase == Phase::Measuring {
+        if self.schedule.phase == Phase::Measuring {
             self.record_samples();
             self.close_interval();
         }
-        self.phase = Phase::Draining;
-        if !self.has_started() {
+        self.schedule.phase = Phase::Draining;
+        if !self.schedule.has_started() {
             return;
         }
         self.events.push_back(Event::Stopping);
@@ -228,24 +201,38 @@ impl Engine {
         }
     }
 
+    /// A server's load, or an Infer behind a backlog of inputs, may rightly need longer than the drain.
     pub fn close_if_drained(&mut self) {
-        if self.is_drained() {
-            self.close();
+        if !self.is_drained() {
+            return;
         }
+        let needs_longer = |action: &Pending| {
+            let capabilities = &self.workers[action.worker as usize].capabilities;
+            matches!(action.purpose, Purpose::Work(work) if work.sending != Sending::AtOnce)
+                || self.settings.timeout_of(action.kind, capabilities) > self.settings.timeout
+        };
+        let limit = self.schedule.measured_until + self.settings.load_timeout + DRAIN_GRACE;
+        if self.now >= limit || !self.pending.iter().any(needs_longer) {
+            return self.close();
+        }
+        self.reporter.note("waiting for loads or Infers that are still under way");
+        let (schedule, until) = (&mut self.schedule, self.now + WINDOW);
+        (schedule.drain_until, schedule.next_boundary, schedule.submits_while_draining) =
+            (until, until, false);
     }
 
     /// Ends the run now. What is still outstanding is lost.
     pub fn close(&mut self) {
-        self.phase = Phase::Over;
-        for (books, worker) in self.workers.iter_mut().zip(0..) {
-            books.link = Link::Down;
+        self.schedule.phase = Phase::Over;
+        for (session, worker) in self.workers.iter_mut().zip(0..) {
+            session.connection = Connection::Down;
             self.link_commands.push((worker, LinkCommand::Disconnect));
         }
         let actions = self.pending.take_where(|_| true);
         self.abandon(actions, Outcome::Lost);
-        self.timers.clear();
-        self.flush_action_log();
-        if self.has_started() {
+        self.timers.close();
+        self.reporter.flush_action_log();
+        if self.schedule.has_started() {
             self.events.push_back(Event::Finished);
         }
     }

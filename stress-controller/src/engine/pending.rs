@@ -1,11 +1,17 @@
-//! The one table of outstanding actions, by id.
+//! The one table of outstanding actions, by id, and those that were given up on.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
 use super::Sink;
-use crate::{ActionKind, GpuId, ModelId, Time};
+use crate::types::{ActionKind, GpuId, ModelId, Time};
 
 /// Ids are 31 bits.
 const ID_MASK: u32 = i32::MAX as u32;
 const FIRST_CAPACITY: usize = 64;
+const MAX_OVERDUE: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pending {
@@ -35,11 +41,23 @@ pub(super) struct Work {
     pub sink: Sink,
     pub may_be_late: bool,
     pub has_input: bool,
+    pub sending: Sending,
     /// Which seeded input it carries, if its output is to be checked.
     pub checked_input: Option<u8>,
     /// The GPU's `load_changes` at submission.
     pub load_changes: u32,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sending {
+    AtOnce,
+    /// Its link is holding it back behind other inputs, or did.
+    Held,
+    Released,
+}
+
+/// What a load or an evict moves.
+type Moved = Option<(GpuId, ModelId)>;
 
 /// An action lives in the slot that its id's low bits name. Ids count up and skip those whose slot
 /// is taken, so a lookup is one index, and an id that wraps round never meets a live one.
@@ -48,6 +66,11 @@ pub(super) struct PendingTable {
     len: usize,
     next_id: u32,
     ids_passed: u64,
+    /// No action's expiry needs looking at before this.
+    pub next_expiry: Time,
+    /// The latest that timed out or were lost, whose results may still come: by worker and id.
+    overdue: HashMap<(u32, i32), Moved>,
+    overdue_order: VecDeque<(u32, i32)>,
 }
 
 impl PendingTable {
@@ -57,6 +80,9 @@ impl PendingTable {
             len: 0,
             next_id: first_id & ID_MASK,
             ids_passed: 0,
+            next_expiry: Time::MAX,
+            overdue: HashMap::new(),
+            overdue_order: VecDeque::new(),
         }
     }
 
@@ -64,13 +90,14 @@ impl PendingTable {
         self.len
     }
 
-    pub fn capacity(&self) -> usize {
-        self.slots.len()
+    pub fn iter(&self) -> impl Iterator<Item = &Pending> {
+        self.slots.iter().flatten()
     }
 
     /// Stores the action under a new id, which it returns.
     #[inline]
     pub fn insert(&mut self, action: Pending) -> i32 {
+        self.next_expiry = self.next_expiry.min(action.expires);
         if self.len >= self.slots.len() / 2 {
             self.grow();
         }
@@ -95,13 +122,12 @@ impl PendingTable {
         Some(action)
     }
 
-    #[cfg(feature = "http")]
     pub fn get_mut(&mut self, id: i32, worker: u32) -> Option<&mut Pending> {
         self.slot(id).as_mut().filter(|action| action.id == id && action.worker == worker)
     }
 
     /// Removes the actions that match, oldest first.
-    pub fn take_where(&mut self, mut matches: impl FnMut(&Pending) -> bool) -> Vec<Pending> {
+    pub fn take_where(&mut self, mut matches: impl FnMut(&mut Pending) -> bool) -> Vec<Pending> {
         let mut taken: Vec<_> = self
             .slots
             .iter_mut()
@@ -110,6 +136,39 @@ impl PendingTable {
         self.len -= taken.len();
         taken.sort_unstable_by_key(|action| std::cmp::Reverse(self.age(action.id)));
         taken
+    }
+
+    /// One pass over the table costs less than keeping every action in a heap, since in a healthy
+    /// run it happens once for each timeout's length. `postpone` may give an action more time.
+    pub fn take_expired(&mut self, now: Time, postpone: impl Fn(&mut Pending)) -> Vec<Pending> {
+        let mut next = Time::MAX;
+        let expired = self.take_where(|action| {
+            postpone(action);
+            if action.expires > now {
+                next = next.min(action.expires);
+            }
+            action.expires <= now
+        });
+        // Spaced out by the table's size, so that passes never take much of the time.
+        self.next_expiry = next.max(now + Duration::from_nanos(200 * self.slots.len() as u64));
+        expired
+    }
+
+    /// Remembers an action that was given up on. Returns the worker of one that had to be forgotten.
+    pub fn add_overdue(&mut self, action: &Pending) -> Option<u32> {
+        let moved = match action.purpose {
+            Purpose::Work(work) if action.kind != ActionKind::Infer => Some((work.gpu, work.model)),
+            _ => None,
+        };
+        self.overdue.insert((action.worker, action.id), moved);
+        self.overdue_order.push_back((action.worker, action.id));
+        let is_full = self.overdue_order.len() > MAX_OVERDUE;
+        let oldest = self.overdue_order.pop_front_if(|_| is_full)?;
+        self.overdue.remove(&oldest).map(|_| oldest.0)
+    }
+
+    pub fn take_overdue(&mut self, id: i32, worker: u32) -> Option<Moved> {
+        self.overdue.remove(&(worker, id))
     }
 
     /// Whether the count has passed this id, so that it may have been sent.

@@ -1,94 +1,96 @@
-//! Matches results to actions, and completes each action once.
+//! Matches answers to actions, and completes each action once.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use clockwork_proto::{ActionKind, Reply, Status};
+use clockwork_proto::{ActionKind, Status};
 
 use super::{
     Engine, Event,
-    books::Held,
-    connection::Link,
-    lifecycle::Phase,
     pending::{Pending, Purpose, Work},
+    residency::Held,
+    schedule::Phase,
+    worker::Connection,
 };
 use crate::{
-    Completion, ModelId, Outcome, Time,
-    findings::{Cause, Place},
-    observer::Report,
-    print::printable,
+    detectors::{Incident, News, Place},
     report::ActionRecord,
     stats::{Measured, Sample},
+    types::{
+        Answer, Completion, Ending, ModelId, Observation, Outcome, Time, lane_name, printable,
+    },
 };
 
 const MESSAGE_CHARS: usize = 300;
 /// Recording a few at a time takes fewer cache misses than one with each result.
 const SAMPLES_PER_BATCH: usize = 64;
-const RECORDS_PER_REPORT: usize = 4096;
 /// A cache that shrank is tried at its full size again after this long.
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
 
 impl Engine {
     #[inline]
-    pub fn result(&mut self, worker: u32, reply: Reply) {
-        let books = &mut self.workers[worker as usize];
-        if matches!(books.link, Link::Down | Link::Connecting) {
+    pub fn answered(
+        &mut self,
+        worker: u32,
+        Answer { id, kind, received_ns, ending, extras }: Answer,
+    ) {
+        let session = &mut self.workers[worker as usize];
+        if matches!(session.connection, Connection::Down | Connection::Connecting) {
             return;
         }
-        books.last_heard = self.now;
-        let Some(action) = self.pending.take(reply.id(), worker) else {
-            return self.stray_result(worker, &reply);
+        session.last_heard = self.now;
+        let Some(mut action) = self.pending.take(id, worker) else {
+            return self.stray_result(worker, id, received_ns);
         };
-
-        let (outcome, message) = match (self.flaw(&action, &reply), &reply) {
-            (Some((cause, flaw)), _) => {
-                self.judge.incident(self.place(&action), Cause::Protocol(cause), self.now, || {
-                    flaw.clone()
-                });
-                (Outcome::Invalid, flaw)
+        if let (Some(extras), Purpose::Work(work)) = (extras, action.purpose) {
+            action.submitted = (action.submitted + extras.overhead).min(self.now);
+            self.read_extras(&action, work, matches!(ending, Ending::Done(_)), *extras);
+        }
+        if let Some((cause, flaw)) = self.flaw(&action, kind, &ending) {
+            self.incident(self.place(&action), Incident::Protocol(cause), || flaw.clone());
+            return self.complete(&action, Outcome::Invalid, flaw, None);
+        }
+        match (ending, action.purpose) {
+            (Ending::Done(seen), Purpose::Work(work)) => self.work_succeeded(&action, work, seen),
+            (Ending::Failed(status, message), _) => {
+                let message = printable(&message, MESSAGE_CHARS);
+                self.complete(&action, Outcome::Failed(status), message, None)
             }
-            (None, Reply::Error(error)) => {
-                (Outcome::Failed(error.status), printable(&error.message, MESSAGE_CHARS))
-            }
-            (None, _) => (Outcome::Succeeded, String::new()),
-        };
-        match action.purpose {
-            Purpose::Work(work) if outcome == Outcome::Succeeded => {
-                self.work_succeeded(&action, work, reply)
-            }
-            _ => self.complete(&action, outcome, message, Some(reply)),
+            (ending, _) => self.complete(&action, Outcome::Succeeded, String::new(), Some(ending)),
         }
     }
 
-    /// How a result breaks the protocol, if it does.
+    /// How an answer breaks the protocol, if it does.
     #[inline]
-    fn flaw(&self, action: &Pending, reply: &Reply) -> Option<(&'static str, String)> {
-        if !reply.answers(action.kind) {
-            return Some((
-                "wrong-type",
-                format!("a {} got another kind of action's result", action.kind.name()),
-            ));
+    fn flaw(
+        &self,
+        action: &Pending,
+        kind: Option<ActionKind>,
+        ending: &Ending,
+    ) -> Option<(&'static str, String)> {
+        if kind != Some(action.kind) {
+            let flaw = format!("a {} got another kind of action's result", action.kind.name());
+            return Some(("wrong-type", flaw));
         }
-        let (Reply::Infer(result), Purpose::Work(work)) = (reply, &action.purpose) else {
-            return None;
+        let (seen, work) = match (ending, &action.purpose) {
+            (Ending::Done(seen), Purpose::Work(work)) if action.kind == ActionKind::Infer => {
+                (seen, work)
+            }
+            (Ending::Malformed(flaw), _) => return Some(("bad-response", flaw.clone())),
+            _ => return None,
         };
         let gpu = self.gpu(work.gpu);
         let items = if work.has_input { work.batch } else { 0 };
-        let (expected, got) = (
-            gpu.profile(work.model).output_bytes.saturating_mul(items.into()),
-            result.output.len(),
-        );
-        // A server's outputs have no fixed size.
-        if got as u64 != expected && !gpu.is_server() {
-            Some(("wrong-size", format!("an Infer's output has {got} bytes instead of {expected}")))
-        } else if result.gpu_id != gpu.number() {
-            Some((
-                "wrong-gpu",
-                format!("an Infer's result says that it ran on GPU {}", result.gpu_id),
-            ))
-        } else {
-            None
+        let expected = gpu.profile(work.model).output_bytes.saturating_mul(items.into());
+        let got = seen.output.len();
+        if got as u64 != expected && gpu.worker.capabilities.has_profile {
+            return Some((
+                "wrong-size",
+                format!("an Infer's output has {got} bytes instead of {expected}"),
+            ));
         }
+        let other = seen.gpu.filter(|&number| number != gpu.number())?;
+        Some(("wrong-gpu", format!("an Infer's result says that it ran on GPU {other}")))
     }
 
     pub(super) fn place(&self, action: &Pending) -> Place {
@@ -100,11 +102,11 @@ impl Engine {
     }
 
     #[inline]
-    fn work_succeeded(&mut self, action: &Pending, work: Work, reply: Reply) {
-        let Work { gpu, model, batch, .. } = work;
-        let books = &mut self.gpus[gpu.index()];
-        let profile = self.workers[action.worker as usize].profile(model);
-        let (batch, profiled_ns) = match action.kind {
+    fn work_succeeded(&mut self, action: &Pending, work: Work, seen: Observation) {
+        let (Work { gpu, model, batch, .. }, kind) = (work, action.kind);
+        let (state, session) = (&mut self.gpus[gpu.index()], &self.workers[action.worker as usize]);
+        let profile = session.profile(model);
+        let (batch, profiled_ns) = match kind {
             ActionKind::Infer => profile.padded(batch).unwrap_or((batch, 0)),
             ActionKind::LoadWeights => (0, profile.load_ns),
             _ => (0, 0),
@@ -112,70 +114,76 @@ impl Engine {
         let sample = Sample {
             gpu,
             entry: self.models[model.index()],
-            kind: action.kind,
+            kind,
             batch,
             profiled_ns,
-            beside_load: books.loads > 0 || books.load_changes != work.load_changes,
-            measured: Measured::from_reply(&reply, self.now.0 - action.submitted.0),
+            beside_load: state.loads > 0 || state.load_changes != work.load_changes,
+            measured: Measured::new(&seen, self.now.0 - action.submitted.0),
         };
-        books.end(action.kind, model, profile.pages, Outcome::Succeeded);
-        let last_ended = books.last_ended[usize::from(action.kind == ActionKind::Infer)];
-        if let Some(device_ns) = sample.measured.device_ns
-            && Duration::from_nanos(sample.measured.e2e_ns.saturating_sub(device_ns))
-                >= self.settings.thresholds.stall
+        let waiting_since = state.lanes[kind].waiting_since;
+        state.end(kind, model, profile.pages, Outcome::Succeeded, self.now);
+        if kind == ActionKind::Infer {
+            state.pause.infers = state.pause.infers.saturating_sub((!sample.beside_load).into());
+        } else if kind == ActionKind::LoadWeights && state.is_nearly_full(profile.pages) {
+            self.judge.records.gpus[gpu.index()].cache_full_at = Some(self.now);
+        }
+        if !session.capabilities.has_lanes {
+            self.served(action, sample, waiting_since);
+        } else if Duration::from_nanos(self.now.0 - waiting_since.0)
+            >= self.settings.thresholds.stall
         {
-            self.check_for_stall(
-                action,
-                (action.expires - self.settings.timeout_of(action.kind)).max(last_ended),
-                device_ns,
-            );
+            self.check_for_stall(action, &sample, waiting_since);
         }
 
-        match self.phase {
+        match self.schedule.phase {
             Phase::Measuring => {
                 self.samples.push(sample);
                 if self.samples.len() >= SAMPLES_PER_BATCH {
                     self.record_samples();
                 }
             }
-            Phase::WarmingUp => self.judge.warm_up(&sample, self.now >= self.schedule.mid_warmup),
-            _ => self.judge.progress(gpu, action.kind, true),
+            Phase::WarmingUp => {
+                self.judge.records.warm_up(&sample, self.now >= self.schedule.mid_warmup)
+            }
+            _ => self.judge.records.gpus[gpu.index()].succeeded(kind),
         }
-        let payload = match reply {
-            Reply::Infer(result) => result.output,
-            _ => Bytes::new(),
-        };
-        if let (Some(input), Some(verifier)) = (work.checked_input, &mut self.judge.verifier)
-            && verifier.observe(gpu, (sample.entry, work.batch, input), &payload)
-        {
-            self.judge.has_news = true;
+        let records = &mut self.judge.records;
+        if let (Some(input), Some(verifier)) = (work.checked_input, &mut records.verifier) {
+            records.has_news |=
+                verifier.observe(gpu, (sample.entry, work.batch, input), &seen.output);
         }
-        self.deliver(action, work, Outcome::Succeeded, sample.measured.device_ns, payload);
+        self.deliver(action, work, Outcome::Succeeded, sample.measured.device_ns, seen.output);
+    }
+
+    /// When the worker could first have begun it: after its `earliest`, and once it was sent.
+    fn due(&self, action: &Pending) -> Time {
+        let capabilities = &self.workers[action.worker as usize].capabilities;
+        action.expires - self.settings.timeout_of(action.kind, capabilities)
     }
 
     /// An action may wait for all those before it, but its lane should never stand still.
-    /// `since` is when the lane was last free for it.
     #[cold]
-    fn check_for_stall(&mut self, action: &Pending, since: Time, device_ns: u64) {
-        let stalled = (self.now - since).saturating_sub(Duration::from_nanos(device_ns));
-        let is_measured =
-            self.now > self.schedule.measured_from && since < self.schedule.measured_until;
-        if stalled >= self.settings.thresholds.stall
-            && is_measured
-            && since >= self.stood_still_until
+    fn check_for_stall(&mut self, action: &Pending, sample: &Sample, waiting_since: Time) {
+        let since = self.due(action).max(waiting_since);
+        let busy_ns = sample.measured.device_ns.unwrap_or(sample.profiled_ns);
+        let (waited, is_known) =
+            (self.now - since, busy_ns > 0 || action.kind == ActionKind::EvictWeights);
+        let stalled = waited.saturating_sub(Duration::from_nanos(busy_ns));
+        if is_known
+            && stalled >= self.settings.thresholds.stall
+            && self.schedule.can_blame(since, self.now)
         {
-            let lane = if action.kind == ActionKind::Infer { "Infer" } else { "load" };
-            let sample = || {
-                format!("it completed no {lane} for {:.1?} while one was waiting", self.now - since)
-            };
-            self.judge.incident(self.place(action), Cause::Stall, self.now, sample);
+            let lane = lane_name(action.kind);
+            let sample =
+                || format!("it completed no {lane} for {waited:.1?} while one was waiting");
+            self.incident(self.place(action), Incident::Stall, sample);
         }
     }
 
     /// Must come before anything reads the statistics or closes a period.
     pub(super) fn record_samples(&mut self) {
         self.samples.iter().for_each(|sample| self.recorder.success(sample));
-        self.samples.drain(..).for_each(|sample| self.judge.measure(&sample));
+        self.samples.drain(..).for_each(|sample| self.judge.records.measure(&sample));
     }
 
     /// Every ending but the success of a policy's action.
@@ -184,29 +192,41 @@ impl Engine {
         action: &Pending,
         outcome: Outcome,
         message: String,
-        reply: Option<Reply>,
+        ending: Option<Ending>,
     ) {
+        if outcome != Outcome::Succeeded {
+            let (span, gpu) = (&self.workers[action.worker as usize].span, self.place(action).gpu);
+            let (id, name) = (action.id, action.kind.name());
+            match outcome {
+                Outcome::TimedOut => tracing::debug!(parent: span, gpu, id, "{name} timed out"),
+                Outcome::Lost => tracing::debug!(parent: span, gpu, id, "{name} was lost"),
+                _ => tracing::debug!(parent: span, gpu, id, "{name} failed: {message}"),
+            }
+        }
         match action.purpose {
             Purpose::Work(work) => self.work_failed(action, work, outcome, message),
             Purpose::Handshake(entry) => {
                 self.count(action, outcome, None);
-                self.handshake_step(action, entry, outcome, &message, reply);
+                self.handshake_step(action, entry, outcome, &message, ending);
             }
             Purpose::Probe => {
                 self.count(action, outcome, None);
                 self.report_failure(action, outcome, &message);
-                self.probe_ended(action, outcome, reply);
+                self.probe_ended(action, outcome, ending);
             }
         }
     }
 
     fn work_failed(&mut self, action: &Pending, work: Work, outcome: Outcome, message: String) {
-        let Work { gpu, model, .. } = work;
+        let (Work { gpu, model, .. }, kind) = (work, action.kind);
         let pages = self.gpu(gpu).profile(model).pages;
-        if self.gpus[gpu.index()].end(action.kind, model, pages, outcome)
+        if self.gpus[gpu.index()].end(kind, model, pages, outcome, self.now)
             && outcome != Outcome::Lost
         {
-            self.doubt(gpu, model, action.kind == ActionKind::Infer);
+            self.mark_unknown(gpu, model, kind == ActionKind::Infer);
+        }
+        if kind == ActionKind::LoadWeights {
+            self.judge.tell(&News::LoadEnded { gpu, entry: self.models[model.index()] }, self.now);
         }
         let is_expected =
             work.may_be_late && matches!(outcome, Outcome::Failed(status) if status.is_too_late());
@@ -216,11 +236,13 @@ impl Engine {
             if !is_leak {
                 self.report_failure(action, outcome, &message);
             }
-            if self.phase == Phase::Measuring {
-                self.recorder.error(gpu, self.models[model.index()], action.kind);
+            if self.schedule.phase == Phase::Measuring {
+                self.recorder.error(gpu, self.models[model.index()], kind);
             }
-            if self.phase != Phase::WarmingUp {
-                self.judge.progress(gpu, action.kind, false);
+            if self.schedule.phase != Phase::WarmingUp && !is_leak {
+                // Successes that came before it must not be taken to have come after.
+                self.record_samples();
+                self.judge.records.failed(gpu, kind, self.due(action), self.now);
             }
         }
         self.deliver(action, work, outcome, None, message.into());
@@ -230,21 +252,23 @@ impl Engine {
         let (place, name) = (self.place(action), action.kind.name());
         match outcome {
             Outcome::Failed(status) => {
-                self.judge.incident(place, Cause::Error(status), self.now, || message.to_owned())
+                self.incident(place, Incident::Error(status), || message.into())
             }
-            Outcome::TimedOut => {
-                self.judge.incident(place, Cause::Timeout, self.now, || name.to_owned())
+            Outcome::TimedOut => self.incident(place, Incident::Timeout, || name.into()),
+            // A run that was cut short has a finding for that, and a connection that ended for its end.
+            Outcome::Lost if self.schedule.is_over() && self.judge.records.cut_short.is_none() => {
+                self.incident(place, Incident::Unfinished, || name.into())
             }
             _ => {}
         }
     }
 
-    /// After "cache full": if the books say that there was room, believes the worker and says so.
+    /// After "cache full": if the records say that there was room, believes the worker and says so.
     /// Returns whether that finding stands in for the error.
     fn cache_shrank(&mut self, action: &Pending, work: Work, needed: u32) -> bool {
         let view = self.gpu(work.gpu);
         let (mut held, mut arriving) = (0, u64::from(needed));
-        for (slot, model) in view.books.slots.iter().zip((0..).map(ModelId)) {
+        for (slot, model) in view.state.slots.iter().zip((0..).map(ModelId)) {
             match slot.held {
                 Held::No => {
                     arriving += u64::from(view.profile(model).pages) * u64::from(slot.moves > 0)
@@ -252,14 +276,14 @@ impl Engine {
                 _ => held += u64::from(view.profile(model).pages),
             }
         }
-        let total = view.books.total_pages;
+        let total = view.state.total_pages;
         if total == 0 || held + arriving > u64::from(total) {
             return false;
         }
-        let books = &mut self.gpus[work.gpu.index()];
-        books.usable_pages = books.usable_pages.min(held as u32);
-        books.shrunk_until = self.now + SHRUNK_FOR;
-        self.judge.cache_shrank(self.place(action), held as u32, total, self.now);
+        let state = &mut self.gpus[work.gpu.index()];
+        state.usable_pages = state.usable_pages.min(held as u32);
+        state.shrunk_until = self.now + SHRUNK_FOR;
+        self.judge.records.cache_shrank(self.place(action), held as u32, total, self.now);
         // With room for nothing the GPU is out of work, which is more than a warning.
         held > 0
     }
@@ -276,7 +300,6 @@ impl Engine {
         self.count(action, outcome, device_ns);
         let Work { gpu, model, batch, tag, sink, .. } = work;
         let Pending { kind, submitted, .. } = *action;
-        self.gpus[gpu.index()].last_ended[usize::from(kind == ActionKind::Infer)] = self.now;
         let done = Completion {
             gpu,
             model,
@@ -289,18 +312,16 @@ impl Engine {
             device_ns,
             payload,
         };
+        if self.schedule.phase == Phase::Measuring {
+            self.judge.observe(&done);
+        }
         self.events.push_back(Event::Completed(done, sink));
     }
 
     #[inline]
     fn count(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
-        *match outcome {
-            Outcome::Succeeded => &mut self.counts.succeeded,
-            Outcome::Failed(_) | Outcome::Invalid => &mut self.counts.failed,
-            Outcome::TimedOut => &mut self.counts.timed_out,
-            Outcome::Lost => &mut self.counts.lost,
-        } += 1;
-        if self.wanted.actions {
+        self.reporter.count(outcome);
+        if self.reporter.wanted.actions {
             self.log(action, outcome, device_ns);
         }
     }
@@ -310,7 +331,7 @@ impl Engine {
             Purpose::Work(work) => Some(work),
             _ => None,
         };
-        self.action_log.push(ActionRecord {
+        self.reporter.log(ActionRecord {
             id: action.id as u32,
             kind: action.kind,
             worker: action.worker as usize,
@@ -322,14 +343,5 @@ impl Engine {
             outcome,
             device_ns,
         });
-        if self.action_log.len() >= RECORDS_PER_REPORT {
-            self.flush_action_log();
-        }
-    }
-
-    pub(super) fn flush_action_log(&mut self) {
-        if !self.action_log.is_empty() {
-            self.reports.push(Report::Actions(std::mem::take(&mut self.action_log)));
-        }
     }
 }

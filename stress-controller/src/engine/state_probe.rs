@@ -1,20 +1,21 @@
-//! Asks a ready worker for its state: to settle residency that is in doubt, to refresh its cards'
+//! Asks a ready worker for its state: to settle residency that is unknown, to refresh its cards'
 //! facts, and to learn whether it is there at all.
 
 use std::time::Duration;
 
-use clockwork_proto::{self as proto, Fact, MemoryInfo, Reply};
-
 use super::{
-    Engine, Event, LinkFailure,
-    books::Held,
-    connection::Link,
+    Engine, Event,
     pending::{Pending, Purpose},
+    residency::Held,
+    worker::Connection,
 };
-use crate::{GpuId, ModelId, Outcome, Time, findings::Place, print::printable};
+use crate::{
+    detectors::News,
+    types::{Ending, GpuId, Inventory, LinkFailure, ModelId, Outcome, Task, Time, printable},
+};
 
-/// A state is large, so doubts that come close together share one.
-const DOUBT_DELAY: Duration = Duration::from_millis(5);
+/// A state is large, so questions that come close together share one.
+const GATHER_FOR: Duration = Duration::from_millis(5);
 const REFRESH_EVERY: Duration = Duration::from_secs(5);
 /// However short the timeout, a worker gets this long before it is taken for dead.
 const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
@@ -24,19 +25,19 @@ const FACT_CHARS: usize = 200;
 #[derive(Default)]
 pub(super) struct Probe {
     is_out: bool,
-    doubted: Vec<(GpuId, ModelId)>,
-    pub asked: Vec<(GpuId, ModelId)>,
+    unknown: Vec<(GpuId, ModelId)>,
+    asked: Vec<(GpuId, ModelId)>,
 }
 
 impl Engine {
     /// Has the worker asked whether it holds the model.
-    pub(super) fn doubt(&mut self, gpu: GpuId, model: ModelId, tell_policy: bool) {
+    pub(super) fn mark_unknown(&mut self, gpu: GpuId, model: ModelId, tell_policy: bool) {
         if !self.gpus[gpu.index()].is_ready {
             return;
         }
         let (worker, pages) = (self.gpus[gpu.index()].worker, self.gpu(gpu).profile(model).pages);
-        self.gpus[gpu.index()].update(model, pages, |slot| slot.held = Held::Doubted);
-        self.workers[worker as usize].probe.doubted.push((gpu, model));
+        self.gpus[gpu.index()].update(model, pages, |slot| slot.held = Held::Unknown);
+        self.workers[worker as usize].probe.unknown.push((gpu, model));
         if tell_policy {
             self.events.push_back(Event::ResidencyChanged(gpu, model));
         }
@@ -44,47 +45,49 @@ impl Engine {
     }
 
     pub(super) fn plan_probe(&mut self, worker: u32) {
-        let books = &self.workers[worker as usize];
-        if !books.probe.is_out {
-            let wait = if books.probe.doubted.is_empty() { REFRESH_EVERY } else { DOUBT_DELAY };
-            self.set_worker_deadline(worker, books.deadline.min(self.now + wait));
+        let session = &self.workers[worker as usize];
+        if !session.probe.is_out {
+            let wait = if session.probe.unknown.is_empty() { REFRESH_EVERY } else { GATHER_FOR };
+            self.set_worker_deadline(worker, session.deadline.min(self.now + wait));
         }
     }
 
     pub(super) fn send_probe(&mut self, worker: u32) {
-        let books = &mut self.workers[worker as usize];
-        if books.probe.is_out || !matches!(books.link, Link::Ready) {
+        let session = &mut self.workers[worker as usize];
+        if session.probe.is_out || !matches!(session.connection, Connection::Ready) {
             return;
         }
-        (books.probe.is_out, books.deadline) = (true, Time::MAX);
-        for (gpu, model) in books.probe.doubted.drain(..) {
+        (session.probe.is_out, session.deadline) = (true, Time::MAX);
+        for (gpu, model) in session.probe.unknown.drain(..) {
             let slot = &mut self.gpus[gpu.index()].slots[model.index()];
-            if slot.held == Held::Doubted {
+            if slot.held == Held::Unknown {
                 slot.held = Held::Asked;
-                books.probe.asked.push((gpu, model));
+                session.probe.asked.push((gpu, model));
             }
         }
-        let state = |action_id| proto::Action::GetWorkerState(proto::GetWorkerState { action_id });
-        self.send_own(worker, Purpose::Probe, self.settings.timeout.max(SHORTEST_PATIENCE), state);
+        let task = Task::Describe { wants_residency: !session.probe.asked.is_empty() };
+        self.send_own(worker, Purpose::Probe, self.settings.timeout.max(SHORTEST_PATIENCE), task);
     }
 
-    pub(super) fn probe_ended(&mut self, action: &Pending, outcome: Outcome, reply: Option<Reply>) {
-        let (worker, books) = (action.worker, &mut self.workers[action.worker as usize]);
-        if !matches!(books.link, Link::Ready) {
+    pub(super) fn probe_ended(
+        &mut self,
+        action: &Pending,
+        outcome: Outcome,
+        ending: Option<Ending>,
+    ) {
+        let (worker, session) = (action.worker, &mut self.workers[action.worker as usize]);
+        if !matches!(session.connection, Connection::Ready) {
             return;
         }
-        if outcome == Outcome::TimedOut && books.last_heard <= action.submitted {
+        if outcome == Outcome::TimedOut && session.last_heard <= action.submitted {
             let reason =
-                format!("nothing was heard from it for {:.1?}", self.now - books.last_heard);
+                format!("nothing was heard from it for {:.1?}", self.now - session.last_heard);
             return self.drop_link(worker, LinkFailure::Silent(reason));
         }
-        books.probe.is_out = false;
-        let asked = std::mem::take(&mut books.probe.asked);
-        let state = match reply {
-            Some(Reply::GetWorkerState(result)) => result.worker_memory_info,
-            _ => return self.ask_again(worker, asked),
-        };
-        if !self.read_state(worker, state, asked) {
+        session.probe.is_out = false;
+        let asked = std::mem::take(&mut session.probe.asked);
+        let Some(Ending::Described(state)) = ending else { return self.ask_again(worker, asked) };
+        if !self.read_state(worker, *state, asked) {
             // Reconnecting completes the GPU's actions, and leaves it out from then on.
             return self.drop_link(
                 worker,
@@ -100,8 +103,8 @@ impl Engine {
         for (gpu, model) in asked {
             let slot = &mut self.gpus[gpu.index()].slots[model.index()];
             if slot.held == Held::Asked {
-                slot.held = Held::Doubted;
-                self.workers[worker as usize].probe.doubted.push((gpu, model));
+                slot.held = Held::Unknown;
+                self.workers[worker as usize].probe.unknown.push((gpu, model));
             }
         }
     }
@@ -110,50 +113,58 @@ impl Engine {
     fn read_state(
         &mut self,
         worker: u32,
-        mut state: MemoryInfo,
+        mut state: Inventory,
         asked: Vec<(GpuId, ModelId)>,
     ) -> bool {
-        state.gpus.retain(|gpu| gpu.id >= 0);
-        state.gpus.sort_by_key(|gpu| gpu.id);
-        let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.id as u32).collect();
+        let listed = self.read_listing(worker, &mut state);
         let info = |number| listed.binary_search(&number).ok().map(|index| &state.gpus[index]);
         let gpus = self.workers[worker as usize].gpus.clone();
-        self.judge.gpus_listed(worker, &listed, gpus.keys().copied(), None, self.now);
         for (number, gpu) in gpus {
             match info(number) {
-                Some(info) => {
-                    self.read_facts(gpu, Place { worker, gpu: Some(number) }, &info.facts)
-                }
+                Some(info) => self.read_facts(gpu, &info.facts),
                 None if self.gpus[gpu.index()].is_ready => return false,
                 None => {}
             }
         }
         for (gpu, model) in asked {
-            let (owner, books) = (&self.workers[worker as usize], &mut self.gpus[gpu.index()]);
-            let slot = books.slots[model.index()];
-            // An outstanding load or evict settles it, or raises the doubt again, when it ends.
+            let (owner, device) = (&self.workers[worker as usize], &mut self.gpus[gpu.index()]);
+            let slot = device.slots[model.index()];
+            // An outstanding load or evict settles it, or leaves it unknown again, when it ends.
             if slot.held == Held::Asked && slot.moves == 0 {
-                let id = owner.model_ids[model.index()] as u32;
-                let held = if info(books.number).is_some_and(|info| info.models.contains(&id)) {
+                let id = owner.model_ids[model.index()];
+                let held = if info(device.number).is_some_and(|info| info.resident.contains(&id)) {
                     Held::Yes
                 } else {
                     Held::No
                 };
-                books.update(model, owner.profile(model).pages, |slot| slot.held = held);
+                device.update(model, owner.profile(model).pages, |slot| slot.held = held);
                 self.events.push_back(Event::ResidencyChanged(gpu, model));
             }
         }
         true
     }
 
-    pub(super) fn read_facts(&mut self, gpu: GpuId, place: Place, facts: &[Fact]) {
+    /// Puts the GPUs in order, and gives their numbers.
+    pub(super) fn read_listing(&mut self, worker: u32, state: &mut Inventory) -> Vec<u32> {
+        state.gpus.sort_by_key(|gpu| gpu.number);
+        state.gpus.dedup_by_key(|gpu| gpu.number);
+        let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.number).collect();
+        self.judge.tell(&News::Listed { worker, gpus: &listed }, self.now);
+        listed
+    }
+
+    pub(super) fn read_facts(&mut self, gpu: GpuId, facts: &[(String, String)]) {
+        let shown = |(key, value): &(String, String)| {
+            (printable(key, FACT_CHARS), printable(value, FACT_CHARS))
+        };
+        // The checks get only what is current. Reports keep the last that was said of each.
+        let current = facts.iter().take(MAX_FACTS).map(shown).collect();
+        self.judge.facts_read(gpu, &current, self.now);
         let kept = &mut self.gpus[gpu.index()].facts;
-        for Fact { key, value } in facts {
-            let key = printable(key, FACT_CHARS);
+        for (key, value) in current {
             if kept.len() < MAX_FACTS || kept.contains_key(&key) {
-                kept.insert(key, printable(value, FACT_CHARS));
+                kept.insert(key, value);
             }
         }
-        self.judge.facts_read(gpu, place, kept, self.now);
     }
 }

@@ -1,14 +1,16 @@
-//! Turns the books, the statistics and the findings into reports.
+//! Turns the records, the statistics and the findings into reports.
 
-use super::Engine;
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::{Engine, worker::WorkerSession};
 use crate::{
-    GpuId,
-    findings::{Names, RunFacts, Severity},
-    observer::Report,
+    detectors::Stage,
     report::{
         Fleet, FleetWorker, GpuInterval, GpuStatus, GpuSummary, ModelSummary, Summary, Usage,
-        Verdict,
+        Verdict, observer::Report,
     },
+    settings::ModelSpec,
+    types::GpuId,
 };
 
 impl Engine {
@@ -20,17 +22,10 @@ impl Engine {
         })
     }
 
-    fn names(&self) -> Names<'_> {
-        Names {
-            workers: self.workers.iter().map(|worker| worker.name.as_str()).collect(),
-            settings: &self.settings,
-        }
-    }
-
     pub(super) fn fleet(&self) -> Fleet {
-        let worker = |books: &super::books::WorkerBooks| FleetWorker {
-            worker: books.name.clone(),
-            gpus: books.gpus.keys().copied().collect(),
+        let worker = |session: &WorkerSession| FleetWorker {
+            worker: session.name.clone(),
+            gpus: session.gpus.keys().copied().collect(),
         };
         Fleet {
             workers: self.workers.iter().map(worker).collect(),
@@ -42,7 +37,7 @@ impl Engine {
     pub(super) fn close_interval(&mut self) {
         let length_ns =
             self.now.0 - std::mem::replace(&mut self.schedule.interval_from, self.now).0;
-        if self.wanted.intervals && length_ns > 0 {
+        if self.reporter.wanted.intervals && length_ns > 0 {
             let mut interval =
                 self.recorder.interval(self.now.0 - self.schedule.measured_from.0, length_ns);
             let row = |(worker_index, number, gpu): (usize, u32, GpuId)| {
@@ -56,17 +51,14 @@ impl Engine {
                 }
             };
             interval.gpus = self.gpus_in_order().map(row).collect();
-            if std::mem::take(&mut self.judge.has_news) {
-                let findings = self.judge.live_findings(&self.names());
-                interval.findings = self.judge.keep_unreported(findings);
-            }
-            self.reports.push(Report::Interval(Box::new(interval)));
+            interval.findings = self.judge.new_findings(self.now);
+            self.reporter.reports.push(Report::Interval(Box::new(interval)));
         }
         self.recorder.begin_interval();
     }
 
     /// The run so far; its verdict is `Incomplete` until the run is over.
-    pub fn summary(&self, controller: Option<Usage>) -> Summary {
+    pub fn summary(&mut self, controller: Option<Usage>) -> Summary {
         let schedule = &self.schedule;
         let measured_ns =
             schedule.measured_until.min(self.now).0.saturating_sub(schedule.measured_from.0);
@@ -74,29 +66,29 @@ impl Engine {
         let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
             let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);
             let outputs_checked =
-                self.judge.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
+                self.judge.records.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
             GpuSummary {
                 worker: self.workers[worker].name.clone(),
                 gpu: number,
-                status: if load.count + infer.count > 0 && outputs_checked != Some(0) {
-                    GpuStatus::Pass
-                } else {
-                    GpuStatus::Untested
-                },
+                status: GpuStatus::Pass,
+                not_tested: Vec::new(),
                 facts: self.gpus[gpu.index()].facts.clone(),
                 outputs_checked,
                 load,
                 infer,
             }
         };
-        let model = |(entry, spec): (usize, &crate::builder::ModelSpec)| {
+        let model = |(entry, spec): (usize, &ModelSpec)| {
             let [load, infer] = self.recorder.model_totals(entry, measured_ns);
             ModelSummary { name: spec.path.clone(), load, infer }
         };
+        let started = UNIX_EPOCH + Duration::from_nanos(self.epoch_ns);
         let mut summary = Summary {
             verdict: Verdict::Incomplete,
+            started_at: Some(humantime::format_rfc3339_seconds(started).to_string()),
+            version: Some(env!("CARGO_PKG_VERSION").into()),
             measured_ns,
-            actions: self.counts.clone(),
+            actions: self.reporter.counts.clone(),
             load,
             infer,
             evict,
@@ -105,19 +97,17 @@ impl Engine {
             memory: Vec::new(),
             findings: Vec::new(),
             checks: Default::default(),
-            notes: self.notes.clone(),
+            coverage: Default::default(),
+            figures: self.reporter.figures.clone(),
+            notes: self.reporter.notes.clone(),
             controller,
             models: self.settings.models.iter().enumerate().map(model).collect(),
             gpus: self.gpus_in_order().map(gpu).collect(),
         };
         summary.notes.extend(self.recorder.caveat());
-        let facts = RunFacts { is_over: self.is_over(), cut_short: self.cut_short.as_deref() };
-        self.judge.conclude(&mut summary, &self.names(), facts);
-        if self.is_over() {
-            let has_failure =
-                summary.findings.iter().any(|finding| finding.severity == Severity::Failure);
-            summary.verdict = if has_failure { Verdict::Fail } else { Verdict::Pass };
-        }
+        let gpus: Vec<_> = self.gpus_in_order().map(|(.., gpu)| gpu).collect();
+        let stage = if schedule.is_over() { Stage::End } else { Stage::Checkpoint };
+        self.judge.conclude(&mut summary, &gpus, stage, self.now.min(schedule.measured_until));
         summary
     }
 }

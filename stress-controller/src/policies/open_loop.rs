@@ -1,19 +1,22 @@
 //! The open loop: requests arrive on a schedule, however the fleet copes.
 
-mod builder;
+pub(super) mod builder;
 mod fleet;
 mod place;
 mod serve;
-mod traffic;
+pub(super) mod traffic;
 
 use std::time::Duration;
 
-pub use self::{
-    builder::OpenLoopBuilder,
-    traffic::{Arrival, Arrivals, Popularity},
+use self::{
+    builder::{OpenLoopBuilder, Options},
+    fleet::Placement,
+    traffic::{Arrival, Source, Traffic},
 };
-use self::{builder::Options, fleet::Fleet, traffic::Traffic};
-use crate::{ActionKind, Completion, Context, GpuId, ModelId, Policy, Refused, Time};
+use crate::{
+    engine::{Context, Policy},
+    types::{ActionKind, Completion, GpuId, ModelId, Refused, Time},
+};
 
 /// So that results are still read while the schedule is being caught up with.
 const ARRIVALS_PER_TURN: usize = 1024;
@@ -24,8 +27,8 @@ const REVIEW_EVERY: Duration = Duration::from_millis(2);
 const ARRIVAL: u64 = 0;
 const REVIEW: u64 = 1;
 
-type Cx<'a, 'b> = &'a mut Context<'b, OpenLoop>;
-type View<'a, 'b> = &'a Context<'b, OpenLoop>;
+pub(super) type Cx<'a, 'b> = &'a mut Context<'b, OpenLoop>;
+pub(super) type View<'a, 'b> = &'a Context<'b, OpenLoop>;
 
 /// Offers requests at a rate or from a trace, and serves them as a model server would.
 ///
@@ -36,7 +39,7 @@ type View<'a, 'b> = &'a Context<'b, OpenLoop>;
 #[derive(Debug)]
 pub struct OpenLoop {
     traffic: Traffic,
-    fleet: Fleet,
+    fleet: Placement,
     /// While models are being preloaded: the warm-up that is to follow.
     held_warmup: Option<Duration>,
     is_review_set: bool,
@@ -45,17 +48,17 @@ pub struct OpenLoop {
 impl OpenLoop {
     /// Offers this many requests a second over the fleet, from 0.001 to 10 million.
     pub fn at_rate(per_second: f64) -> OpenLoopBuilder {
-        OpenLoopBuilder::new(traffic::Source::rate(per_second))
+        OpenLoopBuilder::new(Source::rate(per_second))
     }
 
     /// Offers these requests, which must be in order of time, from the start of the warm-up. A run
     /// with no duration ends after the last. The iterator runs in a hook, so it must not block.
     pub fn replaying(arrivals: impl Iterator<Item = Arrival> + Send + 'static) -> OpenLoopBuilder {
-        OpenLoopBuilder::new(traffic::Source::Replay(Box::new(arrivals)))
+        OpenLoopBuilder::new(Source::Replay(Box::new(arrivals)))
     }
 
     fn new(traffic: Traffic, options: Options) -> Self {
-        Self { traffic, fleet: Fleet::new(options), held_warmup: None, is_review_set: false }
+        Self { traffic, fleet: Placement::new(options), held_warmup: None, is_review_set: false }
     }
 
     /// Takes in up to `most` requests that are due. Returns when the next is, if there is one.

@@ -5,22 +5,16 @@ mod plan;
 mod rotation;
 mod rounds;
 
-use self::{
-    cycles::{CHECK_CYCLES, Cycles},
-    rotation::Rotation,
-    rounds::Rounds,
-};
+use self::{cycles::Cycles, rotation::Rotation, rounds::Rounds};
 use crate::{
-    ActionKind, Completion, ConfigError, Context, GpuId, MAX_OUTSTANDING, ModelId, Policy, Refused,
-    Time,
+    engine::{Context, Policy},
+    types::{ActionKind, Completion, ConfigError, GpuId, MAX_OUTSTANDING, ModelId, Refused, Time},
 };
 
 const MAX_WINDOW: u32 = 1 << 16;
-/// Any token but this and `CHECK_CYCLES` is a GPU's index.
-const RESUME_LOADS: u64 = u64::MAX;
 
 #[derive(Clone, Debug)]
-struct Options {
+pub(super) struct Options {
     max_resident: Option<u32>,
     max_loads: u32,
     max_infers: u32,
@@ -35,7 +29,7 @@ struct Options {
 /// Each GPU loads its non-resident models in turn, evicts its oldest while it holds too many, and
 /// spreads Infers over the rest. It never evicts a model that has an Infer outstanding, and backs
 /// off after errors. Loads pause for the middle third of the warm-up, so that Infers can be timed
-/// with and without one.
+/// with and without one, and briefly whenever [`Gpu::wants_loads_paused`](crate::Gpu::wants_loads_paused).
 ///
 /// An inference server goes in rounds instead: it loads, serves for a while, and then unloads. Every
 /// model there serves Infers before it is unloaded.
@@ -43,10 +37,16 @@ struct Options {
 pub struct Stress {
     options: Options,
     pause: std::ops::Range<Time>,
-    /// A run has only one of these two.
-    gpus: Vec<Option<Rotation>>,
-    servers: Vec<Option<Rounds>>,
+    gpus: Vec<Churn>,
     cycles: Option<Cycles>,
+}
+
+/// How one GPU is kept busy. A timer's token is its index.
+#[derive(Debug)]
+enum Churn {
+    Gone,
+    InLanes(Rotation),
+    InRounds(Box<Rounds>),
 }
 
 /// Builds a [`Stress`].
@@ -76,38 +76,19 @@ impl Stress {
 
     fn new(options: Options) -> Self {
         let cycles = options.cycles.map(Cycles::new);
-        Self {
-            options,
-            pause: Time::ZERO..Time::ZERO,
-            gpus: Vec::new(),
-            servers: Vec::new(),
-            cycles,
-        }
+        Self { options, pause: Time::ZERO..Time::ZERO, gpus: Vec::new(), cycles }
     }
 
-    /// Like `step`, for a server.
-    fn step_server(
-        &mut self,
-        cx: &mut Context<'_, Self>,
-        index: usize,
-        change: impl FnOnce(&mut Rounds, &mut Context<'_, Self>, &Options) -> Result<(), Refused>,
-    ) -> Result<(), Refused> {
-        let Some(Some(rounds)) = self.servers.get_mut(index) else { return Ok(()) };
-        change(rounds, cx, &self.options)?;
-        rounds.pump(cx, &self.options)
-    }
-
-    /// Lets `change` update a GPU's rotation, then sends whatever is due there.
+    /// Sends whatever is due on a GPU.
     #[inline]
-    fn step(
-        &mut self,
-        cx: &mut Context<'_, Self>,
-        index: usize,
-        change: impl FnOnce(&mut Rotation, &mut Context<'_, Self>) -> Result<(), Refused>,
-    ) -> Result<(), Refused> {
-        let Some(Some(rotation)) = self.gpus.get_mut(index) else { return Ok(()) };
-        change(rotation, cx)?;
-        rotation.pump(cx, &self.options, self.pause.contains(&cx.now()))
+    fn pump(&mut self, cx: &mut Context<'_, Self>, index: usize) -> Result<(), Refused> {
+        match self.gpus.get_mut(index) {
+            Some(Churn::InLanes(rotation)) => {
+                rotation.pump(cx, &self.options, self.pause.contains(&cx.now()))
+            }
+            Some(Churn::InRounds(rounds)) => rounds.pump(cx, &self.options),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -131,7 +112,7 @@ impl StressBuilder {
         self
     }
 
-    /// Each Infer's batch size. Give it to [`Builder::largest_batch`](crate::Builder::largest_batch) too.
+    /// Each Infer's batch size.
     pub fn batch(mut self, size: u32) -> Self {
         self.0.batch = size;
         self
@@ -185,6 +166,10 @@ impl StressBuilder {
 }
 
 impl Policy for Stress {
+    fn largest_batch(&self) -> u32 {
+        self.options.batch
+    }
+
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         // Half is left for evicts, and for workers that join late.
         let share = (MAX_OUTSTANDING / 4 / cx.gpus().len().max(1)).max(1) as u32;
@@ -200,26 +185,25 @@ impl Policy for Stress {
         let third = (cx.measured_from() - cx.now()) / 3;
         if self.options.churns && self.options.infers && !third.is_zero() {
             self.pause = cx.now() + third..cx.now() + 2 * third;
-            cx.set_timer(self.pause.end, RESUME_LOADS)?;
+            cx.set_timer_then(self.pause.end, |stress, cx| {
+                (0..stress.gpus.len()).try_for_each(|index| stress.pump(cx, index))
+            })?;
         }
         Ok(())
     }
 
     fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
         self.cycles.iter_mut().try_for_each(|cycles| cycles.gpu_ready(cx, gpu))?;
-        if cx.gpu(gpu).is_server() {
-            self.servers.resize_with(cx.gpus().len(), || None);
-            self.servers[gpu.index()] = Some(Rounds::new(cx, gpu, &self.options)?);
-            return self.step_server(cx, gpu.index(), |_, _, _| Ok(()));
-        }
-        self.gpus.resize_with(cx.gpus().len(), || None);
-        self.gpus[gpu.index()] = Some(Rotation::new(cx, gpu, &self.options));
-        self.step(cx, gpu.index(), |_, _| Ok(()))
+        self.gpus.resize_with(cx.gpus().len(), || Churn::Gone);
+        self.gpus[gpu.index()] = match cx.gpu(gpu).is_server() {
+            true => Churn::InRounds(Box::new(Rounds::new(cx, gpu, &self.options)?)),
+            false => Churn::InLanes(Rotation::new(cx, gpu, &self.options)),
+        };
+        self.pump(cx, gpu.index())
     }
 
     fn gpu_lost(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
-        self.gpus.get_mut(gpu.index()).map(Option::take);
-        self.servers.get_mut(gpu.index()).map(Option::take);
+        self.gpus.get_mut(gpu.index()).into_iter().for_each(|churn| *churn = Churn::Gone);
         self.cycles.iter_mut().try_for_each(|cycles| cycles.gpu_lost(cx, gpu))
     }
 
@@ -228,12 +212,12 @@ impl Policy for Stress {
         if let Some(cycles) = self.cycles.as_mut().filter(|_| done.kind() != ActionKind::Infer) {
             cycles.moved(cx, &done);
         }
-        if !self.servers.is_empty() {
-            return self.step_server(cx, done.gpu().index(), |rounds, cx, options| {
-                rounds.completed(cx, &done, options)
-            });
+        match self.gpus.get_mut(done.gpu().index()) {
+            Some(Churn::InLanes(rotation)) => rotation.completed(cx, &done)?,
+            Some(Churn::InRounds(rounds)) => rounds.completed(cx, &done, &self.options)?,
+            _ => {}
         }
-        self.step(cx, done.gpu().index(), |rotation, cx| rotation.completed(cx, &done))
+        self.pump(cx, done.gpu().index())
     }
 
     fn residency_changed(
@@ -242,28 +226,16 @@ impl Policy for Stress {
         gpu: GpuId,
         model: ModelId,
     ) -> Result<(), Refused> {
-        self.step_server(cx, gpu.index(), |rounds, cx, _| {
-            rounds.refile(cx, model);
-            Ok(())
-        })?;
-        self.step(cx, gpu.index(), |rotation, cx| {
-            rotation.refile(cx, model);
-            Ok(())
-        })
+        match self.gpus.get_mut(gpu.index()) {
+            Some(Churn::InLanes(rotation)) => rotation.refile(cx, model),
+            Some(Churn::InRounds(rounds)) => rounds.refile(cx, model),
+            _ => {}
+        }
+        self.pump(cx, gpu.index())
     }
 
     fn timer(&mut self, cx: &mut Context<'_, Self>, token: u64) -> Result<(), Refused> {
-        if let Some(cycles) = self.cycles.as_ref().filter(|_| token == CHECK_CYCLES) {
-            cycles.check(cx);
-            return Ok(());
-        }
-        self.step_server(cx, token as usize, |_, _, _| Ok(()))?;
-        let mut indexes = if token == RESUME_LOADS {
-            0..self.gpus.len()
-        } else {
-            token as usize..token as usize + 1
-        };
-        indexes.try_for_each(|index| self.step(cx, index, |_, _| Ok(())))
+        self.pump(cx, token as usize)
     }
 
     fn stopping(&mut self, cx: &mut Context<'_, Self>) {

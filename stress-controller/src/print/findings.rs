@@ -2,8 +2,11 @@
 
 use std::fmt;
 
-use super::{Count, printable, table::gpu_name};
-use crate::findings::{Finding, Severity};
+use super::table::gpu_name;
+use crate::{
+    report::finding::{Finding, Severity},
+    types::{Count, printable},
+};
 
 const NAMED_PLACES: usize = 5;
 const TEXT_CHARS: usize = 600;

@@ -3,43 +3,39 @@
 use std::fmt;
 
 use super::{
-    Count, Nanos, Size, findings, printable,
-    table::{self, Row, gpu_name},
-    units::or_dash,
+    findings::{groups, paragraph},
+    table::{Row, gpu_name, gpus_to_list, header, lines, name_width, requests_line},
+    verdict::untested,
 };
 use crate::{
-    findings::{Check, Severity},
-    report::{self, ActionCounts, Breakdown, Distribution, Summary, Verdict},
+    report::{ActionCounts, Breakdown, Distribution, Summary, badness, worst},
+    types::{Count, Nanos, Size, counting, or_dash, printable},
 };
 
 const LISTED_MODELS: usize = 16;
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plural = if self.gpus.len() == 1 { "" } else { "s" };
-        writeln!(
-            f,
-            "Summary of {} measured on {} GPU{plural}\n",
-            Nanos(self.measured_ns as f64),
-            Count(self.gpus.len() as u64)
-        )?;
+        let gpus = counting(self.gpus.len() as u64, "GPU");
+        writeln!(f, "Summary of {} measured on {gpus}\n", Nanos(self.measured_ns as f64))?;
         self.statistics(f)?;
         self.percentiles(f)?;
         self.where_time_goes(f)?;
         self.totals(f)?;
-        for group in findings::groups(&self.findings) {
+        for group in groups(&self.findings) {
             writeln!(f)?;
-            findings::paragraph(f, &group)?;
+            paragraph(f, &group)?;
         }
-        self.conclusion(f)
+        untested(f, self)?;
+        write!(f, "\nverdict: {}", self.headline())
     }
 }
 
 impl Summary {
     fn statistics(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let count = self.gpus.len();
-        let listed = report::worst(&self.gpus, table::gpus_to_list(count), |gpu| {
-            (gpu.status, report::badness(&gpu.load, &gpu.infer))
+        let listed = worst(&self.gpus, gpus_to_list(count), |gpu| {
+            (gpu.status, badness(&gpu.load, &gpu.infer))
         });
         let mut rows = vec![Row { name: "all GPUs".into(), load: &self.load, infer: &self.infer }];
         let models = self.models.iter().filter(|_| self.models.len() > 1).take(LISTED_MODELS);
@@ -55,9 +51,9 @@ impl Summary {
             infer: &gpu.infer,
         }));
 
-        let width = table::name_width(&rows);
-        writeln!(f, "{}", table::header(width))?;
-        table::lines(&rows, width).iter().try_for_each(|line| writeln!(f, "{line}"))?;
+        let width = name_width(&rows);
+        writeln!(f, "{}", header(width))?;
+        lines(&rows, width).iter().try_for_each(|line| writeln!(f, "{line}"))?;
         if listed.len() < count {
             writeln!(f, "(the worst {} of {} GPUs are listed)", listed.len(), Count(count as u64))?;
         }
@@ -110,7 +106,7 @@ impl Summary {
             "\nactions: {sent} sent; {succeeded} succeeded, {failed} failed, {timed_out} timed out, {lost} lost; {late} late results"
         )?;
         if let Some(requests) = &self.requests {
-            writeln!(f, "{}", table::requests(requests))?;
+            writeln!(f, "{}", requests_line(requests))?;
             if requests.offered > 0 {
                 // Rounded down, so that 100% means all.
                 let percent = (1e4 * requests.met as f64 / requests.offered as f64).floor() / 1e2;
@@ -153,40 +149,14 @@ impl Summary {
                 growth.unwrap_or_default()
             )?;
         }
+        for (name, value) in &self.figures {
+            writeln!(f, "{}: {value}", printable(name, 100))?;
+        }
         if let Some(usage) = &self.controller {
             let cpu = Nanos((usage.cpu_user_ns + usage.cpu_system_ns) as f64);
             writeln!(f, "this process: {cpu} of CPU, {} MiB at most", usage.max_rss_bytes >> 20)?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "note: {}", printable(note, 1000)))
-    }
-
-    fn conclusion(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let untested: Vec<_> = self
-            .checks
-            .iter()
-            .filter(|&(_, &check)| check == Check::NotTested)
-            .map(|(kind, _)| kind.to_string())
-            .collect();
-        if !untested.is_empty() {
-            write!(f, "\nnot tested: {}", untested.join(", "))?;
-        }
-        let verdict = match self.verdict {
-            Verdict::Pass => "PASS",
-            Verdict::Fail => "FAIL",
-            Verdict::Incomplete => "INCOMPLETE",
-        };
-        write!(f, "\nverdict: {verdict}")?;
-        let counts = [(Severity::Failure, "failure"), (Severity::Warning, "warning")].map(
-            |(severity, name)| {
-                let count =
-                    self.findings.iter().filter(|finding| finding.severity == severity).count();
-                (count > 0).then(|| {
-                    format!("{} {name}{}", Count(count as u64), if count == 1 { "" } else { "s" })
-                })
-            },
-        );
-        let counts: Vec<_> = counts.into_iter().flatten().collect();
-        if counts.is_empty() { Ok(()) } else { write!(f, " ({})", counts.join(", ")) }
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use super::{
-    Count, Nanos, findings, printable,
-    units::{or_dash, rate},
+use super::findings::{groups, headline};
+use crate::{
+    report::{Distribution, Interval, Requests, Stats},
+    types::{Count, Nanos, or_dash, per_second, printable},
 };
-use crate::report::{Distribution, Interval, Requests, Stats};
 
 /// A larger fleet shows its totals and this many of its worst GPUs.
 pub(super) const LISTED_GPUS: usize = 4;
@@ -78,7 +78,7 @@ fn line(action: &str, name: &str, stats: &Stats, width: usize) -> String {
     let busy = or_dash(stats.efficiency.map(|share| format!("{:.1}%", 100.0 * share)));
     let mut text = format!(
         "{action:6} {name:width$} {:>9} {busy:>6} {:>6}",
-        or_dash(stats.per_second.map(rate)),
+        or_dash(stats.per_second.map(per_second)),
         Count(stats.errors)
     );
     for time in times {
@@ -88,17 +88,17 @@ fn line(action: &str, name: &str, stats: &Stats, width: usize) -> String {
 }
 
 /// One line on a policy's own requests over a period.
-pub(super) fn requests(requests: &Requests) -> String {
-    let per_second = |figure: Option<f64>| or_dash(figure.map(rate));
+pub(super) fn requests_line(requests: &Requests) -> String {
+    let rate = |figure: Option<f64>| or_dash(figure.map(per_second));
     let backlog = requests.backlog.filter(|&count| count > 0);
     let latency = |pick: fn(&Distribution) -> Option<u64>| {
         or_dash(requests.latency_ns.as_ref().and_then(pick).map(|ns| Nanos(ns as f64)))
     };
     format!(
         "requests: {}/s offered, {}/s achieved, {}/s goodput; {} missed, {} dropped, {} cold; p50 {}, p99 {}{}",
-        per_second(requests.offered_per_second),
-        per_second(requests.achieved_per_second),
-        per_second(requests.goodput_per_second),
+        rate(requests.offered_per_second),
+        rate(requests.achieved_per_second),
+        rate(requests.goodput_per_second),
         Count(requests.missed),
         Count(requests.dropped),
         Count(requests.cold_starts),
@@ -140,11 +140,9 @@ impl LiveTable {
             let _ = writeln!(text, "{:>7} {}", "time", header(self.width));
         }
         let mut lines = lines(&rows, self.width);
-        lines.extend(interval.requests.as_ref().map(requests));
+        lines.extend(interval.requests.as_ref().map(requests_line));
         lines.extend(
-            findings::groups(&interval.findings)
-                .iter()
-                .map(|group| format!("! {}", findings::headline(group))),
+            groups(&interval.findings).iter().map(|group| format!("! {}", headline(group))),
         );
         self.lines_until_header = self.lines_until_header.saturating_sub(lines.len());
         let decimals = if interval.end_ns.is_multiple_of(100_000_000) { 1 } else { 2 };

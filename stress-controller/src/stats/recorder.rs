@@ -3,14 +3,14 @@
 use clockwork_proto::ActionKind;
 
 use super::{
-    Sample,
-    requests::RequestBook,
+    requests::RequestCounter,
+    sample::Sample,
     sketch::Sketch,
     tally::{FullTally, Spread, Tally},
 };
 use crate::{
-    GpuId,
     report::{Breakdown, Breakdowns, Interval, Requests, Stats},
+    types::{Counted, GpuId},
 };
 
 /// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
@@ -45,7 +45,7 @@ pub(crate) struct Recorder {
     parts: [Parts; 2],
     impossible_timings: u64,
     /// From the first request on.
-    requests: Option<RequestBook>,
+    requests: Option<RequestCounter>,
 }
 
 impl Recorder {
@@ -99,8 +99,7 @@ impl Recorder {
         }
     }
 
-    #[cfg(feature = "http")]
-    pub fn counted(&mut self, gpu: GpuId, entry: u32, counted: &super::Counted) {
+    pub fn counted(&mut self, gpu: GpuId, entry: u32, counted: &Counted) {
         self.models[entry as usize][INFER].tally.add_counted(counted);
         self.gpus[gpu.index()].interval[INFER].add_counted(counted);
         if let Some(interval) = &mut self.interval {
@@ -122,7 +121,7 @@ impl Recorder {
         }
     }
 
-    pub fn request_book(&mut self) -> &mut RequestBook {
+    pub fn request_counter(&mut self) -> &mut RequestCounter {
         self.requests.get_or_insert_default()
     }
 
@@ -132,7 +131,7 @@ impl Recorder {
             self.interval.as_ref().map(|tallies| tallies[kind].stats(length_ns, self.gpus.len()))
         };
         let [load, infer, evict] = [0, INFER, EVICT].map(|kind| stats(kind).unwrap_or_default());
-        let requests = self.requests.as_ref().map(|book| book.interval(length_ns));
+        let requests = self.requests.as_ref().map(|counter| counter.interval(length_ns));
         Interval { end_ns, length_ns, load, infer, evict, requests, ..Default::default() }
     }
 
@@ -152,8 +151,8 @@ impl Recorder {
                 *earlier = earlier.merged(&interval);
             }
         }
-        if let Some(book) = &mut self.requests {
-            book.begin_interval();
+        if let Some(counter) = &mut self.requests {
+            counter.begin_interval();
         }
     }
 
@@ -196,7 +195,7 @@ impl Recorder {
     }
 
     pub fn requests(&self, measured_ns: u64) -> Option<Requests> {
-        self.requests.as_ref().map(|book| book.run(measured_ns))
+        self.requests.as_ref().map(|counter| counter.run(measured_ns))
     }
 
     /// What a reader of the figures should know.

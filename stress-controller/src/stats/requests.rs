@@ -1,17 +1,20 @@
 //! Counts a policy's own requests, for the interval and for the run.
 
 use super::tally::{Percentiles, Spread};
-use crate::{Request, Time, report::Requests, request::Fate};
+use crate::{
+    report::Requests,
+    types::{Fate, Request, Time, nanos},
+};
 
 #[derive(Default)]
-pub(crate) struct RequestBook {
+pub(crate) struct RequestCounter {
     /// For the interval, then for the run.
     tallies: [RequestTally; 2],
     /// Announced and not yet recorded; `None` for a policy that announces none.
     backlog: Option<u64>,
 }
 
-impl RequestBook {
+impl RequestCounter {
     pub fn announce(&mut self, is_measured: bool) {
         *self.backlog.get_or_insert(0) += 1;
         self.tallies.iter_mut().for_each(|tally| tally.arrived += u64::from(is_measured));
@@ -73,7 +76,7 @@ impl RequestTally {
         for ((spread, percentiles), time) in
             self.times.iter_mut().zip([is_served.then(|| now - request.due), request.lag])
         {
-            if let Some(ns) = time.map(crate::time::nanos) {
+            if let Some(ns) = time.map(nanos) {
                 spread.add(ns);
                 percentiles.record(ns);
             }

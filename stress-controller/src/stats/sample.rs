@@ -1,8 +1,8 @@
 //! What one success tells, with impossible timings left out.
 
-use clockwork_proto::{ActionKind, Reply};
+use clockwork_proto::ActionKind;
 
-use crate::GpuId;
+use crate::types::{GpuId, Observation};
 
 /// Device and host clocks differ a little, so a part may exceed the whole by this much.
 const SLACK_NS: u64 = 20_000;
@@ -39,32 +39,18 @@ pub(crate) struct Measured {
 
 impl Measured {
     #[inline]
-    pub fn from_reply(reply: &Reply, e2e_ns: u64) -> Self {
+    pub fn new(seen: &Observation, e2e_ns: u64) -> Self {
         let longest_ns = e2e_ns + e2e_ns / SLACK_SHARE + SLACK_NS;
-        let (device_ns, copies_ns, clock_mhz) = match reply {
-            Reply::LoadWeights(result) | Reply::EvictWeights(result) => {
-                (result.timing.duration, None, 0)
-            }
-            Reply::Infer(result) => {
-                let copies_ns =
-                    (result.copy_input_timing.duration, result.copy_output_timing.duration);
-                (result.exec_timing.duration, Some(copies_ns), result.gpu_clock)
-            }
-            _ => (0, None, 0),
-        };
-        let received_ns = reply.action_received();
+        let device_ns = seen.device_ns.unwrap_or(0);
         Self {
             e2e_ns,
-            device_ns: (1..=longest_ns).contains(&device_ns).then_some(device_ns),
+            device_ns: seen.device_ns.filter(|&ns| ns <= longest_ns),
             is_impossible: device_ns > longest_ns,
-            in_worker_ns: reply
-                .result_sent()
-                .checked_sub(received_ns)
-                .filter(|&ns| received_ns != 0 && ns <= longest_ns),
-            copies_ns: copies_ns.filter(|&(input, output)| {
+            in_worker_ns: seen.in_worker_ns.filter(|&ns| ns <= longest_ns),
+            copies_ns: seen.copies_ns.filter(|&(input, output)| {
                 input.saturating_add(output).saturating_add(device_ns) <= longest_ns
             }),
-            clock_mhz,
+            clock_mhz: seen.clock_mhz.unwrap_or(0),
         }
     }
 }

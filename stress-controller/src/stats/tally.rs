@@ -2,8 +2,11 @@
 
 use hdrhistogram::Histogram;
 
-use super::Sample;
-use crate::report::{Distribution, Stats};
+use super::sample::Sample;
+use crate::{
+    report::{Distribution, Stats},
+    types::Counted,
+};
 
 const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
 
@@ -37,7 +40,6 @@ impl Spread {
     }
 
     /// Durations of which only the sum is known, so that their mean stands for each.
-    #[cfg(feature = "http")]
     pub fn add_sum(&mut self, count: u64, sum: f64) {
         let mean = sum / count as f64;
         self.merge(&Self { count, sum, min: mean as u64, max: mean.ceil() as u64 });
@@ -77,8 +79,7 @@ impl Tally {
         }
     }
 
-    #[cfg(feature = "http")]
-    pub fn add_counted(&mut self, counted: &super::Counted) {
+    pub fn add_counted(&mut self, counted: &Counted) {
         self.exec.add_sum(counted.count, counted.parts_ns[2]);
         *self.counted_busy_ns.get_or_insert(0.0) += counted.busy_ns;
     }
@@ -115,9 +116,10 @@ impl Tally {
             count: self.e2e.count,
             errors: self.errors,
             per_second: period_ns.map(|period_ns| self.e2e.count as f64 * 1e9 / period_ns),
+            // An action counts whole in the period in which it ends, though it may have begun before.
             efficiency: period_ns
                 .filter(|_| self.exec.count > 0)
-                .map(|period_ns| busy_ns / period_ns / gpus as f64),
+                .map(|period_ns| (busy_ns / period_ns / gpus as f64).min(1.0)),
             profiled_ns: (self.profiled_count > 0)
                 .then(|| self.profiled_sum / self.profiled_count as f64),
             exec_ns: self

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use super::{
-    Arrivals, OpenLoop, Popularity,
-    traffic::{Source, Traffic},
+    OpenLoop,
+    traffic::{Arrivals, Popularity, Source, Traffic},
 };
-use crate::ConfigError;
+use crate::types::ConfigError;
 
 const MAX_WINDOW: u32 = 1 << 16;
 const MAX_BACKLOG: u32 = 10_000_000;

@@ -11,7 +11,7 @@ use std::{
 use slab::Slab;
 
 use super::{Cx, builder::Options};
-use crate::{GpuId, ModelId, Refused, Request, Residency, Time};
+use crate::types::{GpuId, ModelId, Refused, Request, Residency, Time};
 
 /// How many of the longest-waiting models a review considers loading.
 const REVIEWED_MODELS: usize = 64;
@@ -36,7 +36,7 @@ pub(super) struct Model {
     /// Where the search for the least loaded holder starts, so that equals take turns.
     pub next_holder: usize,
     pub loads: usize,
-    pub is_homeless: bool,
+    pub is_unplaced: bool,
     /// It is not considered for a further GPU before this.
     pub spread_from: Time,
     /// The median of how much longer its Infers take than their profiles say.
@@ -66,7 +66,7 @@ pub(super) struct Flight {
 }
 
 #[derive(Debug)]
-pub(super) struct Fleet {
+pub(super) struct Placement {
     pub options: Options,
     pub models: Vec<Model>,
     pub cards: Vec<Card>,
@@ -76,7 +76,7 @@ pub(super) struct Fleet {
     /// The models that have a queue, by when its first request was due.
     pub waiting: BTreeSet<(Time, ModelId)>,
     /// Models that no GPU holds, and that none could load when they were asked for.
-    pub homeless: VecDeque<ModelId>,
+    pub unplaced: VecDeque<ModelId>,
     pub flights: Slab<Flight>,
     /// Emptied batches, kept for their memory.
     pub spare_batches: Vec<Vec<Waiting>>,
@@ -84,7 +84,7 @@ pub(super) struct Fleet {
     backlog: u32,
 }
 
-impl Fleet {
+impl Placement {
     pub fn new(options: Options) -> Self {
         Self {
             options,
@@ -93,7 +93,7 @@ impl Fleet {
             ready: Vec::new(),
             next_ready: 0,
             waiting: BTreeSet::new(),
-            homeless: VecDeque::new(),
+            unplaced: VecDeque::new(),
             flights: Slab::new(),
             spare_batches: Vec::new(),
             loads: 0,
@@ -152,7 +152,7 @@ impl Fleet {
         self.cards.iter_mut().for_each(|card| card.preloads.clear());
     }
 
-    /// Brings the lists of who holds what into line with the controller's books.
+    /// Brings the lists of who holds what into line with the controller's records.
     pub fn refile(&mut self, cx: Cx, gpu: GpuId, model: ModelId) {
         // A GPU that has not been added yet is filed when it is.
         let card = self.cards.get_mut(gpu.index()).filter(|card| !card.last_used.is_empty());
@@ -225,7 +225,7 @@ impl Fleet {
             return Ok(());
         }
         self.preload(cx, gpu)?;
-        self.house_the_homeless(cx, gpu)?;
+        self.load_unplaced(cx, gpu)?;
         self.fill_window(cx, gpu)
     }
 }

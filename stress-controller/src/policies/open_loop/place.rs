@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Cx, View, fleet::Fleet};
-use crate::{Action, ActionKind, Completion, GpuId, ModelId, Refused, Residency};
+use super::{Cx, View, fleet::Placement};
+use crate::types::{Action, ActionKind, Completion, GpuId, ModelId, Refused, Residency};
 
 /// In a larger fleet a load goes to the best of this many GPUs, taken in turn.
 const CANDIDATES: usize = 64;
@@ -14,7 +14,7 @@ const USUAL_LOAD_TIME: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
-impl Fleet {
+impl Placement {
     /// Loads a model that has a queue, if no GPU holds it or another could help those that do.
     pub fn consider_loading(&mut self, cx: Cx, model: ModelId) -> Result<(), Refused> {
         let state = &mut self.models[model.index()];
@@ -54,21 +54,21 @@ impl Fleet {
             }
         }
         let state = &mut self.models[model.index()];
-        if holders == 0 && !std::mem::replace(&mut state.is_homeless, true) {
-            self.homeless.push_back(model);
+        if holders == 0 && !std::mem::replace(&mut state.is_unplaced, true) {
+            self.unplaced.push_back(model);
         }
         Ok(())
     }
 
-    pub fn house_the_homeless(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
-        while let Some(&model) = self.homeless.front() {
+    pub fn load_unplaced(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        while let Some(&model) = self.unplaced.front() {
             let state = &self.models[model.index()];
             let is_wanted = !state.queue.is_empty() && state.holders.len() + state.loads == 0;
             if is_wanted && !(self.may_load(cx, gpu, model) && self.try_load(cx, gpu, model)?) {
                 break;
             }
-            self.models[model.index()].is_homeless = false;
-            self.homeless.pop_front();
+            self.models[model.index()].is_unplaced = false;
+            self.unplaced.pop_front();
         }
         Ok(())
     }

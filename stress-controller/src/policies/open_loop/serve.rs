@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use super::{
     Cx,
-    fleet::{Fleet, Flight},
+    fleet::{Flight, Placement},
 };
-use crate::{Action, Completion, GpuId, ModelId, Refused, Request, Residency, Time};
+use crate::types::{Action, Completion, GpuId, ModelId, Refused, Request, Residency, Time};
 
 /// The least by which one Infer moves the estimate of the overhead.
 const OVERHEAD_STEP: Duration = Duration::from_micros(5);
 
-impl Fleet {
+impl Placement {
     /// Of those with room in their window, the one that will be free first.
     pub fn least_loaded_holder(&mut self, cx: Cx, model: ModelId) -> Option<GpuId> {
         let state = &mut self.models[model.index()];

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Gamma, Zipf};
 
 use super::Cx;
-use crate::{ConfigError, ModelId, Time};
+use crate::types::{ConfigError, ModelId, Time};
 
 const RATES: std::ops::RangeInclusive<f64> = 1e-3..=1e7;
 const VARIATIONS: std::ops::RangeInclusive<f64> = 0.01..=100.0;

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use super::Stress;
-use crate::{ActionKind, Completion, Context, GpuId, Outcome, Refused, Time};
+use crate::{
+    engine::Context,
+    types::{ActionKind, Completion, GpuId, Outcome, Refused, Time},
+};
 
 /// How long a run measures if none of its workers loads and evicts.
 const WITHOUT_CHURN: Duration = Duration::from_secs(10);
-pub(super) const CHECK_CYCLES: u64 = u64::MAX - 1;
 
 type Cx<'a, 'b> = &'a mut Context<'b, Stress>;
 
@@ -57,7 +59,11 @@ impl Cycles {
         if let Some(Some(progress)) = self.gpus.get_mut(gpu.index()) {
             progress.excused_from = from;
         }
-        cx.set_timer(from, CHECK_CYCLES)
+        let check = |stress: &mut Stress, cx: Cx| {
+            stress.cycles.iter().for_each(|cycles| cycles.check(cx));
+            Ok(())
+        };
+        cx.set_timer_then(from, check).map(drop)
     }
 
     /// A load that fails counts as a cycle, or a broken model would hold the run for ever.
@@ -89,9 +95,12 @@ impl Cycles {
     }
 
     pub fn stopping(&self, cx: Cx) {
-        let cycling = cx.gpus().filter(|&gpu| cx.gpu(gpu).can_load());
-        let progress = cycling.filter_map(|gpu| self.gpus.get(gpu.index())?.as_ref());
-        let least = progress.flat_map(|gpu| &gpu.models).map(|&(cycles, _)| cycles).min();
+        if let Some(gpu) = cx.gpus().find(|&gpu| !cx.gpu(gpu).can_load()) {
+            let worker = cx.gpu(gpu).worker();
+            cx.mark_incomplete(format!("{worker} does not load and unload, so it had no cycles"));
+        }
+        let least =
+            self.gpus.iter().flatten().flat_map(|gpu| &gpu.models).map(|&(cycles, _)| cycles).min();
         if let Some(least) = least.filter(|&least| least < self.wanted) {
             cx.mark_incomplete(format!(
                 "a model had been through {least} of its {} cycles",

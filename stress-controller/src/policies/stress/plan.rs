@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Options, Stress};
-use crate::{Context, GpuId};
+use crate::{engine::Context, types::GpuId};
 
 pub(super) const USUAL_MAX_RESIDENT: u32 = 20;
 

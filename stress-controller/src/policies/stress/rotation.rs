@@ -7,7 +7,8 @@ use super::{
     plan::{Plan, Spread},
 };
 use crate::{
-    Action, ActionKind, Completion, Context, GpuId, ModelId, Outcome, Refused, Residency, Time,
+    engine::Context,
+    types::{Action, ActionKind, Completion, GpuId, ModelId, Outcome, Refused, Residency, Time},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
@@ -112,6 +113,7 @@ impl Rotation {
             (self.plan, _) = Plan::new(cx, self.gpu, options);
             cx.note("a cache was full too early, so fewer models are kept resident there");
         }
+        let is_paused = is_paused || (options.churns && cx.gpu(self.gpu).wants_loads_paused());
         let is_churning = options.churns && !is_paused;
         // With none kept resident, each model runs one window of Infers before it goes.
         let turn = if is_churning && options.infers && self.plan.max_resident == 0 {

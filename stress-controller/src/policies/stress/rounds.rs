@@ -10,7 +10,10 @@ use std::{
 };
 
 use super::{Options, Stress, plan::USUAL_MAX_RESIDENT, rotation::Backoff};
-use crate::{Action, ActionKind, Completion, Context, GpuId, ModelId, Refused, Residency, Time};
+use crate::{
+    engine::Context,
+    types::{Action, ActionKind, Completion, GpuId, ModelId, Refused, Residency, Time},
+};
 
 /// How long a round goes on after its last load.
 const DWELL: Duration = Duration::from_millis(200);

@@ -1,0 +1,87 @@
+//! Judges a run: a file for each cause. It knows no protocol and no policy, and sends nothing.
+
+mod capacity_shrink;
+mod causes;
+mod checker;
+mod conclusion;
+mod controller_bound;
+mod corrupt_output;
+mod custom;
+mod drift;
+mod ecc;
+mod incidents;
+mod interference;
+mod judge;
+mod missing_gpu;
+mod no_progress;
+mod peers;
+mod records;
+mod requirements;
+mod series;
+mod servers;
+mod slow_gpu;
+mod throttled;
+mod trend;
+mod verifier;
+mod work_done;
+
+use self::{
+    capacity_shrink::CapacityShrink,
+    checker::Checker,
+    controller_bound::ControllerBound,
+    corrupt_output::CorruptOutput,
+    drift::Drift,
+    ecc::Ecc,
+    incidents::Reported,
+    interference::Interference,
+    missing_gpu::MissingGpu,
+    no_progress::NoProgress,
+    requirements::{CutShort, Requirements},
+    servers::{
+        drift::ServerDrift, interference::ServerInterference, memory::MemoryGrowth,
+        slow::SlowServer, stall::ServerStall,
+    },
+    slow_gpu::SlowGpu,
+    throttled::Throttled,
+    work_done::WorkDone,
+};
+pub use self::{checker::Conclusion, custom::Detector};
+#[cfg_attr(not(feature = "http"), allow(unused_imports))]
+pub(crate) use self::{
+    checker::{News, Period, Served, Unload, WINDOW},
+    incidents::{Incident, Place},
+    judge::{Judge, check_testable},
+    records::{Pause, Records, Stage},
+    verifier::{EMPTY, float_flaw},
+};
+use crate::report::kind::Kind;
+
+/// Every built-in check. Where several have one kind, a GPU passes only if none left it untested.
+fn checkers() -> Vec<Box<dyn Checker>> {
+    vec![
+        Box::new(Reported(Kind::MissingWorker)),
+        Box::new(Reported(Kind::Disconnect)),
+        Box::new(Reported(Kind::Protocol)),
+        Box::new(Reported(Kind::ActionErrors)),
+        Box::new(Reported(Kind::Timeout)),
+        Box::new(MissingGpu::default()),
+        Box::new(CorruptOutput),
+        Box::new(Ecc::default()),
+        Box::new(NoProgress),
+        Box::new(WorkDone::no_progress()),
+        Box::new(CutShort),
+        Box::new(Requirements),
+        Box::new(Throttled::default()),
+        Box::new(Drift::default()),
+        Box::new(Interference::default()),
+        Box::new(SlowGpu::default()),
+        Box::new(WorkDone::slow_gpu()),
+        Box::new(CapacityShrink),
+        Box::new(ControllerBound::default()),
+        Box::new(MemoryGrowth::default()),
+        Box::new(ServerStall::default()),
+        Box::new(ServerDrift::default()),
+        Box::new(ServerInterference::default()),
+        Box::new(SlowServer::default()),
+    ]
+}

@@ -1,0 +1,189 @@
+//! Gathers every check's conclusions into a verdict. Only this file writes `passed`.
+
+use std::{
+    borrow::Cow,
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap},
+};
+
+use super::{
+    causes::without_symptoms,
+    checker::{Checker, Conclusion, slot},
+    judge::Judge,
+    records::{Records, Stage},
+};
+use crate::{
+    report::{
+        GpuStatus, Summary, Verdict,
+        finding::{Check, Coverage, Finding, Severity},
+        kind::Kind,
+    },
+    types::{Count, GpuId, Time, counting},
+};
+
+const MAX_REASONS: usize = 3;
+
+/// What all the checks of one kind said of one GPU. The greatest counts.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    #[default]
+    NotApplicable,
+    Passed,
+    NotTested(Cow<'static, str>),
+    Found,
+}
+
+#[derive(Default)]
+pub(super) struct Examination {
+    /// Without those that another explains.
+    pub findings: Vec<Finding>,
+    found: BTreeSet<Kind>,
+    /// By GPU.
+    standings: BTreeMap<Kind, Vec<Standing>>,
+}
+
+impl Examination {
+    fn add(&mut self, check: &mut dyn Checker, run: &Records, summary: Option<&mut Summary>) {
+        self.findings.extend(check.sum_up(run, summary));
+        let obstacle = check.obstacle(&run.settings, &run.capabilities);
+        let no_work = if run.is_open_loop {
+            "it completed no work in the measured period: raise --rate, or leave it out"
+        } else {
+            "it completed no work in the measured period"
+        };
+        let standings = self.standings.entry(check.kind()).or_default();
+        for gpu in &run.gpus {
+            let lack = obstacle.or((check.needs_work() && !run.has_worked(gpu)).then_some(no_work));
+            let standing = match (check.conclude(gpu, run), lack) {
+                (Conclusion::NotApplicable, _) => Standing::NotApplicable,
+                (Conclusion::Found(findings), _) if !findings.is_empty() => {
+                    self.findings.extend(findings);
+                    Standing::Found
+                }
+                (_, Some(why)) => Standing::NotTested(why.into()),
+                (Conclusion::NotTested(why), _) => Standing::NotTested(why),
+                _ => Standing::Passed,
+            };
+            let known = slot(standings, gpu.index);
+            *known = standing.max(std::mem::take(known));
+        }
+    }
+}
+
+impl Judge {
+    pub(super) fn examine(
+        &mut self,
+        stage: Stage,
+        now: Time,
+        mut summary: Option<&mut Summary>,
+    ) -> Examination {
+        let (mut all, run) = (Examination::default(), &mut self.records);
+        (run.stage, run.now) = (stage, now);
+        run.has_infers = run.gpus.iter().any(|gpu| gpu.lanes.infer.successes > 0);
+        self.each(|check, run| all.add(check, run, summary.as_deref_mut()));
+        all.found = all.findings.iter().map(|finding| finding.kind).collect();
+        all.findings = without_symptoms(all.findings, &self.records);
+        sort(&mut all.findings);
+        all
+    }
+
+    /// Fills in all that is judgement. `gpus` has the id of each of the summary's GPUs.
+    pub fn conclude(&mut self, summary: &mut Summary, gpus: &[GpuId], stage: Stage, now: Time) {
+        let Examination { mut findings, found, standings } =
+            self.examine(stage, now, Some(summary));
+        let run = &self.records;
+        mark_gpus(summary, &findings);
+        for (row, gpu) in summary.gpus.iter_mut().zip(gpus) {
+            if !run.has_worked(&run.gpus[gpu.index()]) {
+                row.status = row.status.max(GpuStatus::Untested);
+            }
+        }
+        let has_worked = summary.load.count + summary.infer.count > 0;
+        for (kind, standings) in standings {
+            let standings = gpus.iter().map(|gpu| &standings[gpu.index()]);
+            let (coverage, is_lacking) = cover(kind, standings, summary, run);
+            // A run that was cut short or did nothing fails for that.
+            if is_lacking && stage == Stage::End && run.cut_short.is_none() && has_worked {
+                findings.push(not_tested(kind, &coverage, run));
+            }
+            let is_whole = coverage.of > 0 && coverage.tested == coverage.of;
+            summary.checks.insert(kind, if is_whole { Check::Passed } else { Check::NotTested });
+            summary.coverage.insert(kind, coverage);
+        }
+        if stage == Stage::End {
+            let is_failure = |finding: &Finding| finding.severity == Severity::Failure;
+            // A run in which nothing succeeded never passes, whatever is allowed.
+            if !has_worked && !findings.iter().any(is_failure) {
+                let message = "no load or Infer succeeded in the measured period".into();
+                let finding = run.finding(Kind::NoProgress, None, message);
+                findings.push(Finding { severity: Severity::Failure, ..finding });
+            }
+            let has_failed = findings.iter().any(is_failure);
+            summary.verdict = if has_failed { Verdict::Fail } else { Verdict::Pass };
+        }
+        let found = found.into_iter().chain(findings.iter().map(|finding| finding.kind));
+        summary.checks.extend(found.map(|kind| (kind, Check::Found)));
+        sort(&mut findings);
+        summary.findings = findings;
+    }
+}
+
+/// Marks the GPUs that a kind left untested. Also says whether it was asked for and fell short,
+/// on a GPU that has not failed in any case.
+fn cover<'a>(
+    kind: Kind,
+    standings: impl Iterator<Item = &'a Standing>,
+    summary: &mut Summary,
+    run: &Records,
+) -> (Coverage, bool) {
+    let (mut coverage, mut reasons) = (Coverage::default(), Vec::<&str>::new());
+    let (is_asked, mut is_lacking) = (run.settings.asks_for(kind), false);
+    for (row, standing) in summary.gpus.iter_mut().zip(standings) {
+        coverage.of += u64::from(*standing != Standing::NotApplicable);
+        coverage.tested += u64::from(matches!(standing, Standing::Passed | Standing::Found));
+        let Standing::NotTested(why) = standing else { continue };
+        row.not_tested.push(kind);
+        if reasons.len() < MAX_REASONS && !reasons.contains(&&**why) {
+            reasons.push(why);
+        }
+        if is_asked {
+            is_lacking |= row.status != GpuStatus::Fail;
+            row.status = row.status.max(GpuStatus::Untested);
+        }
+    }
+    if coverage.of == 0 {
+        reasons.push("it does not apply to this run");
+    }
+    coverage.why = (!reasons.is_empty()).then(|| reasons.join("; "));
+    let is_lacking = is_lacking || (is_asked && coverage.of == 0);
+    (coverage, is_lacking)
+}
+
+fn not_tested(kind: Kind, Coverage { tested, of, why }: &Coverage, run: &Records) -> Finding {
+    let (tested_of, why) = (counting(*of, "GPU"), why.as_deref().unwrap_or_default());
+    let message =
+        format!("{kind} was asked for, and tested {} of {tested_of}: {why}", Count(*tested));
+    run.finding(Kind::Incomplete, None, message)
+        .remedy("Mend that and run again, or do not ask for that check.")
+        .text("cause", "not-tested")
+        .text("check", kind.to_string())
+}
+
+fn sort(findings: &mut [Finding]) {
+    findings.sort_by_key(|finding| (Reverse(finding.severity), finding.kind));
+}
+
+fn mark_gpus(summary: &mut Summary, findings: &[Finding]) {
+    let mut worst = HashMap::new();
+    for finding in findings {
+        let is_failure = finding.severity == Severity::Failure;
+        let status = if is_failure { GpuStatus::Fail } else { GpuStatus::Warning };
+        let entry = worst.entry((finding.worker.as_deref(), finding.gpu)).or_insert(status);
+        *entry = status.max(*entry);
+    }
+    for gpu in &mut summary.gpus {
+        let found = [Some(gpu.gpu), None]
+            .map(|number| worst.get(&(Some(gpu.worker.as_str()), number)).copied());
+        gpu.status = found.into_iter().flatten().fold(gpu.status, GpuStatus::max);
+    }
+}

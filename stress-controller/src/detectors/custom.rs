@@ -1,0 +1,68 @@
+//! Checks of the user's own.
+
+use std::collections::BTreeMap;
+
+use super::{
+    checker::{Checker, Conclusion, News},
+    records::{GpuRecord, Records},
+};
+use crate::{
+    report::kind::Kind,
+    types::{Completion, GpuId, Time},
+};
+
+/// A check of your own, for [`Builder::detector`](crate::Builder::detector). Its findings and its
+/// coverage are in the summary and the verdict like those of the built-in ones.
+///
+/// Hooks run on the controller's task and must not block.
+#[allow(unused_variables)]
+pub trait Detector: Send + 'static {
+    /// The kind of its findings, which also sets their severity. With a built-in kind it adds to
+    /// that check.
+    fn kind(&self) -> Kind {
+        Kind::Custom
+    }
+
+    /// One of the policy's actions ended in the measured period.
+    fn observe(&mut self, done: &Completion) {}
+
+    /// A GPU's [facts](crate::Gpu::facts) were read: at the start, every 5 s, and at the end.
+    fn facts_read(&mut self, gpu: GpuId, facts: &BTreeMap<String, String>) {}
+
+    /// Another half second of the measured period has gone by.
+    fn window_closed(&mut self, now: Time) {}
+
+    /// What it can say of the GPU so far. It is asked for each summary, and at times in between.
+    /// A GPU that completed no work is untested even if this says that it passed.
+    fn conclude(&self, gpu: GpuId) -> Conclusion;
+}
+
+pub(super) struct Custom(pub Box<dyn Detector>);
+
+impl Checker for Custom {
+    fn kind(&self) -> Kind {
+        self.0.kind()
+    }
+
+    fn hear(&mut self, news: &News<'_>, _: &mut Records) {
+        if let News::Facts(gpu, facts) = news {
+            self.0.facts_read(*gpu, facts);
+        }
+    }
+
+    fn window_closed(&mut self, run: &mut Records) {
+        self.0.window_closed(run.now);
+        // Only asking it would tell.
+        run.has_news = true;
+    }
+
+    fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
+        match self.0.conclude(GpuId(gpu.index as u32)) {
+            Conclusion::Found(findings) => {
+                let complete = |finding| run.complete(self.kind(), Some(gpu.place), finding);
+                Conclusion::Found(findings.into_iter().map(complete).collect())
+            }
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! `drift`: device time rises steadily.
+
+use std::time::Duration;
+
+use super::{
+    checker::{Checker, Conclusion, slot},
+    records::{GpuRecord, Records},
+    series::Excess,
+    trend::Trend,
+};
+use crate::{report::kind::Kind, settings::Settings, types::Capabilities};
+
+/// The shortest run that has a trend's five windows.
+const SHORTEST_TREND: Duration = Duration::from_millis(2500);
+
+/// By series.
+#[derive(Default)]
+pub(super) struct Drift(Vec<Rise>);
+
+#[derive(Default)]
+struct Rise {
+    /// From the first full window on.
+    trend: Option<Box<Trend>>,
+    worst: Option<Excess>,
+}
+
+impl Checker for Drift {
+    fn kind(&self) -> Kind {
+        Kind::Drift
+    }
+
+    fn obstacle(&self, settings: &Settings, capabilities: &Capabilities) -> Option<&'static str> {
+        (capabilities.has_lanes && settings.is_shorter_than(SHORTEST_TREND))
+            .then_some("it takes a --duration of 2.5s")
+    }
+
+    fn window_closed(&mut self, run: &mut Records) {
+        for series in run.gpus.iter().flat_map(|gpu| &gpu.series) {
+            let Some(window) = series.window() else { continue };
+            let Rise { trend, worst } = slot(&mut self.0, series.index);
+            let least = worst.map_or(1.0 + run.settings.thresholds.drift, Excess::ratio);
+            let rise = trend.get_or_insert_default().extend(window);
+            if let Some(rise) = rise.filter(|rise| rise.ratio() > least) {
+                run.has_news |= worst.replace(rise).is_none();
+            }
+        }
+    }
+
+    fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
+        if !run.capabilities.has_lanes {
+            return Conclusion::NotApplicable;
+        }
+        let rises =
+            || gpu.series.iter().filter_map(|series| Some((series, self.0.get(series.index)?)));
+        let findings = rises().filter_map(|(series, rise)| {
+            Some(series.finding(
+                Kind::Drift,
+                rise.worst?,
+                "after rising steadily from {}",
+                gpu,
+                run,
+            ))
+        });
+        let is_long_enough = rises().any(|(series, rise)| {
+            series.key.kind == run.main_lane()
+                && rise.trend.as_ref().is_some_and(|trend| trend.is_long_enough())
+        });
+        Conclusion::of(
+            findings,
+            is_long_enough,
+            "it takes 2.5 s of steady work with device times: raise --duration",
+        )
+    }
+}

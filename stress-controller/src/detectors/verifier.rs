@@ -1,0 +1,279 @@
+//! Compares outputs: the same model, batch size and input must give the same output.
+//!
+//! No output is trusted for coming first. Each GPU votes with the output that it gave most, and
+//! whatever differs from the majority's is wrong.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use twox_hash::XxHash3_64;
+
+use crate::{
+    settings::Verify,
+    types::{Digest, GpuId, SEEDED_INPUTS, Time},
+};
+
+/// The different outputs that are kept for one question, by one GPU and (with a tolerance) by all.
+const MAX_ANSWERS: usize = 8;
+const MAX_REFERENCES: usize = 32;
+/// A GPU may save up its share of the budget for this long.
+const BURST: Duration = Duration::from_millis(100);
+
+/// Which of the settings' models, the batch size, and which seeded input.
+type Question = (u32, u32, u8);
+/// Outputs that agree have the same one.
+type Fingerprint = u64;
+
+#[derive(Default)]
+struct Answers {
+    counts: Vec<(Fingerprint, u64)>,
+    /// Outputs that were seen once and lost their place in `counts`.
+    strays: u64,
+}
+
+impl Answers {
+    fn total(&self) -> u64 {
+        self.strays + self.counts.iter().map(|&(_, count)| count).sum::<u64>()
+    }
+
+    fn count(&self, answer: Fingerprint) -> u64 {
+        self.counts.iter().find(|&&(known, _)| known == answer).map_or(0, |&(_, count)| count)
+    }
+
+    /// The answer that it gave more often than not.
+    fn vote(&self) -> Option<Fingerprint> {
+        self.counts.iter().find(|&&(_, count)| 2 * count > self.total()).map(|&(answer, _)| answer)
+    }
+}
+
+#[derive(Default)]
+struct GpuAnswers {
+    asked: u64,
+    /// When its share of the budget has paid for what it was sent.
+    paid_until: Time,
+    questions: BTreeMap<Question, Answers>,
+    /// By model: outputs that are wrong whatever the others say, such as all zeros or NaN.
+    unsound: BTreeMap<(u32, &'static str), u64>,
+}
+
+#[derive(Default)]
+struct Seen {
+    total: u64,
+    first: Fingerprint,
+    /// With a tolerance: the outputs that stand for each answer, and how often each was matched.
+    references: Vec<(Fingerprint, Vec<f32>, u64)>,
+}
+
+pub(crate) struct Verifier {
+    settings: Verify,
+    gpus: Vec<GpuAnswers>,
+    questions: BTreeMap<Question, Seen>,
+}
+
+impl Verifier {
+    pub(super) fn new(settings: Verify) -> Self {
+        Self { settings, gpus: Vec::new(), questions: BTreeMap::new() }
+    }
+
+    pub(super) fn add_gpu(&mut self) {
+        self.gpus.push(GpuAnswers::default());
+    }
+
+    /// Which seeded input to send next, if the GPU's share of the budget allows one.
+    pub fn next_input(&mut self, gpu: GpuId, bytes: u64, now: Time) -> Option<u8> {
+        let cost_s = bytes as f64 * self.gpus.len() as f64 / self.settings.bytes_per_second as f64;
+        let answers = &mut self.gpus[gpu.index()];
+        if answers.paid_until > now {
+            return None;
+        }
+        answers.paid_until = answers.paid_until.max(now - BURST)
+            + Duration::try_from_secs_f64(cost_s).unwrap_or(Duration::MAX);
+        answers.asked += 1;
+        // Each twice in a row, so that even a few checks show a GPU that disagrees with itself.
+        Some(((answers.asked - 1) / 2 % u64::from(SEEDED_INPUTS)) as u8)
+    }
+
+    /// Returns whether the output is suspect.
+    pub fn observe(&mut self, gpu: GpuId, question: Question, output: &[u8]) -> bool {
+        if output.is_empty() {
+            return false;
+        }
+        let answers = &mut self.gpus[gpu.index()];
+        let floats = || output.as_chunks::<4>().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+        let is_zero = output.iter().all(|&byte| byte == 0);
+        let flaw = float_flaw(floats(), self.settings.tolerance.is_some());
+        if let Some(flaw) = is_zero.then_some("all zeros").or(flaw) {
+            *answers.unsound.entry((question.0, flaw)).or_default() += 1;
+            return true;
+        }
+
+        let seen = self.questions.entry(question).or_default();
+        let answer = match self.settings.tolerance {
+            Some(tolerance) if output.len().is_multiple_of(4) => {
+                seen.classify(floats().collect(), XxHash3_64::oneshot(output), tolerance)
+            }
+            _ => XxHash3_64::oneshot(output),
+        };
+        Self::tally(seen, answers, question, answer)
+    }
+
+    /// Like `observe`. Servers run any model, and for some it is right to give zeros.
+    pub fn observe_digest(&mut self, gpu: GpuId, entry: u32, batch: u32, digest: Digest) -> bool {
+        let (answers, question) = (&mut self.gpus[gpu.index()], (entry, batch, digest.input));
+        if let Some(flaw) = digest.flaw {
+            *answers.unsound.entry((entry, flaw)).or_default() += 1;
+            return true;
+        }
+        let seen = self.questions.entry(question).or_default();
+        let loose =
+            seen.classify(digest.floats, seen.total, self.settings.tolerance.unwrap_or(0.0));
+        Self::tally(seen, answers, question, digest.hash ^ loose)
+    }
+
+    fn tally(
+        seen: &mut Seen,
+        answers: &mut GpuAnswers,
+        question: Question,
+        answer: Fingerprint,
+    ) -> bool {
+        if seen.total == 0 {
+            seen.first = answer;
+        }
+        seen.total += 1;
+
+        let Answers { counts, strays } = answers.questions.entry(question).or_default();
+        if let Some((_, count)) = counts.iter_mut().find(|(known, _)| *known == answer) {
+            *count += 1;
+        } else if counts.len() < MAX_ANSWERS {
+            counts.push((answer, 1));
+        } else {
+            *strays += 1;
+            counts
+                .iter_mut()
+                .find(|(_, count)| *count == 1)
+                .into_iter()
+                .for_each(|single| single.0 = answer);
+        }
+        answer != seen.first
+    }
+
+    /// How many of a GPU's outputs were judged: compared with another, or unsound in themselves.
+    pub fn checks_of(&self, gpu: GpuId) -> u64 {
+        let answers = &self.gpus[gpu.index()];
+        let compared =
+            answers.questions.iter().filter(|(question, _)| self.questions[question].total > 1);
+        compared.map(|(_, answers)| answers.total()).chain(answers.unsound.values().copied()).sum()
+    }
+
+    /// The answer of more than half of the GPUs that agree with themselves.
+    fn majority(&self, question: Question) -> Option<Fingerprint> {
+        let mut votes: Vec<_> =
+            self.gpus.iter().filter_map(|gpu| gpu.questions.get(&question)?.vote()).collect();
+        votes.sort_unstable();
+        let middle = *votes.get(votes.len() / 2)?;
+        (2 * votes.iter().filter(|&&vote| vote == middle).count() > votes.len()).then_some(middle)
+    }
+
+    /// For each GPU, and each model that it got wrong: the commonest flaw, and all that were wrong.
+    pub(super) fn wrong_outputs(&self, must_vary: bool) -> Vec<BTreeMap<u32, Wrong>> {
+        let majorities: BTreeMap<_, _> =
+            self.questions.keys().map(|&question| (question, self.majority(question))).collect();
+        let of_gpu = |answers: &GpuAnswers| {
+            let mut flaws = answers.unsound.clone();
+            let mut checked = BTreeMap::<u32, u64>::new();
+            flaws
+                .iter()
+                .for_each(|((entry, _), count)| *checked.entry(*entry).or_default() += count);
+            for (&question, given) in &answers.questions {
+                let (flaw, count) = match (majorities[&question], given.vote()) {
+                    (Some(_), _) if must_vary && answers.ignores_input(question) => {
+                        ("the same for different inputs", given.total())
+                    }
+                    (Some(right), Some(own)) if own != right => {
+                        (UNLIKE_PEERS, given.total() - given.count(right))
+                    }
+                    (Some(right), _) => (UNLIKE_ITSELF, given.total() - given.count(right)),
+                    (None, None) => (UNLIKE_ITSELF, given.total()),
+                    (None, Some(_)) => (NO_MAJORITY, given.total()),
+                };
+                *flaws.entry((question.0, flaw)).or_default() += count;
+                *checked.entry(question.0).or_default() += given.total();
+            }
+            let mut flaws: Vec<_> = flaws.into_iter().filter(|&(_, count)| count > 0).collect();
+            flaws.sort_by_key(|&((_, flaw), count)| (flaw == NO_MAJORITY, Reverse(count)));
+            let mut by_model = BTreeMap::new();
+            for ((entry, flaw), count) in flaws {
+                let wrong = Wrong { flaw, count: 0, checked: checked[&entry] };
+                let wrong = by_model.entry(entry).or_insert(wrong);
+                wrong.count +=
+                    if (flaw == NO_MAJORITY) == (wrong.flaw == NO_MAJORITY) { count } else { 0 };
+            }
+            by_model
+        };
+        self.gpus.iter().map(of_gpu).collect()
+    }
+}
+
+pub(crate) const EMPTY: &str = "empty";
+pub(super) const UNLIKE_PEERS: &str = "unlike the other GPUs' for the same input";
+const UNLIKE_ITSELF: &str = "unlike its other outputs for the same input";
+pub(super) const NO_MAJORITY: &str =
+    "unlike another GPU's for the same input, and there is no majority to tell which is at fault";
+
+#[derive(Clone, Copy)]
+pub(super) struct Wrong {
+    pub flaw: &'static str,
+    pub count: u64,
+    pub checked: u64,
+}
+
+/// A mask may hold some infinities, which can be compared bit for bit but not within a tolerance.
+pub(crate) fn float_flaw(
+    floats: impl Iterator<Item = f32>,
+    has_tolerance: bool,
+) -> Option<&'static str> {
+    let (mut has_nan, mut has_infinity, mut has_finite) = (false, false, false);
+    for float in floats {
+        has_nan |= float.is_nan();
+        has_infinity |= float.is_infinite();
+        has_finite |= float.is_finite();
+    }
+    (has_nan || (has_infinity && (has_tolerance || !has_finite))).then_some("NaN or infinite")
+}
+
+impl GpuAnswers {
+    /// Whether it gives one output for all the seeded inputs, which no vote can show on a lone GPU.
+    fn ignores_input(&self, (entry, batch, _): Question) -> bool {
+        let votes =
+            (0..SEEDED_INPUTS).map(|input| self.questions.get(&(entry, batch, input))?.vote());
+        votes.reduce(|a, b| a.filter(|_| a == b)).flatten().is_some()
+    }
+}
+
+impl Seen {
+    fn classify(&mut self, output: Vec<f32>, hash: u64, tolerance: f64) -> Fingerprint {
+        let agrees = |reference: &[f32]| {
+            let largest = reference
+                .iter()
+                .chain(&output)
+                .fold(0.0, |largest, value| value.abs().max(largest));
+            let allowed = tolerance * f64::from(largest);
+            reference.len() == output.len()
+                && reference
+                    .iter()
+                    .zip(&output)
+                    .all(|(&a, &b)| (f64::from(a) - f64::from(b)).abs() <= allowed)
+        };
+        if let Some((answer, _, matches)) =
+            self.references.iter_mut().find(|(_, reference, _)| agrees(reference))
+        {
+            *matches += 1;
+            return *answer;
+        }
+        if self.references.len() == MAX_REFERENCES {
+            let rarest = (0..MAX_REFERENCES).min_by_key(|&index| self.references[index].2);
+            self.references.remove(rarest.unwrap_or(0));
+        }
+        self.references.push((hash, output, 1));
+        hash
+    }
+}

@@ -1,0 +1,99 @@
+//! What only some links tell: counters, memory, digests, and Infers that run side by side.
+
+use clockwork_proto::ActionKind;
+
+use super::{
+    Engine,
+    pending::{Pending, Work},
+    schedule::Phase,
+};
+use crate::{
+    detectors::{Incident, News, Period, Place, Served, Unload},
+    stats::Sample,
+    types::{Counted, Extras, ModelId, Readings, Residency, Time},
+};
+
+impl Engine {
+    pub(super) fn served(&mut self, action: &Pending, sample: Sample, waiting_since: Time) {
+        let (gpu, entry) = (sample.gpu, sample.entry);
+        let (lanes, since) = (&self.gpus[gpu.index()].lanes, waiting_since.max(action.submitted));
+        let served = Served {
+            sample,
+            period: match self.schedule.phase {
+                Phase::WarmingUp => Period::WarmUp,
+                Phase::Measuring => Period::Measured,
+                _ => Period::Drain,
+            },
+            waited: self.now
+                - if self.schedule.can_blame(since, self.now) { since } else { self.now },
+            concurrency: lanes.infer.outstanding + 1,
+            beside_move: lanes.load.outstanding > 0 || lanes.load.waiting_since > action.submitted,
+        };
+        self.judge.tell(&News::Served(&served), self.now);
+        if sample.kind == ActionKind::LoadWeights {
+            self.judge.tell(&News::LoadEnded { gpu, entry }, self.now);
+        }
+    }
+
+    #[cold]
+    pub(super) fn read_extras(
+        &mut self,
+        action: &Pending,
+        work: Work,
+        is_done: bool,
+        extras: Extras,
+    ) {
+        let (entry, records) = (self.models[work.model.index()], &mut self.judge.records);
+        if let (Some(digest), Some(verifier)) = (extras.digest, &mut records.verifier) {
+            records.has_news |= verifier.observe_digest(work.gpu, entry, work.batch, digest);
+        }
+        if let Some(counted) = &extras.counted {
+            self.counted(action.worker, entry, counted);
+        }
+        if is_done && action.kind == ActionKind::EvictWeights {
+            let missed =
+                |problem| self.reporter.note(&format!("a sample of memory was missed: {problem}"));
+            let readings = extras.memory.and_then(|memory| memory.map_err(missed).ok());
+            self.unloaded(work, readings);
+        }
+    }
+
+    fn unloaded(
+        &mut self,
+        Work { gpu, model, load_changes, .. }: Work,
+        readings: Option<[Readings; 2]>,
+    ) {
+        let (view, entry) = (self.gpu(gpu), self.models[model.index()]);
+        let others = (0..self.models.len() as u32).map(ModelId).filter(|&other| other != model);
+        let (mut resident, mut is_alone) = (Vec::new(), view.state.load_changes == load_changes);
+        for other in others {
+            match view.residency(other) {
+                Residency::Resident => resident.push(other.0),
+                Residency::Absent => {}
+                _ => is_alone = false,
+            }
+        }
+        let unload = Unload { gpu, entry, readings, resident, is_alone };
+        self.judge.tell(&News::Unloaded(&unload), self.now);
+    }
+
+    /// What a worker with one GPU has counted for a model's latest Infers.
+    pub fn counted(&mut self, worker: u32, entry: u32, counted: &Counted) {
+        let gpu = self.workers[worker as usize].gpus.values().next();
+        if let (Phase::Measuring, Some(&gpu)) = (self.schedule.phase, gpu) {
+            self.recorder.counted(gpu, entry, counted);
+            self.judge
+                .tell(&News::DeviceMean { gpu, entry, ns: counted.device_mean_ns() }, self.now);
+        }
+    }
+
+    /// A worker is not as it was found.
+    pub fn not_restored(&mut self, worker: u32, problem: String) {
+        // A run that never started has no findings.
+        if !self.schedule.has_started() {
+            tracing::warn!(worker = self.workers[worker as usize].name, "{problem}");
+        }
+        self.reporter.note(&problem);
+        self.incident(Place { worker, gpu: None }, Incident::NotRestored, || problem);
+    }
+}

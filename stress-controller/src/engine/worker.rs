@@ -1,0 +1,77 @@
+//! One worker's session: its connection, and its ids and profiles for the run's models.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::{handshake::Handshake, state_probe::Probe};
+use crate::types::{Capabilities, GpuId, ModelId, Profile, Time};
+
+pub(super) enum Connection {
+    /// The next attempt is at the worker's deadline.
+    Down,
+    /// The attempt is given up at the worker's deadline.
+    Connecting,
+    Handshake(Box<Handshake>),
+    /// The next state probe is at the worker's deadline.
+    Ready,
+}
+
+pub(crate) struct WorkerSession {
+    pub name: String,
+    pub capabilities: Capabilities,
+    /// The parent of all that is logged about it.
+    pub(super) span: tracing::Span,
+    pub(super) connection: Connection,
+    /// When the link next needs attention; what for depends on its state.
+    pub(super) deadline: Time,
+    pub(super) backoff: Duration,
+    pub(super) last_failure: String,
+    pub(super) has_been_ready: bool,
+    /// The run does not wait for it.
+    pub(super) is_excused: bool,
+    pub(super) connected_at: Time,
+    pub(super) last_heard: Time,
+    /// When its link last sent an Infer that it had held back, and last one that it had held long.
+    pub(super) last_released: Time,
+    pub(super) backlogged_at: Option<Time>,
+    /// Results may come for ids that the engine has had to forget.
+    pub(super) may_owe_forgotten: bool,
+    pub(super) probe: Probe,
+    pub(super) gpus: BTreeMap<u32, GpuId>,
+    /// The engine's `models`.
+    entries: Arc<[u32]>,
+    /// The worker's id for each [`ModelId`].
+    pub(super) model_ids: Vec<i32>,
+    /// One for each entry of the settings' models.
+    pub(super) profiles: Vec<Profile>,
+}
+
+impl WorkerSession {
+    pub(super) fn new(name: &str, entries: Arc<[u32]>, capabilities: Capabilities) -> Self {
+        Self {
+            name: name.into(),
+            capabilities,
+            span: tracing::debug_span!("worker", address = %name),
+            connection: Connection::Down,
+            deadline: Time::ZERO,
+            backoff: Duration::ZERO,
+            last_failure: String::new(),
+            has_been_ready: false,
+            is_excused: false,
+            connected_at: Time::ZERO,
+            last_heard: Time::ZERO,
+            last_released: Time::ZERO,
+            backlogged_at: None,
+            may_owe_forgotten: false,
+            probe: Probe::default(),
+            gpus: BTreeMap::new(),
+            entries,
+            model_ids: Vec::new(),
+            profiles: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn profile(&self, model: ModelId) -> &Profile {
+        &self.profiles[self.entries[model.index()] as usize]
+    }
+}

@@ -1,0 +1,188 @@
+//! The links to Clockwork workers, all served by the driver's one task.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Buf;
+use clockwork_io::{Clock, Socket};
+use tokio::net::TcpStream;
+
+use super::{wake::WakeSet, wire::Wire};
+use crate::{
+    engine::{Engine, Policy, Session},
+    links::{Links, sync_clock},
+    types::{Capabilities, Endpoint, LinkCommand, LinkFailure},
+};
+
+/// One read can hold thousands of results, and their times should not all be the first one's.
+const RESULTS_PER_CLOCK_READ: u32 = 16;
+
+enum State {
+    Closed,
+    Connecting(Pin<Box<dyn Future<Output = io::Result<TcpStream>> + Send>>),
+    Open(Socket),
+}
+
+/// What each link has to send. Apart from the sockets, so that it can fill while one is being read.
+struct Outgoing {
+    wires: Vec<Wire>,
+    /// The links that have something to send, and whether each is in that list.
+    unflushed: Vec<u32>,
+    is_unflushed: Vec<bool>,
+    clock: Clock,
+}
+
+pub(crate) struct TcpLinks {
+    endpoints: Vec<Endpoint>,
+    states: Vec<State>,
+    outgoing: Outgoing,
+    wake_set: WakeSet,
+    woken: Vec<u32>,
+}
+
+impl Outgoing {
+    #[inline]
+    fn encode(&mut self, engine: &mut Engine, now_ns: u64) {
+        let (mut outbox, mut failures) = (std::mem::take(&mut engine.outbox), Vec::new());
+        for (link, order) in outbox.drain(..) {
+            if let Err(failure) = self.wires[link as usize].send(link, order, engine, now_ns) {
+                failures.push((link, failure));
+            }
+            if !std::mem::replace(&mut self.is_unflushed[link as usize], true) {
+                self.unflushed.push(link);
+            }
+        }
+        engine.outbox = outbox;
+        for (link, failure) in failures {
+            engine.drop_link(link, failure);
+        }
+    }
+}
+
+/// What does not fit is sent when the socket has room, which wakes this link again.
+#[inline]
+fn write(
+    (link, socket, wire): (u32, &mut Socket, &mut Wire),
+    engine: &mut Engine,
+    cx: &mut Context<'_>,
+) -> Result<(), LinkFailure> {
+    loop {
+        let _ = socket.poll_send(cx, &mut wire.unsent).map_err(closed)?;
+        if !wire.release(link, engine, engine.epoch_ns + engine.now.0)? {
+            return Ok(());
+        }
+    }
+}
+
+fn closed(error: io::Error) -> LinkFailure {
+    LinkFailure::Closed(error.to_string())
+}
+
+impl TcpLinks {
+    pub fn new(endpoints: Vec<Endpoint>, clock: Clock) -> Self {
+        let count = endpoints.len();
+        let wires = std::iter::repeat_with(Wire::default).take(count).collect();
+        Self {
+            endpoints,
+            states: std::iter::repeat_with(|| State::Closed).take(count).collect(),
+            outgoing: Outgoing {
+                wires,
+                unflushed: Vec::new(),
+                is_unflushed: vec![false; count],
+                clock,
+            },
+            wake_set: WakeSet::new(count),
+            woken: Vec::new(),
+        }
+    }
+
+    fn serve<P: Policy>(&mut self, link: u32, session: &mut Session<P>) -> Result<(), LinkFailure> {
+        let (state, outgoing) = (&mut self.states[link as usize], &mut self.outgoing);
+        let cx = &mut Context::from_waker(&self.wake_set.wakers[link as usize]);
+        if let State::Connecting(connecting) = state {
+            let Poll::Ready(stream) = connecting.as_mut().poll(cx) else { return Ok(()) };
+            *state = State::Open(stream.and_then(Socket::new).map_err(closed)?);
+            sync_clock(&outgoing.clock, &mut session.engine);
+            session.engine.link_up(link, Capabilities::WORKER);
+        }
+        let State::Open(socket) = state else { return Ok(()) };
+
+        let received = socket.poll_receive(cx).map_err(closed)?;
+        let mut now_ns = sync_clock(&outgoing.clock, &mut session.engine);
+        let mut results = 0;
+        while let Some(answer) =
+            outgoing.wires[link as usize].receive(&mut socket.received, now_ns)?
+        {
+            session.engine.answered(link, answer);
+            session.dispatch();
+            results += 1;
+            if results % RESULTS_PER_CLOCK_READ == 0 {
+                outgoing.encode(&mut session.engine, now_ns);
+                now_ns = sync_clock(&outgoing.clock, &mut session.engine);
+            }
+        }
+        socket.lend_buffer();
+        if received == Poll::Ready(0) {
+            let cut = if socket.received.is_empty() { "" } else { " in the middle of a frame" };
+            return Err(LinkFailure::Closed(format!("the worker closed the connection{cut}")));
+        }
+        outgoing.encode(&mut session.engine, now_ns);
+        write((link, socket, &mut outgoing.wires[link as usize]), &mut session.engine, cx)?;
+        if socket.may_be_readable(cx) {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+}
+
+impl<P: Policy> Links<P> for TcpLinks {
+    /// Gives each link that woke one read, and sends at once what that leads to.
+    fn receive(&mut self, session: &mut Session<P>, task: &Waker) {
+        let mut woken = std::mem::take(&mut self.woken);
+        self.wake_set.take(&mut woken, task);
+        for link in woken.drain(..) {
+            if let Err(failure) = self.serve(link, session) {
+                sync_clock(&self.outgoing.clock, &mut session.engine);
+                self.states[link as usize] = State::Closed;
+                session.engine.drop_link(link, failure);
+                session.dispatch();
+            }
+        }
+        self.woken = woken;
+    }
+
+    fn send(&mut self, engine: &mut Engine, _: &Waker) -> bool {
+        if !engine.outbox.is_empty() {
+            self.outgoing.encode(engine, self.outgoing.clock.now_ns());
+        }
+        for (link, command) in engine.link_commands.drain(..) {
+            self.outgoing.wires[link as usize] = Wire::default();
+            self.states[link as usize] = match command {
+                LinkCommand::Disconnect => State::Closed,
+                LinkCommand::Connect => {
+                    let Endpoint { host, port, .. } = self.endpoints[link as usize].clone();
+                    self.wake_set.wakers[link as usize].wake_by_ref();
+                    State::Connecting(Box::pin(TcpStream::connect((host, port))))
+                }
+            };
+        }
+        let Outgoing { wires, unflushed, is_unflushed, .. } = &mut self.outgoing;
+        unflushed.retain(|&link| {
+            let (state, wire) = (&mut self.states[link as usize], &mut wires[link as usize]);
+            let cx = &mut Context::from_waker(&self.wake_set.wakers[link as usize]);
+            if let State::Open(socket) = state
+                && let Err(failure) = write((link, socket, wire), engine, cx)
+            {
+                *state = State::Closed;
+                engine.drop_link(link, failure);
+            }
+            is_unflushed[link as usize] =
+                matches!(state, State::Open(_)) && wire.unsent.has_remaining();
+            is_unflushed[link as usize]
+        });
+        unflushed.is_empty()
+    }
+}

@@ -1,0 +1,195 @@
+//! One Clockwork connection's frames and clock, with no I/O.
+
+use std::collections::VecDeque;
+
+use bytes::{Buf, BytesMut};
+use clockwork_proto::{self as proto, ActionKind, ClockSync, Frame, FrameQueue, Reply};
+
+use super::replies::answer_from;
+use crate::{
+    engine::Engine,
+    types::{Answer, Job, LinkFailure, MAX_OUTSTANDING, Order, Task, Time},
+};
+
+/// Infers wait outside the queue while it holds this much, so that loads need not wait behind
+/// their inputs, and so that their timeouts count from when they are sent.
+const HOLD_OVER_BYTES: usize = 4 << 20;
+/// A worker that reads nothing but keeps talking never times out as a whole, so this ends it.
+/// It is twice what the most outstanding actions take.
+const MAX_UNSENT_HEADER_BYTES: usize = 200 << 20;
+/// What Clockwork's own stress controller asks for.
+const MAX_EXEC_NS: u64 = 1_000_000_000;
+
+#[derive(Default)]
+pub(crate) struct Wire {
+    clock: ClockSync,
+    pub unsent: FrameQueue,
+    held: VecDeque<(i32, Job)>,
+    past: RisingPast,
+    page_bytes: u64,
+}
+
+/// Clockwork's workers run actions of equal `earliest` in any order, so those that have none get
+/// times that rise, and that are long past.
+#[derive(Default)]
+struct RisingPast(u64);
+
+impl RisingPast {
+    /// A worker adds a moving clock offset to each, which this is far more than.
+    const STEP_NS: u64 = 1_000_000;
+    const DAY_NS: u64 = 86_400_000_000_000;
+
+    /// After 10¹² actions the steps shorten, so that it never comes within a day of now.
+    #[inline]
+    fn next(&mut self, now_ns: u64) -> u64 {
+        let last_ns = if self.0 == 0 { now_ns / 16 } else { self.0 };
+        let room_ns = now_ns.saturating_sub(Self::DAY_NS).saturating_sub(last_ns);
+        self.0 = last_ns + (room_ns >> 32).clamp(1, Self::STEP_NS);
+        self.0
+    }
+}
+
+impl Wire {
+    #[inline]
+    pub fn send(
+        &mut self,
+        worker: u32,
+        order: Order,
+        engine: &mut Engine,
+        now_ns: u64,
+    ) -> Result<(), LinkFailure> {
+        if self.unsent.owned_bytes() > MAX_UNSENT_HEADER_BYTES
+            || self.held.len() > 2 * MAX_OUTSTANDING
+        {
+            return Err(LinkFailure::Closed("it stopped reading".into()));
+        }
+        let is_backlogged = !self.held.is_empty() || self.unsent.remaining() > HOLD_OVER_BYTES;
+        match order.task {
+            Task::Run(job) if is_backlogged && job.kind == ActionKind::Infer => {
+                engine.held(worker, order.id);
+                self.held.push_back((order.id, job));
+                Ok(())
+            }
+            task => self.encode(order.id, task, engine.epoch_ns, now_ns),
+        }
+    }
+
+    /// Queues those of the held Infers for which there is room. Returns whether there were any.
+    #[inline]
+    pub fn release(
+        &mut self,
+        worker: u32,
+        engine: &mut Engine,
+        now_ns: u64,
+    ) -> Result<bool, LinkFailure> {
+        let before = self.held.len();
+        while let Some((id, mut job)) =
+            self.held.pop_front_if(|_| self.unsent.remaining() <= HOLD_OVER_BYTES)
+        {
+            if engine.released(worker, id, &mut job) {
+                self.encode(id, Task::Run(job), engine.epoch_ns, now_ns)?;
+            }
+        }
+        Ok(self.held.len() < before)
+    }
+
+    #[inline]
+    fn encode(
+        &mut self,
+        action_id: i32,
+        task: Task,
+        epoch_ns: u64,
+        now_ns: u64,
+    ) -> Result<(), LinkFailure> {
+        let unix = |time: Time| epoch_ns.saturating_add(time.0);
+        let action = match task {
+            Task::Run(job) => {
+                let earliest = job.earliest.map_or_else(|| self.past.next(now_ns), unix);
+                let Job { gpu: gpu_id, model: model_id, profiled_ns: expected_duration, .. } = job;
+                let latest = unix(job.latest);
+                match job.kind {
+                    ActionKind::Infer => proto::Action::Infer(proto::Infer {
+                        action_id,
+                        model_id,
+                        gpu_id,
+                        earliest,
+                        latest,
+                        expected_duration,
+                        batch_size: job.batch,
+                        input_sizes: Vec::new(),
+                        input: job.input,
+                    }),
+                    ActionKind::LoadWeights => proto::Action::LoadWeights(proto::LoadWeights {
+                        action_id,
+                        model_id,
+                        gpu_id,
+                        earliest,
+                        latest,
+                        expected_duration,
+                    }),
+                    _ => proto::Action::EvictWeights(proto::EvictWeights {
+                        action_id,
+                        model_id,
+                        gpu_id,
+                        earliest,
+                        latest,
+                    }),
+                }
+            }
+            // It has no deadline, and its answer gives both ends the clock offset.
+            Task::Describe { .. } => {
+                proto::Action::GetWorkerState(proto::GetWorkerState { action_id })
+            }
+            Task::Register(model) => proto::Action::LoadModelFromDisk(proto::LoadModelFromDisk {
+                action_id,
+                model_id: model.first_id,
+                earliest: self.past.next(now_ns),
+                latest: unix(model.latest),
+                no_of_copies: model.copies,
+                max_batch_size: model.largest_batch,
+                max_exec_duration: MAX_EXEC_NS,
+                model_path: model.path,
+            }),
+        };
+        self.unsent
+            .push(&action, self.clock.stamp(now_ns))
+            .map_err(|error| LinkFailure::Closed(format!("an action cannot be sent: {error}")))
+    }
+
+    /// The next whole result in `received`.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        received: &mut BytesMut,
+        now_ns: u64,
+    ) -> Result<Option<Answer>, LinkFailure> {
+        let frame = Frame::<Reply>::decode(received)
+            .map_err(|error| LinkFailure::BadBytes(format!("it sent a bad frame: {error}")))?;
+        Ok(frame.map(|Frame { stamp, message }| {
+            self.clock.observe(stamp, now_ns);
+            answer_from(message, &mut self.page_bytes)
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_keep_rising_and_stay_past_however_long_and_fast_the_run() {
+        let now_ns = 1_800_000_000_000_000_000;
+        let limit_ns = now_ns - RisingPast::DAY_NS;
+        // At the start, as the steps begin to shorten, and where they match 20 million a second.
+        for (last_ns, step_ns) in
+            [(0, 1_000_000), (limit_ns - (500_000 << 32), 500_000), (limit_ns - (50 << 32), 50)]
+        {
+            let mut past = RisingPast(last_ns);
+            let times: Vec<_> = (0..100_000).map(|count| past.next(now_ns + 50 * count)).collect();
+            assert!(
+                times.windows(2).all(|pair| (pair[1] - pair[0]).abs_diff(step_ns) <= step_ns / 40)
+            );
+            assert!(times.iter().all(|&time| time < limit_ns));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One server's kept connections. A request drives its own, which saves the task, the channel
+//! wake-ups and the lookups that hyper-util's pool spends on each.
+
+use std::{
+    collections::VecDeque,
+    error::Error,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Request, Response, Uri, client::conn::http1};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tower_service::Service;
+
+/// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
+const IDLE_FOR: Duration = Duration::from_secs(2);
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
+
+pub(crate) type Connector = HttpsConnector<HttpConnector>;
+type Stream = <Connector as Service<Uri>>::Response;
+type Failure = Box<dyn Error + Send + Sync>;
+
+/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names.
+pub(crate) fn connector(needs_tls: bool) -> io::Result<Connector> {
+    let mut roots = rustls::RootCertStore::empty();
+    if needs_tls {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(io::Error::other(
+                "HTTPS needs certificates to trust: install ca-certificates, or set SSL_CERT_FILE",
+            ));
+        }
+    }
+    #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let schemes = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    Ok(schemes.enable_http1().wrap_connector(tcp))
+}
+
+struct Connection {
+    requests: http1::SendRequest<Full<Bytes>>,
+    /// Moves the bytes while it is polled; `None` once it has closed.
+    pump: Option<http1::Connection<Stream, Full<Bytes>>>,
+}
+
+impl Connection {
+    fn pump(&mut self, cx: &mut Context<'_>) {
+        // An error also reaches the request that it ends.
+        if self.pump.as_mut().is_some_and(|pump| Pin::new(pump).poll(cx).is_ready()) {
+            self.pump = None;
+        }
+    }
+
+    /// The server may have closed it, or said something unasked, while it was idle.
+    fn is_usable(&mut self) -> bool {
+        self.pump(&mut Context::from_waker(Waker::noop()));
+        self.pump.is_some() && self.requests.is_ready()
+    }
+
+    async fn pumping<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            self.pump(cx);
+            work.as_mut().poll(cx)
+        })
+        .await
+    }
+}
+
+pub(crate) struct Connections {
+    connector: Connector,
+    url: String,
+    /// Each with the time of its last use, the latest at the back.
+    idle: Mutex<VecDeque<(Box<Connection>, Instant)>>,
+}
+
+impl Connections {
+    pub fn new(connector: &Connector, url: String) -> Self {
+        Self { connector: connector.clone(), url, idle: Mutex::default() }
+    }
+
+    /// A connection is kept only if its exchange ran to the end.
+    pub async fn exchange(
+        &self,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Bytes>, Failure> {
+        let mut connection = match self.reuse() {
+            Some(connection) => connection,
+            None => Box::pin(self.open()).await?,
+        };
+        let response = connection.requests.send_request(request);
+        let (head, body) = connection.pumping(response).await?.into_parts();
+        let body = connection.pumping(Limited::new(body, MAX_RESPONSE_BYTES).collect()).await?;
+        self.idle.lock().push_back((connection, Instant::now()));
+        Ok(Response::from_parts(head, body.to_bytes()))
+    }
+
+    fn reuse(&self) -> Option<Box<Connection>> {
+        let (mut idle, now) = (self.idle.lock(), Instant::now());
+        while idle.pop_front_if(|(_, used)| now - *used > IDLE_FOR).is_some() {}
+        std::iter::from_fn(|| idle.pop_back())
+            .find_map(|(mut connection, _)| connection.is_usable().then_some(connection))
+    }
+
+    async fn open(&self) -> Result<Box<Connection>, Failure> {
+        let mut connector = self.connector.clone();
+        poll_fn(|cx| connector.poll_ready(cx)).await?;
+        let stream = connector.call(self.url.parse()?).await?;
+        let (requests, pump) = http1::handshake(stream).await?;
+        Ok(Box::new(Connection { requests, pump: Some(pump) }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Poll;
+
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    /// Gives these responses on each connection in turn, and then closes it.
+    async fn served(script: &'static [&'static [&'static str]]) -> Connections {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            for &responses in script {
+                let (incoming, mut outgoing) = listener.accept().await.unwrap().0.into_split();
+                let mut lines = BufReader::new(incoming).lines();
+                for response in responses {
+                    while !lines.next_line().await.unwrap().unwrap().is_empty() {}
+                    let response = format!("HTTP/1.1 200 OK\r\n{response}");
+                    outgoing.write_all(response.as_bytes()).await.unwrap();
+                }
+            }
+        });
+        Connections::new(&connector(false).unwrap(), url)
+    }
+
+    async fn get(connections: &Connections) -> Option<Bytes> {
+        let exchange = connections.exchange(Request::default());
+        let response = tokio::time::timeout(Duration::from_secs(60), exchange).await.unwrap();
+        response.ok().map(Response::into_body)
+    }
+
+    #[tokio::test]
+    async fn a_connection_is_reused_until_the_server_ends_it() {
+        let connections = served(&[
+            &[
+                "content-length: 1\r\n\r\na",
+                "content-length: 0\r\n\r\n",
+                "transfer-encoding: chunked\r\n\r\n1\r\nb\r\n1\r\nc\r\n0\r\n\r\n",
+                "connection: close\r\ncontent-length: 1\r\n\r\nd",
+            ],
+            &["\r\nuntil the end"],
+            &["content-length: 1\r\n\r\ne and what nobody asked for"],
+            &["content-length: 9\r\n\r\ncut"],
+            &["content-length: 1\r\n\r\nf"],
+        ])
+        .await;
+        for body in ["a", "", "bc", "d", "until the end", "e"] {
+            assert_eq!(get(&connections).await.unwrap(), body);
+        }
+        assert_eq!(get(&connections).await, None);
+        assert_eq!(get(&connections).await.unwrap(), "f");
+    }
+
+    #[tokio::test]
+    async fn one_that_was_closed_while_idle_is_replaced() {
+        const ONCE: &[&str] = &["content-length: 1\r\n\r\na"];
+        let connections = served(&[ONCE, ONCE]).await;
+        assert_eq!(get(&connections).await.unwrap(), "a");
+        // Until the server's goodbye has reached the kept connection, however long that takes.
+        let has_closed = |cx: &mut Context<'_>| {
+            let (connection, _) = &mut connections.idle.lock()[0];
+            connection.pump(cx);
+            if connection.pump.is_none() { Poll::Ready(()) } else { Poll::Pending }
+        };
+        poll_fn(has_closed).await;
+        assert_eq!(get(&connections).await.unwrap(), "a");
+    }
+}

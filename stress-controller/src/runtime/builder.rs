@@ -1,0 +1,263 @@
+//! Collects a run's settings.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::{
+    controller::Controller,
+    observer::{SharedObserver, wanted_by},
+};
+use crate::{
+    detectors::{Detector, check_testable},
+    engine::{Engine, Setup},
+    report::{finding::Severity, kind::Kind, observer::Observer, requirement::Requirement},
+    settings::{ModelSpec, Settings, Thresholds, Verify},
+    types::{Capabilities, ConfigError, Endpoint},
+};
+
+const MAX_WORKERS: usize = 100_000;
+
+/// Collects a run's settings. Start with [`Controller::builder`].
+///
+/// A clone has the same settings, and shares the observers: each sees every run of every clone.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    pub(super) workers: Vec<Endpoint>,
+    pub(super) settings: Settings,
+    pub(super) observers: Vec<SharedObserver>,
+    detectors: Vec<Arc<dyn Fn() -> Box<dyn Detector> + Send + Sync>>,
+    #[cfg(feature = "http")]
+    pub(super) servers: crate::links::http::Servers,
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self {
+            workers: Vec::new(),
+            settings: Settings::default(),
+            observers: Vec::new(),
+            detectors: Vec::new(),
+            #[cfg(feature = "http")]
+            servers: Default::default(),
+        }
+    }
+
+    /// Adds a worker.
+    pub fn worker(self, worker: Endpoint) -> Self {
+        self.workers([worker])
+    }
+
+    /// Adds workers.
+    pub fn workers(mut self, workers: impl IntoIterator<Item = Endpoint>) -> Self {
+        self.workers.extend(workers);
+        self
+    }
+
+    /// Adds a model, by the path that the workers know. Copies that a worker has already are reused.
+    /// An inference server has one copy, whatever is asked.
+    pub fn model(mut self, path: impl Into<String>, copies: u32) -> Self {
+        self.settings.models.push(ModelSpec { path: path.into(), copies });
+        self
+    }
+
+    /// The largest batch that will be sent, so that a worker that cannot run it is refused at the
+    /// start. Models are registered for batches up to this or 32, whichever is more.
+    pub fn largest_batch(mut self, size: u32) -> Self {
+        self.settings.batch = size;
+        self
+    }
+
+    /// Uses only the first `count` GPUs of each worker.
+    pub fn gpus_per_worker(mut self, count: u32) -> Self {
+        self.settings.gpus_per_worker = Some(count);
+        self
+    }
+
+    /// A worker with fewer GPUs gets a `missing-gpu` finding.
+    pub fn expect_gpus(mut self, count: u32) -> Self {
+        self.settings.expect_gpus = Some(count);
+        self
+    }
+
+    /// Like [`expect_gpus`](Self::expect_gpus), for the worker at this place in the list, from 0.
+    pub fn expect_gpus_of(mut self, worker: usize, count: u32) -> Self {
+        self.settings.expect_gpus_of.insert(worker, count);
+        self
+    }
+
+    /// How long to run before measuring. None by default.
+    pub fn warmup(mut self, time: Duration) -> Self {
+        self.settings.warmup = time;
+        self
+    }
+
+    /// How long to measure. By default the run goes on until it is finished or stopped.
+    pub fn duration(mut self, time: Duration) -> Self {
+        self.settings.duration = Some(time);
+        self
+    }
+
+    /// How often observers get an [`Interval`](crate::report::Interval): 1 s by default, 10 ms at least.
+    pub fn interval(mut self, time: Duration) -> Self {
+        self.settings.interval = time;
+        self
+    }
+
+    /// How long to wait for a result: 10 s by default. The closing drain lasts at most 1 s more,
+    /// unless it waits for a server's load or for a backlog of inputs.
+    pub fn timeout(mut self, time: Duration) -> Self {
+        self.settings.timeout = time;
+        self
+    }
+
+    /// How long to wait for a model to be registered, or for a server to load or unload one: 10
+    /// minutes by default.
+    pub fn load_timeout(mut self, time: Duration) -> Self {
+        self.settings.load_timeout = time;
+        self
+    }
+
+    /// How long to keep trying a worker at the start: 10 s by default.
+    pub fn connect_timeout(mut self, time: Duration) -> Self {
+        self.settings.connect_timeout = time;
+        self
+    }
+
+    /// Starts without the workers that are out of reach or refuse a model. They are findings, and
+    /// join if they come up later.
+    pub fn ignore_worker_errors(mut self, ignore: bool) -> Self {
+        self.settings.ignore_worker_errors = ignore;
+        self
+    }
+
+    /// Gives every Infer that has no input of its own a seeded one.
+    pub fn send_inputs(mut self, send: bool) -> Self {
+        self.settings.send_inputs = send;
+        self
+    }
+
+    /// Compares outputs across time, copies and GPUs, for Infers that have no input of their own.
+    pub fn verify(mut self, verify: Verify) -> Self {
+        self.settings.verify = Some(verify);
+        self
+    }
+
+    /// Adds a condition on the summary's figures.
+    pub fn require(mut self, requirement: Requirement) -> Self {
+        self.settings.requirements.push(requirement);
+        self
+    }
+
+    /// Makes a kind of finding a failure or a warning. Making it a failure asks for that check: the
+    /// run is refused, or fails as `incomplete`, if the check cannot test every GPU.
+    pub fn severity(mut self, kind: Kind, severity: Severity) -> Self {
+        self.settings.severities.insert(kind, severity);
+        self
+    }
+
+    /// Makes every warning that is found a failure, but for kinds given a [`severity`](Self::severity).
+    pub fn fail_on_warnings(mut self, fails: bool) -> Self {
+        self.settings.fails_on_warnings = fails;
+        self
+    }
+
+    /// Adds a check of your own. `make` is called once for each run.
+    pub fn detector<D: Detector>(mut self, make: impl Fn() -> D + Send + Sync + 'static) -> Self {
+        self.detectors.push(Arc::new(move || Box::new(make())));
+        self
+    }
+
+    /// Says how to treat workers that are inference servers.
+    #[cfg(feature = "http")]
+    pub fn servers(mut self, servers: crate::links::http::Servers) -> Self {
+        self.settings.watches_memory = !servers.metrics.is_empty() || !servers.pids.is_empty();
+        self.servers = servers;
+        self
+    }
+
+    /// Sets how far a GPU may stray before it is a finding.
+    pub fn thresholds(mut self, thresholds: Thresholds) -> Self {
+        self.settings.thresholds = thresholds;
+        self
+    }
+
+    /// Seeds inputs and the policy's randomness: 0 by default.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = seed;
+        self
+    }
+
+    /// Adds an observer, which gets a thread of its own.
+    pub fn observer(mut self, observer: impl Observer) -> Self {
+        self.observers.push(Arc::new(Mutex::new(observer)));
+        self
+    }
+
+    /// Checks the settings. Nothing is connected until the controller runs.
+    pub fn build(mut self) -> Result<Controller, ConfigError> {
+        if !(1..=MAX_WORKERS).contains(&self.workers.len()) {
+            return Err(ConfigError::new(
+                "workers",
+                format!("there must be from 1 to {MAX_WORKERS} workers"),
+            ));
+        }
+        let mut seen = HashSet::new();
+        if let Some(twice) = self
+            .workers
+            .iter()
+            .find(|worker| !seen.insert((&worker.host, worker.port, worker.path())))
+        {
+            return Err(ConfigError::new("workers", format!("worker {twice} is listed twice")));
+        }
+        let capabilities = self.capabilities()?;
+        if capabilities.has_profile {
+            self.settings.watches_memory = false;
+        }
+        self.check(&capabilities)?;
+        Ok(Controller::new(self, capabilities))
+    }
+
+    fn capabilities(&self) -> Result<Capabilities, ConfigError> {
+        if !self.workers.iter().any(Endpoint::is_server) {
+            return Ok(Capabilities::WORKER);
+        }
+        if !self.workers.iter().all(Endpoint::is_server) {
+            let problem = "inference servers and Clockwork workers cannot share a run";
+            return Err(ConfigError::new("workers", problem));
+        }
+        #[cfg(feature = "http")]
+        return (self.servers.check(self.workers.len()))
+            .map(|()| Capabilities { can_load: self.servers.may_load, ..Capabilities::SERVER });
+        #[cfg(not(feature = "http"))]
+        Err(ConfigError::new("workers", "a URL needs stress-controller's `http` feature"))
+    }
+
+    /// Only workers with profiles take copies of a model, and only the others can list their own.
+    pub(super) fn check(&mut self, capabilities: &Capabilities) -> Result<(), ConfigError> {
+        if !capabilities.has_profile {
+            self.settings.models.iter_mut().for_each(|model| model.copies = 1);
+        } else if self.settings.models.is_empty() {
+            return Err(ConfigError::new("model", "there must be at least one model"));
+        }
+        self.settings.check()?;
+        check_testable(&self.settings, capabilities)
+    }
+
+    pub(super) fn engine(
+        &self,
+        workers: Vec<String>,
+        capabilities: Capabilities,
+        epoch_ns: u64,
+    ) -> Engine {
+        Engine::new(Setup {
+            settings: self.settings.clone(),
+            workers,
+            capabilities,
+            detectors: self.detectors.iter().map(|make| make()).collect(),
+            wanted: wanted_by(&self.observers),
+            epoch_ns,
+        })
+    }
+}

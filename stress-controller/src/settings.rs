@@ -1,0 +1,176 @@
+//! A run's settings, and their checks.
+
+mod thresholds;
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use clockwork_proto::ActionKind;
+
+pub use self::thresholds::{Thresholds, Verify};
+use crate::{
+    report::{finding::Severity, kind::Kind, requirement::Requirement},
+    types::{Capabilities, ConfigError},
+};
+
+const MAX_COPIES: u64 = 1 << 16;
+const MAX_PATH_BYTES: usize = 4096;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+#[derive(Clone, Debug)]
+pub(crate) struct ModelSpec {
+    pub path: String,
+    pub copies: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub models: Vec<ModelSpec>,
+    pub batch: u32,
+    pub gpus_per_worker: Option<u32>,
+    pub expect_gpus: Option<u32>,
+    /// By worker, in place of `expect_gpus`.
+    pub expect_gpus_of: BTreeMap<usize, u32>,
+    pub warmup: Duration,
+    pub duration: Option<Duration>,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub load_timeout: Duration,
+    pub connect_timeout: Duration,
+    pub ignore_worker_errors: bool,
+    pub send_inputs: bool,
+    pub verify: Option<Verify>,
+    pub requirements: Vec<Requirement>,
+    pub severities: BTreeMap<Kind, Severity>,
+    pub thresholds: Thresholds,
+    pub seed: u64,
+    pub fails_on_warnings: bool,
+    /// A source of servers' memory was given, which asks for `memory-growth`.
+    pub watches_memory: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            models: Vec::new(),
+            batch: 1,
+            gpus_per_worker: None,
+            expect_gpus: None,
+            expect_gpus_of: BTreeMap::new(),
+            warmup: Duration::ZERO,
+            duration: None,
+            interval: Duration::from_secs(1),
+            timeout: Duration::from_secs(10),
+            load_timeout: Duration::from_secs(600),
+            connect_timeout: Duration::from_secs(10),
+            ignore_worker_errors: false,
+            send_inputs: false,
+            verify: None,
+            requirements: Vec::new(),
+            severities: BTreeMap::new(),
+            thresholds: Thresholds::default(),
+            seed: 0,
+            fails_on_warnings: false,
+            watches_memory: false,
+        }
+    }
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<(), ConfigError> {
+        self.check_models()?;
+        for (setting, count) in [
+            ("batch", Some(self.batch)),
+            ("gpus", self.gpus_per_worker),
+            ("expect-gpus", self.expect_gpus),
+            ("expect-gpus", self.expect_gpus_of.values().copied().min()),
+        ] {
+            if count == Some(0) {
+                return Err(ConfigError::new(setting, format!("{setting} must be at least 1")));
+            }
+        }
+        let instant = Duration::from_nanos(1);
+        for (setting, time, least) in [
+            ("warmup", self.warmup, Duration::ZERO),
+            ("duration", self.duration.unwrap_or(instant), instant),
+            ("interval", self.interval, SHORTEST_INTERVAL),
+            ("timeout", self.timeout, instant),
+            ("load-timeout", self.load_timeout, instant),
+            ("connect-timeout", self.connect_timeout, instant),
+        ] {
+            if !(least..=LONGEST_TIME).contains(&time) {
+                return Err(ConfigError::new(
+                    setting,
+                    format!("{setting} must be from {least:?} to ten years, not {time:?}"),
+                ));
+            }
+        }
+        self.verify.as_ref().map_or(Ok(()), Verify::check)?;
+        self.thresholds.check()
+    }
+
+    fn check_models(&self) -> Result<(), ConfigError> {
+        let mut seen = HashSet::new();
+        for ModelSpec { path, copies } in &self.models {
+            if !(1..=MAX_PATH_BYTES).contains(&path.len()) || path.contains(char::is_control) {
+                let problem = format!(
+                    "a model's path must be 1 to {MAX_PATH_BYTES} bytes without control characters, not {path:?}"
+                );
+                return Err(ConfigError::new("model", problem));
+            }
+            if !seen.insert(path) {
+                return Err(ConfigError::new(
+                    "model",
+                    format!("model {path:?} is listed twice; ask for more copies instead"),
+                ));
+            }
+            if *copies == 0 {
+                return Err(ConfigError::new("copies", "copies must be at least 1"));
+            }
+        }
+        if self.models.iter().map(|model| u64::from(model.copies)).sum::<u64>() > MAX_COPIES {
+            return Err(ConfigError::new(
+                "copies",
+                format!("there can be at most {MAX_COPIES} copies over all models"),
+            ));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn timeout_of(&self, kind: ActionKind, capabilities: &Capabilities) -> Duration {
+        let is_move = matches!(kind, ActionKind::LoadWeights | ActionKind::EvictWeights);
+        if is_move && !capabilities.has_profile { self.load_timeout } else { self.timeout }
+    }
+
+    pub fn is_shorter_than(&self, time: Duration) -> bool {
+        self.duration.is_some_and(|duration| duration < time)
+    }
+
+    pub fn expected_gpus(&self, worker: u32) -> Option<u32> {
+        self.expect_gpus_of.get(&(worker as usize)).copied().or(self.expect_gpus)
+    }
+
+    pub fn severity(&self, kind: Kind) -> Severity {
+        self.severity_or(kind, kind.default_severity())
+    }
+
+    /// `usual` holds unless the user said otherwise.
+    pub fn severity_or(&self, kind: Kind, usual: Severity) -> Severity {
+        let usual = if self.fails_on_warnings { Severity::Failure } else { usual };
+        self.severities.get(&kind).copied().unwrap_or(usual)
+    }
+
+    /// Whether the user asked for this check, and so reads a pass as saying that it was made.
+    pub fn asks_for(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Requirement | Kind::Incomplete => false,
+            Kind::CorruptOutput if self.verify.is_some() => true,
+            Kind::MemoryGrowth if self.watches_memory => true,
+            _ => self.severities.get(&kind) == Some(&Severity::Failure),
+        }
+    }
+}

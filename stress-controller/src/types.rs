@@ -1,0 +1,40 @@
+//! What every room speaks of. It knows nothing of engines, protocols or reports.
+
+mod action;
+mod completion;
+mod endpoint;
+mod error;
+mod fleet;
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+mod gauges;
+mod lanes;
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+mod link;
+mod request;
+mod text;
+mod time;
+
+pub use self::{
+    action::{Action, MAX_OUTSTANDING, Refused},
+    completion::{Completion, Outcome},
+    endpoint::Endpoint,
+    error::{ConfigError, StartError},
+    fleet::{GpuId, ModelId, Profile, Residency},
+    request::Request,
+    text::{Count, Nanos, printable},
+    time::Time,
+};
+#[cfg_attr(not(feature = "http"), allow(unused_imports))]
+pub(crate) use self::{
+    gauges::{Counted, Gauge, GaugeError, Readings},
+    lanes::{ByLane, LANES, lane_name},
+    link::{
+        Answer, Capabilities, Digest, Ending, Extras, Inventory, Job, LinkCommand, LinkFailure,
+        ListedGpu, ListedModel, Observation, Order, Registration, SEEDED_INPUTS, Task,
+    },
+    request::Fate,
+    text::{Size, counting, or_dash, per_second},
+    time::nanos,
+};
+
+pub(crate) use clockwork_proto::ActionKind;

@@ -1,0 +1,221 @@
+//! The seam between the engine and a link: orders go down, answers come up, and neither is in any
+//! protocol's terms.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use clockwork_proto::{ActionKind, Status};
+
+use super::{
+    fleet::Profile,
+    gauges::{Counted, GaugeError, Readings},
+    time::Time,
+};
+
+/// What a link's workers can do. The engine asks these, and never which protocol it has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    pub can_load: bool,
+    /// It runs loads one at a time, and Infers likewise. Otherwise all run side by side.
+    pub has_lanes: bool,
+    /// It promises sizes and times. Otherwise outputs have any size, and a load may take minutes.
+    pub has_profile: bool,
+    /// Words an error's status.
+    pub status_name: fn(Status) -> String,
+}
+
+impl Capabilities {
+    pub const WORKER: Self = Self {
+        can_load: true,
+        has_lanes: true,
+        has_profile: true,
+        status_name: |status| status.to_string(),
+    };
+    pub const SERVER: Self = Self {
+        can_load: true,
+        has_lanes: false,
+        has_profile: false,
+        // Lower numbers are the link's own, for requests that got no response.
+        status_name: |Status(code)| match code {
+            100.. => format!("HTTP {code}"),
+            _ => "no response".into(),
+        },
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkCommand {
+    /// Answered by `link_up` or `drop_link`.
+    Connect,
+    /// Not answered.
+    Disconnect,
+}
+
+/// Why a connection ended or never began.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LinkFailure {
+    #[error("{0}")]
+    Closed(String),
+    /// The worker sent something that is no frame.
+    #[error("{0}")]
+    BadBytes(String),
+    /// The engine heard nothing for too long; the timeouts are the finding.
+    #[error("{0}")]
+    Silent(String),
+    /// The worker cannot run the models as asked, so waiting will not help.
+    #[error("{0}")]
+    Refused(String),
+}
+
+#[derive(Debug)]
+pub(crate) struct Order {
+    pub id: i32,
+    pub task: Task,
+}
+
+#[derive(Debug)]
+pub(crate) enum Task {
+    /// Asks for an [`Inventory`]. Without `wants_residency`, it may list no model as resident.
+    Describe {
+        wants_residency: bool,
+    },
+    Register(Box<Registration>),
+    Run(Job),
+}
+
+impl Task {
+    pub fn kind(&self) -> ActionKind {
+        match self {
+            Self::Describe { .. } => ActionKind::GetWorkerState,
+            Self::Register(_) => ActionKind::LoadModelFromDisk,
+            Self::Run(job) => job.kind,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Registration {
+    pub path: String,
+    pub first_id: i32,
+    pub copies: i32,
+    pub largest_batch: u32,
+    pub latest: Time,
+}
+
+/// A load, an evict or an Infer, with the worker's own numbers for the GPU and the model.
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub kind: ActionKind,
+    pub gpu: u32,
+    pub model: i32,
+    pub batch: u32,
+    pub input: Bytes,
+    /// Those without one run first, in the order sent.
+    pub earliest: Option<Time>,
+    pub latest: Time,
+    pub profiled_ns: u64,
+}
+
+impl Job {
+    /// With no deadline, no input and no profile.
+    pub fn new(kind: ActionKind, gpu: u32, model: i32) -> Self {
+        let (input, latest) = (Bytes::new(), Time::MAX);
+        Self { kind, gpu, model, batch: 1, input, earliest: None, latest, profiled_ns: 0 }
+    }
+}
+
+pub(crate) struct Answer {
+    pub id: i32,
+    /// The kind of action that it says it answers; `None` for one that we never send.
+    pub kind: Option<ActionKind>,
+    /// When the worker got the action, in Unix time; 0 if unknown.
+    pub received_ns: u64,
+    pub ending: Ending,
+    pub extras: Option<Box<Extras>>,
+}
+
+impl Answer {
+    pub fn to(order: &Order, ending: Ending) -> Self {
+        Self { id: order.id, kind: Some(order.task.kind()), received_ns: 0, ending, extras: None }
+    }
+}
+
+pub(crate) enum Ending {
+    Done(Observation),
+    Described(Box<Inventory>),
+    Registered(Box<Profile>),
+    Failed(Status, String),
+    /// How the response breaks the protocol.
+    Malformed(String),
+}
+
+/// What a success shows. A link leaves out whatever its protocol does not tell.
+#[derive(Default)]
+pub(crate) struct Observation {
+    /// Where it says that it ran.
+    pub gpu: Option<u32>,
+    pub device_ns: Option<u64>,
+    /// From the worker's receipt of the action to its sending the result.
+    pub in_worker_ns: Option<u64>,
+    /// An Infer's input and output copies.
+    pub copies_ns: Option<(u64, u64)>,
+    pub clock_mhz: Option<u32>,
+    pub output: Bytes,
+}
+
+/// What is too large or too rare to be in every [`Observation`].
+#[derive(Default)]
+pub(crate) struct Extras {
+    /// Time that went on the link's own measuring, and is not the worker's.
+    pub overhead: Duration,
+    pub digest: Option<Digest>,
+    /// For an unload: the last of the model's counters, and memory before and after.
+    pub counted: Option<Counted>,
+    pub memory: Option<Result<[Readings; 2], GaugeError>>,
+}
+
+/// An output of typed tensors, for an input that the link chose.
+pub(crate) struct Digest {
+    /// Which of the model's inputs.
+    pub input: u8,
+    /// Of what must match exactly.
+    pub hash: u64,
+    /// What need only match within the tolerance.
+    pub floats: Vec<f32>,
+    /// Why it is wrong whatever other outputs are like.
+    pub flaw: Option<&'static str>,
+}
+
+#[derive(Default)]
+pub(crate) struct Inventory {
+    pub gpus: Vec<ListedGpu>,
+    pub models: Vec<ListedModel>,
+}
+
+impl Inventory {
+    /// A server's: one GPU, and each of the run's models under its place in the list.
+    pub fn of_server(gpu: ListedGpu, paths: impl Iterator<Item = String>, batch: u32) -> Self {
+        let exec_ns: Vec<_> = (1..=batch.min(1 << 16)).map(|size| (size, 0)).collect();
+        let profile = Profile { exec_ns, ..Default::default() };
+        let model = |(path, id)| ListedModel { id, path, profile: profile.clone() };
+        Self { gpus: vec![gpu], models: paths.zip(0..).map(model).collect() }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ListedGpu {
+    pub number: u32,
+    /// 0 if unknown.
+    pub cache_pages: u32,
+    pub resident: Vec<i32>,
+    pub facts: Vec<(String, String)>,
+}
+
+pub(crate) struct ListedModel {
+    pub id: i32,
+    pub path: String,
+    pub profile: Profile,
+}
+
+/// How many different inputs a model is sent when the controller makes them up.
+pub(crate) const SEEDED_INPUTS: u8 = 8;

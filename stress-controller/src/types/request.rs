@@ -1,0 +1,62 @@
+use std::time::Duration;
+
+use super::time::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Met,
+    Late,
+    Shed,
+    Dropped,
+}
+
+/// The end of a request of a policy's own, for [`Context::record`](crate::Context::record).
+///
+/// `due` is when the request was meant to arrive. Latency runs from then until it is recorded, and
+/// it counts if it was due in the measured period.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Request {
+    pub(crate) due: Time,
+    pub(crate) fate: Fate,
+    pub(crate) cold_start: bool,
+    pub(crate) lag: Option<Duration>,
+}
+
+impl Request {
+    fn new(due: Time, fate: Fate) -> Self {
+        Self { due, fate, cold_start: false, lag: None }
+    }
+
+    /// It was served in time.
+    pub fn met(due: Time) -> Self {
+        Self::new(due, Fate::Met)
+    }
+
+    /// It was served too late: missed, with a latency.
+    pub fn late(due: Time) -> Self {
+        Self::new(due, Fate::Late)
+    }
+
+    /// It was given up or it failed: missed, with no latency.
+    pub fn shed(due: Time) -> Self {
+        Self::new(due, Fate::Shed)
+    }
+
+    /// There was no room for it in the backlog.
+    pub fn dropped(due: Time) -> Self {
+        Self::new(due, Fate::Dropped)
+    }
+
+    /// Whether it had to wait for its model to be loaded.
+    pub fn cold_start(mut self, was_cold: bool) -> Self {
+        self.cold_start = was_cold;
+        self
+    }
+
+    /// How long after `due` the policy got round to it.
+    pub fn lag(mut self, lag: Duration) -> Self {
+        self.lag = Some(lag);
+        self
+    }
+}
