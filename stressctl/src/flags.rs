@@ -1,23 +1,23 @@
 //! A stress run's flags. Serialised, they are the `settings` of its stored results.
 
+pub mod search;
 mod servers;
 pub mod traffic;
 pub mod values;
-mod worker_list;
 
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, builder::ArgPredicate};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use stress_controller::{
     Builder, Controller, Endpoint,
     findings::{Kind, Requirement, Severity, Thresholds, Verify},
     http::Servers,
     policies::Stress,
 };
+use stress_launch::{Failure, terminal::say, worker_list};
 
 use self::values::{RunLength, Share, Span, Spelled};
-use crate::{exit::Failure, output::console};
 
 const USUAL_MODEL: &str = "resnet50_v2";
 const USUAL_COPIES: u32 = 40;
@@ -170,9 +170,10 @@ pub struct VerdictFlags {
     /// Make this kind of finding a warning; may be repeated
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     pub allow: Vec<Kind>,
-    /// Fail if a worker has fewer GPUs than this
-    #[arg(long, value_name = "N")]
-    pub expect_gpus: Option<u32>,
+    /// Fail if a worker has fewer GPUs than this: one count for all, or one for each worker
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(serialize_with = "one_or_a_list")]
+    pub expect_gpus: Vec<u32>,
     /// slow-gpu: device time this far over like GPUs' or the profile
     #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().slow))]
     pub slow_threshold: Share,
@@ -208,9 +209,9 @@ pub struct OutputFlags {
     /// Replace an earlier run's results
     #[arg(long)]
     pub overwrite: bool,
-    /// off, error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", default_value = "warn")]
-    pub log_level: tracing::level_filters::LevelFilter,
+    /// off, error, warn, info or debug [default: $RUST_LOG, or warn]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<tracing::level_filters::LevelFilter>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -220,11 +221,33 @@ pub enum Format {
     Jsonl,
 }
 
+fn one_or_a_list<S: Serializer>(counts: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
+    if counts.len() > 1 {
+        counts.serialize(serializer)
+    } else {
+        counts.first().serialize(serializer)
+    }
+}
+
+/// Why the place that `flag` names cannot take results.
+pub fn unusable_output(flag: &str, error: stress_report::Error) -> Failure {
+    let is_taken = matches!(error, stress_report::Error::AlreadyThere { .. });
+    let hint = if is_taken { "; choose another place, or pass --overwrite" } else { "" };
+    Failure::bad_input(format!("{flag}: {error}{hint}"))
+}
+
+/// Refuses the first of these flags that is given, since it is only `meant_for` something else.
+fn refuse_given(flags: &[(&str, bool)], meant_for: &str) -> Result<(), Failure> {
+    let refuse =
+        |(flag, _): &(_, _)| Err(Failure::bad_input(format!("--{flag} is for {meant_for}")));
+    flags.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), refuse)
+}
+
 impl FleetFlags {
     /// Reads any `@file`, and leaves the addresses themselves in `workers`.
     pub fn resolve_workers(&mut self) -> Result<Vec<Endpoint>, Failure> {
-        let workers = worker_list::resolve(&self.workers)
-            .map_err(|problem| Failure::bad_input(format!("--workers: {problem}")))?;
+        let workers =
+            worker_list::resolve(&self.workers).map_err(|error| error.about("--workers"))?;
         self.workers = workers.iter().map(Endpoint::to_string).collect();
         Ok(workers)
     }
@@ -250,7 +273,7 @@ impl LoadFlags {
             return self.servers.refuse_strays();
         }
         if ![1, USUAL_COPIES].contains(&self.copies) {
-            console::say("note: --copies does not apply to inference servers".into());
+            say("note: --copies does not apply to inference servers".into());
         }
         (self.copies, self.send_inputs) = (1, !self.no_infer);
         self.for_servers = Some(self.servers.servers(!self.model.is_empty())?);
@@ -260,7 +283,7 @@ impl LoadFlags {
                     "--no-infer needs --model or --all-models, to say what may be unloaded",
                 ));
             }
-            console::say("note: sending only Infers, to what is loaded; --model NAME or --all-models allows loading and unloading".into());
+            say("note: sending only Infers, to what is loaded; --model NAME or --all-models allows loading and unloading".into());
         }
         Ok(())
     }
@@ -286,27 +309,20 @@ impl LoadFlags {
             .infers(!self.no_infer)
             .churn(!self.no_churn);
         let builder = cycles.into_iter().fold(builder, |builder, count| builder.cycles(count));
-        Ok(self
-            .max_resident
-            .into_iter()
-            .fold(builder, |builder, count| builder.max_resident(count))
-            .build()?)
+        let builder = self.max_resident.into_iter().fold(builder, |it, most| it.max_resident(most));
+        Ok(builder.build()?)
     }
 }
 
 impl LengthFlags {
     pub fn apply(&self, builder: Builder) -> Builder {
-        self.duration
-            .0
-            .into_iter()
-            .fold(builder, Builder::duration)
-            .warmup(self.warmup.0)
-            .interval(self.interval.0)
+        let builder = builder.warmup(self.warmup.0).interval(self.interval.0);
+        self.duration.0.into_iter().fold(builder, Builder::duration)
     }
 }
 
 impl VerdictFlags {
-    pub fn apply(&self, mut builder: Builder) -> Result<Builder, Failure> {
+    pub fn apply(&self, mut builder: Builder, workers: usize) -> Result<Builder, Failure> {
         if let Some(kind) = self.fail_on.iter().find(|kind| self.allow.contains(kind)) {
             return Err(Failure::bad_input(format!(
                 "{kind} is given to both --fail-on and --allow"
@@ -331,10 +347,18 @@ impl VerdictFlags {
         thresholds.idle = self.idle_threshold.0;
         thresholds.stall = self.stall_threshold.0;
 
-        builder = self
-            .require
-            .iter()
-            .fold(builder, |builder, requirement| builder.require(requirement.0.clone()));
-        Ok(self.expect_gpus.into_iter().fold(builder, Builder::expect_gpus).thresholds(thresholds))
+        for Spelled(requirement) in &self.require {
+            builder = builder.require(requirement.clone());
+        }
+        let builder = builder.thresholds(thresholds);
+        match self.expect_gpus[..] {
+            [count] => Ok(builder.expect_gpus(count)),
+            ref counts if counts.is_empty() || counts.len() == workers => {
+                Ok((0..).zip(counts).fold(builder, |it, (at, &count)| it.expect_gpus_of(at, count)))
+            }
+            _ => Err(Failure::bad_input(format!(
+                "--expect-gpus: give one count, or one for each worker ({workers})"
+            ))),
+        }
     }
 }

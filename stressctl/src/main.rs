@@ -1,50 +1,60 @@
-//! The `stressctl` command line.
+//! The `stressctl` command line: flags in, library calls, exit status out.
 
-mod chart;
-mod compare;
 mod config;
-mod exit;
-mod experiment;
+mod console;
 mod flags;
 mod heap;
+mod help;
 mod interrupt;
-mod output;
-mod report;
+mod logging;
 mod run;
 mod search;
-mod small_file;
-mod stored;
 mod sweep;
-mod trace;
-mod trial;
 
-use std::process::ExitCode;
+use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use stress_launch::{Failure, Program, Status, terminal, trial};
+use stress_report::Comparison;
+
+use crate::flags::{RunFlags, search::SearchFlags, values::Share};
 
 /// Keeps every GPU in a fleet busy loading, evicting and running models, and compares the times
 /// that workers promise with those that they deliver
 #[derive(Parser)]
-#[command(
-    version,
-    args_conflicts_with_subcommands = true,
-    after_help = "Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start"
-)]
+#[command(version, args_conflicts_with_subcommands = true, after_help = help::closing_text())]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    run: flags::RunFlags,
+    run: RunFlags,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Stress workers and give a verdict, as with no subcommand
+    #[command(after_help = help::closing_text())]
+    Run(Box<RunFlags>),
     /// Find the highest rate at which requests meet an SLO
-    Search(Box<search::SearchFlags>),
+    Search(Box<SearchFlags>),
     /// Write report.html again from stored results, also those of a run that was killed
-    Report(report::ReportFlags),
+    Report {
+        /// A folder that --out wrote
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     /// Set two stored runs side by side, and exit with 1 if the second is worse
-    Compare(compare::CompareFlags),
+    Compare {
+        /// The folder of the run to compare against
+        #[arg(value_name = "A")]
+        before: PathBuf,
+        /// The folder of the run to judge
+        #[arg(value_name = "B")]
+        after: PathBuf,
+        /// B may be this much worse than A
+        #[arg(long, value_name = "SHARE", default_value = "5%")]
+        tolerance: Share,
+    },
     /// Measure how the control plane scales
     #[command(subcommand)]
     Sweep(sweep::Sweep),
@@ -55,31 +65,63 @@ enum Command {
 }
 
 impl Cli {
-    /// Finds what the command would refuse, without running it.
-    fn check(self) -> Result<(), exit::Failure> {
-        match self.command {
-            None => run::check(self.run),
-            Some(Command::Search(flags)) => search::check(*flags),
-            Some(Command::Sweep(sweep)) => sweep::check(sweep),
-            Some(_) => Ok(()),
-        }
+    fn into_command(self) -> Command {
+        self.command.unwrap_or(Command::Run(self.run.into()))
     }
 }
 
 fn main() -> ExitCode {
     heap::return_large_blocks();
-    let (cli, config) = match config::parse_command_line() {
+    // Asked now, since one that has hung up fails every write and no longer looks like a terminal.
+    let is_terminal = std::io::stdout().is_terminal();
+    let (cli, places) = match config::parse_command_line() {
         Ok(parsed) => parsed,
-        Err(failure) => return failure.report().into(),
+        Err(failure) => return ExitCode::from(report(failure) as u8),
     };
-    let outcome = match cli.command {
-        None => run::run(cli.run),
-        Some(Command::Search(flags)) => search::run(*flags),
-        Some(Command::Report(flags)) => report::run(flags),
-        Some(Command::Compare(flags)) => compare::run(flags),
-        Some(Command::Sweep(sweep)) => sweep::run(sweep),
-        Some(Command::Trial(command)) => trial::run(command),
-        Some(Command::WorkerSim(flags)) => return worker_sim::cli::run(flags),
+    let command = cli.into_command();
+    logging::start(match &command {
+        Command::Run(flags) => flags.output.log_level,
+        Command::Search(flags) => flags.log_level,
+        Command::Trial(trial::Command::Start(flags)) => flags.log_level,
+        _ => None,
+    });
+    let ran = match command {
+        Command::Run(flags) => run::run(*flags),
+        Command::Search(flags) => search::run(*flags),
+        Command::Report { folder } => rewrite_report(folder),
+        Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
+        Command::Sweep(sweep) => sweep::run(sweep),
+        Command::Trial(command) => trial::run(command, &Program { command: Cli::command(), check }),
+        Command::WorkerSim(flags) => return worker_sim::cli::run(flags),
     };
-    outcome.unwrap_or_else(|failure| config.locate(failure).report()).into()
+    let status = ran.unwrap_or_else(|failure| report(places.locate(failure)));
+    let lost_output = terminal::check_stdout().err().filter(|_| !is_terminal).map(report);
+    ExitCode::from(lost_output.map_or(status, |lost| lost.max(status)) as u8)
+}
+
+fn report(failure: Failure) -> Status {
+    terminal::say(format!("error: {failure}"));
+    failure.status
+}
+
+/// Finds what a command would refuse, without connecting or writing.
+fn check(matches: &ArgMatches) -> Result<(), Failure> {
+    match Cli::from_arg_matches(matches).map_err(Failure::bad_input)?.into_command() {
+        Command::Run(flags) => run::check(*flags),
+        Command::Search(flags) => search::check(*flags),
+        Command::Sweep(sweep) => sweep::check(sweep),
+        _ => Ok(()),
+    }
+}
+
+fn rewrite_report(folder: PathBuf) -> Result<Status, Failure> {
+    let path = stress_report::rewrite_report(&folder).map_err(Failure::bad_input)?;
+    terminal::print(format!("wrote {path:?}"));
+    Ok(Status::Passed)
+}
+
+fn compare(before: PathBuf, after: PathBuf, tolerance: Share) -> Result<Status, Failure> {
+    let comparison = Comparison::read(before, after, tolerance.0).map_err(Failure::bad_input)?;
+    terminal::print(comparison.to_string());
+    Ok(if comparison.is_worse() { Status::Failed } else { Status::Passed })
 }

@@ -5,51 +5,52 @@ use stress_controller::{
     policies::{OpenLoop, Stress},
     report::{Summary, Verdict},
 };
+use stress_launch::{Failure, Status, terminal::say};
+use stress_report::{RunWriter, WriteErrors, action_log::ActionLog};
+use tokio_util::sync::CancellationToken;
 use worker_sim::{Server, Simulator};
 
 use crate::{
-    exit::{Failure, Status},
-    flags::{FleetFlags, RunFlags},
-    interrupt::Interrupt,
-    output::{
-        WriteErrors,
-        action_log::ActionLog,
-        console::{self, Console},
-        run_dir::RunDir,
-    },
+    console::{self, Console},
+    flags::{FleetFlags, RunFlags, unusable_output},
+    interrupt,
 };
 
 const EMBEDDED_GPUS: u32 = 2;
 
 pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
-    console::start_logging(flags.output.log_level);
     let (builder, open_loop, stress) = prepare(&mut flags)?;
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
     let mut builder = builder.workers(workers);
 
     let settings = serde_json::to_value(&flags).map_err(Failure::bad_input)?;
-    let (output, errors) = (&flags.output, WriteErrors::default());
+    let (output, mut errors) = (&flags.output, WriteErrors::default());
     if let Some(folder) = &output.out {
-        builder = builder.observer(RunDir::claim(
-            folder,
-            output.overwrite,
-            settings.clone(),
-            errors.clone(),
-        )?);
+        let claim = if output.overwrite { RunWriter::overwrite } else { RunWriter::create };
+        let writer = claim(folder, &settings).map_err(|error| unusable_output("--out", error))?;
+        errors = writer.errors();
+        builder = builder.observer(writer);
     }
     if let Some(file) = &output.log_actions {
-        builder = builder.observer(ActionLog::claim(file, output.overwrite, errors.clone())?);
+        let log = ActionLog::claim(file, output.overwrite, errors.clone());
+        builder = builder.observer(log.map_err(|error| unusable_output("--log-actions", error))?);
     }
-    builder = builder.observer(Console::new(&flags, settings));
+    let controller = builder.observer(Console::new(&flags, settings)).build()?;
 
-    let interrupt = Interrupt::install()?;
+    let interrupt = interrupt::install()?;
     let summary = match open_loop {
-        Some(policy) => execute(builder, policy, &interrupt)?.0,
-        None => execute(builder, stress, &interrupt)?.0,
+        Some(policy) => execute(controller, policy, &interrupt)?.0,
+        None => execute(controller, stress, &interrupt)?.0,
     };
     console::echo_failure(&summary, output.format);
-    errors.into_result()?;
-    Ok(if summary.verdict == Verdict::Pass { Status::Passed } else { Status::Failed })
+    status(summary.verdict, errors)
+}
+
+pub fn status(verdict: Verdict, errors: WriteErrors) -> Result<Status, Failure> {
+    errors
+        .into_result()
+        .map_err(|error| Failure::failed(error).about("the results are not whole"))?;
+    Ok(if verdict == Verdict::Pass { Status::Passed } else { Status::Failed })
 }
 
 /// Finds what [`run`] would refuse, without connecting or writing.
@@ -64,7 +65,8 @@ fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), 
             "--verify and --send-inputs need Infers, so they cannot go with --no-infer",
         ));
     }
-    flags.load.resolve(&flags.fleet.resolve_workers()?)?;
+    let workers = flags.fleet.resolve_workers()?;
+    flags.load.resolve(&workers)?;
     let (open_loop, stress) = (flags.open_loop()?, flags.load.stress(flags.length.cycles)?);
     if flags.length.cycles.is_some() && (open_loop.is_some() || flags.load.is_read_only()) {
         return Err(Failure::bad_input(
@@ -72,7 +74,7 @@ fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), 
         ));
     }
     let builder = flags.length.apply(flags.load.apply(flags.fleet.builder()));
-    Ok((flags.verdict.apply(builder)?, open_loop, stress))
+    Ok((flags.verdict.apply(builder, workers.len().max(1))?, open_loop, stress))
 }
 
 /// The workers asked for, or else a simulated one that serves for as long as the second value lives.
@@ -88,30 +90,25 @@ pub fn workers_or_embedded(
     let server = simulator.listen("127.0.0.1:0").map_err(|error| {
         Failure::could_not_start(format!("cannot start the simulated worker: {error}"))
     })?;
-    console::say("no --workers given: stressing an embedded simulated worker".into());
+    say("no --workers given: stressing an embedded simulated worker".into());
     Ok((vec![server.address().into()], Some(server)))
 }
 
 /// Runs a policy to its end on this thread.
 pub fn execute<P: Policy>(
-    builder: Builder,
-    policy: P,
-    interrupt: &Interrupt,
-) -> Result<(Summary, P), Failure> {
-    drive(builder.build()?, policy, interrupt)
-}
-
-/// [`execute`], for a caller that needs the controller first.
-pub fn drive<P: Policy>(
     controller: Controller,
     policy: P,
-    interrupt: &Interrupt,
+    interrupt: &CancellationToken,
 ) -> Result<(Summary, P), Failure> {
-    interrupt.watch(controller.stopper());
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
         .map_err(Failure::could_not_start)?;
+    let (interrupted, stopper) = (interrupt.clone().cancelled_owned(), controller.stopper());
+    runtime.spawn(async move {
+        interrupted.await;
+        stopper.stop();
+    });
     // As a task, since waking the future of `block_on` itself costs a system call each time.
     let outcome = runtime.block_on(runtime.spawn(controller.run(policy)));
     // A name lookup that hangs should not hold up the exit.

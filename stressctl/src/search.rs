@@ -1,119 +1,78 @@
 //! `stressctl search`: the highest rate at which the fleet meets an SLO.
 
-mod binomial;
-mod flags;
-mod ladder;
-pub mod page;
-mod probe;
-pub mod results;
-mod watch;
+use stress_controller::{Controller, Endpoint, policies::OpenLoop};
+use stress_launch::{Failure, Status, terminal};
+use stress_report::{Probe, Search, WriteErrors, files::claim_folder};
 
-use std::{
-    io::{self, Write},
-    path::Path,
-};
-
-use stress_controller::{policies::OpenLoop, report::Summary};
-
-pub use self::flags::SearchFlags;
-use self::{
-    ladder::Ladder,
-    probe::{Outcome, Probe},
-    results::{CHART, Results, SEARCH},
-    watch::{Sightings, Watch},
-};
 use crate::{
-    exit::{Failure, Status},
-    interrupt::Interrupt,
-    output::{
-        WriteErrors,
-        claim::{claim_folder, write_atomically},
-        console,
-    },
-    report::REPORT,
-    run::{drive, workers_or_embedded},
+    console,
+    flags::{search::SearchFlags, unusable_output},
+    interrupt, run,
 };
 
 pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
-    console::start_logging(flags.log_level);
-    let plan = flags.plan()?;
-    let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
+    let mut search = flags.search()?;
+    let (workers, _embedded) = run::workers_or_embedded(&mut flags.fleet)?;
     flags.load.resolve(&workers)?;
     if let Some(folder) = &flags.out {
-        claim_folder(folder, &[SEARCH, CHART, REPORT], flags.overwrite)?;
+        let claimed = claim_folder(folder, &Search::FILES, flags.overwrite);
+        claimed.map_err(|error| unusable_output("--out", error))?;
     }
-    let (interrupt, errors) = (Interrupt::install()?, WriteErrors::default());
-
-    // Each probe is a run of its own, which drains before the next connects.
-    let offer = |rate: f64| -> Result<(Summary, Sightings), Failure> {
-        let policy =
-            flags.traffic.apply(OpenLoop::at_rate(rate), &flags.load).preload(true).build()?;
-        let (watch, sightings, stopper) = Watch::new(plan, rate);
-        let builder = flags.load.apply(flags.fleet.builder().workers(workers.clone()));
-        let builder = builder.warmup(flags.warmup.0).interval(plan.interval()).observer(watch);
-        let controller = flags.verdict.apply(builder)?.build()?;
-        stopper.get_or_init(|| controller.stopper());
-        let (summary, _) = drive(controller, policy, &interrupt)?;
-        Ok((summary, sightings.get().cloned().unwrap_or_default()))
+    let (interrupt, errors) = (interrupt::install()?, WriteErrors::default());
+    let settings = serde_json::to_value(&flags).map_err(Failure::bad_input)?;
+    let save = |search: &mut Search| {
+        flags.out.iter().for_each(|folder| errors.keep(search.save(folder, &settings)))
     };
 
-    let mut results =
-        Results::new(serde_json::to_value(&flags).map_err(Failure::bad_input)?, &plan);
-    let (mut ladder, mut broken_off) = (Ladder::new(plan.rates), None);
-    let progress = console::progress_bar(None);
-    while let Some(rate) = ladder.next_rate() {
-        progress.set_message(format!("offering {rate}/s"));
-        let (summary, sightings) = match offer(rate) {
-            Err(failure) if results.probes.is_empty() => return Err(failure),
+    let (progress, mut heading) = (console::progress_bar(None), Some(search.table_lines()));
+    let mut broken_off = None;
+    // Each probe is a run of its own, which drains before the next connects.
+    while let Some(probe) = search.next_probe() {
+        progress.set_message(format!("offering {}/s", probe.rate()));
+        let ran = prepare(&flags, &workers, &probe)
+            .and_then(|(controller, policy)| run::execute(controller, policy, &interrupt));
+        let summary = match ran {
+            Err(failure) if heading.is_some() => return Err(failure),
             Err(failure) => {
                 broken_off = Some(failure);
                 break;
             }
-            Ok(_) if interrupt.is_set() => break,
-            Ok(seen) => seen,
+            Ok(_) if interrupt.is_cancelled() => break,
+            Ok((summary, _)) => summary,
         };
-        let probe = Probe::judge(rate, &plan, &summary, &sightings);
+        search.record(probe, &summary);
         progress.suspend(|| {
-            if results.probes.is_empty() {
-                summary.notes.iter().for_each(|note| console::say(format!("note: {note}")));
-                print(&results.table_header());
+            if let Some(heading) = heading.take() {
+                summary.notes.iter().for_each(|note| terminal::say(format!("note: {note}")));
+                terminal::print(heading);
             }
-            print(&probe.table_row());
+            terminal::print(search.table_lines());
         });
-        ladder.record(rate, probe.outcome == Outcome::Pass);
-        results.add(probe);
-        flags.out.iter().for_each(|folder| save(folder, &results, &errors));
+        save(&mut search);
     }
     progress.finish_and_clear();
-
-    if ladder.next_rate().is_none() {
-        results.conclude();
-    }
-    flags.out.iter().for_each(|folder| save(folder, &results, &errors));
-    print(&format!("\n{results}"));
-    broken_off.map_or(errors.into_result(), Err)?;
-    Ok(results.status())
+    save(&mut search);
+    terminal::print(format!("\n{search}"));
+    broken_off.map_or(run::status(search.verdict(), errors), Err)
 }
 
-/// Finds what [`run`] would refuse, without connecting or writing.
+/// Finds what [`run()`] would refuse, without connecting or writing.
 pub fn check(mut flags: SearchFlags) -> Result<(), Failure> {
-    let (rate, workers) = (flags.plan()?.rates.start, flags.fleet.resolve_workers()?);
+    let (search, workers) = (flags.search()?, flags.fleet.resolve_workers()?);
     flags.load.resolve(&workers)?;
-    flags.traffic.apply(OpenLoop::at_rate(rate), &flags.load).build()?;
-    let builder = flags.fleet.builder().workers(workers);
-    Ok(flags.verdict.apply(flags.load.apply(builder).warmup(flags.warmup.0))?.build().map(drop)?)
+    search.next_probe().map_or(Ok(()), |probe| prepare(&flags, &workers, &probe).map(drop))
 }
 
-fn print(line: &str) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-fn save(folder: &Path, results: &Results, errors: &WriteErrors) {
-    let write = |name: &str, text: io::Result<String>| {
-        let path = folder.join(name);
-        errors.check(&path, write_atomically(&path, |file| writeln!(file, "{}", text?.trim_end())));
-    };
-    write(SEARCH, serde_json::to_string_pretty(results).map_err(io::Error::from));
-    write(CHART, Ok(page::latency_chart(results)));
-    write(REPORT, Ok(page::render(results)));
+fn prepare(
+    flags: &SearchFlags,
+    workers: &[Endpoint],
+    probe: &Probe,
+) -> Result<(Controller, OpenLoop), Failure> {
+    let policy = flags.traffic.apply(OpenLoop::at_rate(probe.rate()), &flags.load);
+    let policy = policy.preload(true).build()?;
+    let builder = flags.load.apply(flags.fleet.builder().workers(workers.to_vec()));
+    let builder = flags.verdict.apply(builder.warmup(flags.warmup.0), workers.len())?;
+    let controller = probe.attach(builder).build()?;
+    probe.stop_with(controller.stopper());
+    Ok((controller, policy))
 }

@@ -4,18 +4,16 @@ mod broadcast;
 mod cpu;
 mod cpu_point;
 mod fanout;
-mod results;
+mod output;
 mod steps;
 mod workers;
 
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use stress_launch::{Failure, Status};
 
-use crate::{
-    exit::{Failure, Status},
-    flags::FleetFlags,
-};
+use crate::flags::FleetFlags;
 
 #[derive(Subcommand)]
 pub enum Sweep {

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::Serialize;
 use stress_controller::http::Servers;
-
-use crate::{exit::Failure, small_file};
+use stress_launch::{Failure, small_file};
 
 const TOKEN_VARIABLE: &str = "STRESSCTL_TOKEN";
 const MAX_FILE_MIB: u64 = 256;
@@ -44,12 +43,12 @@ impl ServerFlags {
         servers = self.pid.iter().copied().fold(servers, Servers::pid);
         servers = self.metrics.iter().try_fold(servers, |servers, url| servers.metrics(url))?;
         if let Some(path) = &self.input {
-            let bad = |problem| Failure::bad_input(format!("--input: {path:?}: {problem}"));
-            let json = read(path).map_err(bad)?;
-            servers = servers.sample_requests(&json).map_err(|error| bad(error.to_string()))?;
+            let about = |failure: Failure| failure.about(format!("--input: {path:?}"));
+            let requests = servers.sample_requests(&read(path).map_err(about)?);
+            servers = requests.map_err(Failure::bad_input).map_err(about)?;
         }
         // Its name is not repeated, in case it is the token itself that was given.
-        let unreadable = |problem| Failure::bad_input(format!("--token-file: {problem}"));
+        let unreadable = |failure: Failure| failure.about("--token-file");
         let token = match &self.token_file {
             Some(path) => Some(read(path).map_err(unreadable)?),
             None => std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()),
@@ -66,18 +65,14 @@ impl ServerFlags {
             ("input", self.input.is_some()),
             ("token-file", self.token_file.is_some()),
         ];
-        let stray = given.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag));
-        stray.map_or(Ok(()), |flag| {
-            let problem = "is for inference servers, as in --workers http://host:8000";
-            Err(Failure::bad_input(format!("--{flag} {problem}")))
-        })
+        super::refuse_given(&given, "inference servers, as in --workers http://host:8000")
     }
 }
 
-fn read(path: &Path) -> Result<String, String> {
-    let bytes = small_file::read(path, MAX_FILE_MIB).map_err(|error| error.to_string())?;
+fn read(path: &Path) -> Result<String, Failure> {
+    let bytes = small_file::read(path, MAX_FILE_MIB).map_err(Failure::bad_input)?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into()),
-        _ => Err("it is not UTF-8 text".into()),
+        _ => Err(Failure::bad_input("it is not UTF-8 text")),
     }
 }

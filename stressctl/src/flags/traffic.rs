@@ -8,15 +8,15 @@ use stress_controller::{
     policies::{Arrivals, OpenLoop, OpenLoopBuilder, Popularity},
     print::Count,
 };
+use stress_launch::{
+    Failure,
+    terminal::say,
+    trace::{self, Trace},
+};
 
 use super::{
     LoadFlags, RunFlags,
     values::{Span, Spelled},
-};
-use crate::{
-    exit::Failure,
-    output::console,
-    trace::{self, Trace},
 };
 
 /// So that a trace's last request falls within the measured period.
@@ -111,7 +111,8 @@ impl RunFlags {
                 "--speed must be from 0.000001 to a billion, not {speed}"
             )));
         }
-        let mut trace = Trace::read(path.as_ref(), self.load.seed).map_err(refuse)?;
+        let mut trace =
+            Trace::read(path.as_ref(), self.load.seed).map_err(|e| refuse(e.to_string()))?;
         if self.open_loop.traffic.popularity.is_some() && !trace.has_unnamed {
             return Err(refuse(
                 "it gives each request's model, so --popularity has nothing to pick".into(),
@@ -125,11 +126,8 @@ impl RunFlags {
         else {
             return Err(refuse(format!("it takes {}, all of it within --warmup", Span(whole))));
         };
-        console::say(format!(
-            "the trace has {} requests, which take {} at this speed",
-            Count(trace.requests),
-            Span(whole)
-        ));
+        let (requests, time) = (Count(trace.requests), Span(whole));
+        say(format!("the trace has {requests} requests, which take {time} at this speed"));
         self.length.duration.0 =
             Some(self.length.duration.0.map_or(measured, |asked| asked.min(measured)));
         let names = std::mem::take(&mut trace.model_names);
@@ -146,10 +144,6 @@ impl OpenLoopFlags {
             ("max-backlog", self.traffic.max_backlog.is_some()),
             ("preload", self.preload),
         ];
-        given.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(flag, _)| {
-            Err(Failure::bad_input(format!(
-                "--{flag} is for open-loop load: add --rate or --trace"
-            )))
-        })
+        super::refuse_given(&given, "open-loop load: add --rate or --trace")
     }
 }

@@ -1,18 +1,16 @@
 //! `sweep broadcast`: the round trip of a synchronous step.
 
 use clap::Args;
+use stress_launch::Failure;
+use stress_report::chart::{Axis, Series, line_chart};
 
 use super::{
     CommonFlags,
-    results::Results,
+    output::{Output, decimals},
     steps::{Step, Steps, milliseconds},
     workers::Pool,
 };
-use crate::{
-    chart::{Axis, Series, line_chart},
-    exit::Failure,
-    interrupt::Interrupt,
-};
+use crate::interrupt;
 
 const USUAL_COUNTS: [u32; 8] = [1, 2, 4, 8, 16, 32, 64, 128];
 const WARMUP_STEPS: usize = 10;
@@ -79,24 +77,18 @@ struct Point {
 
 pub fn run(mut flags: Flags) -> Result<(), Failure> {
     let (pool, counts) = Pool::new(&mut flags.common, &USUAL_COUNTS)?;
-    let mut results = Results::new(&flags.common, &FILES, counts.len())?;
-    let interrupt = Interrupt::install()?;
+    let mut output = Output::new(&flags.common, &FILES, counts.len())?;
+    let interrupt = interrupt::install()?;
     let columns = ["mean ms", "std ms", "p50 ms", "p95 ms", "p99 ms", "max ms"]
         .map(|name| format!(" {name:>9}"))
         .concat();
-    results.print(format!("{:>7} {:8}{columns} {:>12}", "workers", "phase", "items/s"));
+    output.print(format!("{:>7} {:8}{columns} {:>12}", "workers", "phase", "items/s"));
 
     let mut points = Vec::new();
     for count in counts {
-        results.begin_point(format!("{count} workers"));
+        output.begin_point(format!("{count} workers"));
         let workers = pool.take(count, 1)?;
-        let builder = flags
-            .common
-            .fleet
-            .builder()
-            .workers(workers.addresses.clone())
-            .gpus_per_worker(1)
-            .model(&flags.model, 1);
+        let builder = workers.builder(&flags.common.fleet, &flags.model).gpus_per_worker(1);
         // So that a model whose input fits no frame is refused at the start.
         let builder = builder.send_inputs(true);
         let (_, steps) =
@@ -110,44 +102,39 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
         });
         let items_per_second = f64::from(count) * f64::from(flags.items) * 1e3 / phases[TOTAL].mean;
         points.push(Point { workers: count, phases, items_per_second });
-        save(&results, &points)?;
+        save(&output, &points)?;
         for (index, (name, spread)) in PHASES.iter().zip(phases).enumerate() {
             let figures = spread.figures().map(|ms| format!(" {ms:9.3}")).concat();
             let throughput =
                 if index == TOTAL { format!(" {items_per_second:12.0}") } else { String::new() };
-            results.print(format!("{count:7} {name:8}{figures}{throughput}"));
+            output.print(format!("{count:7} {name:8}{figures}{throughput}"));
         }
     }
     Ok(())
 }
 
-fn save(results: &Results, points: &[Point]) -> Result<(), Failure> {
+fn save(output: &Output, points: &[Point]) -> Result<(), Failure> {
     let [phases_csv, throughput_csv, p50_svg, p99_svg, total_svg, throughput_svg] = FILES;
     let rows = points.iter().flat_map(|point| {
         PHASES.iter().zip(point.phases).map(|(name, spread)| {
-            let [mean, deviation, p50, p95, p99, max] =
-                spread.figures().map(|ms| format!("{ms:.6}"));
-            [point.workers.to_string(), name.to_string(), mean, deviation, p50, p95, p99, max]
+            let labels = [point.workers.to_string(), name.to_string()];
+            labels.into_iter().chain(spread.figures().map(decimals)).collect()
         })
     });
-    results.save_csv(
+    output.save_csv(
         phases_csv,
-        ["workers", "phase", "mean_ms", "std_ms", "p50_ms", "p95_ms", "p99_ms", "max_ms"],
+        "workers,phase,mean_ms,std_ms,p50_ms,p95_ms,p99_ms,max_ms",
         rows,
     )?;
-    let rows = points
-        .iter()
-        .map(|point| [point.workers.to_string(), format!("{:.1}", point.items_per_second)]);
-    results.save_csv(throughput_csv, ["workers", "items_per_second"], rows)?;
+    let row = |at: &Point| vec![at.workers.to_string(), format!("{:.1}", at.items_per_second)];
+    output.save_csv(throughput_csv, "workers,items_per_second", points.iter().map(row))?;
 
     let series = |name: &str, value: &dyn Fn(&Point) -> f64| {
         Series::new(name, points.iter().map(|point| (point.workers.into(), value(point))))
     };
     let chart = |file, title, y, series: &[Series]| {
-        results.save(
-            file,
-            &line_chart(title, &Axis::new("workers").log(), &Axis::new(y).log(), series),
-        )
+        output
+            .save(file, line_chart(title, &Axis::new("workers").log(), &Axis::new(y).log(), series))
     };
     let by_phase = |pick: fn(Spread) -> f64| {
         [0, 1, 2, TOTAL].map(|phase| series(PHASES[phase], &|point| pick(point.phases[phase])))

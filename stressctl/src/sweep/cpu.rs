@@ -3,21 +3,17 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use clap::Args;
+use stress_launch::{Failure, terminal::say};
+use stress_report::chart::{Axis, Series, line_chart};
 
 use super::{
     CommonFlags,
     cpu_point::{self, Cost},
-    results::Results,
+    output::{Output, decimals},
     steps::Steps,
     workers::Pool,
 };
-use crate::{
-    chart::{Axis, Series, line_chart},
-    exit::Failure,
-    flags::values::Span,
-    interrupt::Interrupt,
-    output::console,
-};
+use crate::{flags::values::Span, interrupt};
 
 const USUAL_COUNTS: [u32; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12];
 const SIMULATED_GPUS: u32 = 128;
@@ -80,117 +76,72 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
         .collect();
 
     let repeats = plan.len() * flags.repeat as usize;
-    let mut results = Results::new(&flags.common, &FILES, repeats)?;
-    let interrupt = Interrupt::install()?;
+    let mut output = Output::new(&flags.common, &FILES, repeats)?;
+    let interrupt = interrupt::install()?;
     let expected =
         Span(Duration::from_secs((flags.span.0.as_secs_f64() * repeats as f64).ceil() as u64));
-    console::say(format!(
-        "{} points, {} times each, of {}: this will take about {expected}",
-        plan.len(),
-        flags.repeat,
-        flags.span
-    ));
-    results.print(
-        ["actions", "workers", "repeat", "user s", "system s", "us/action", "RSS MiB", "wall s"]
-            .map(|name| format!("{name:>10}"))
-            .concat(),
-    );
+    let (count, Flags { repeat, span, .. }) = (plan.len(), &flags);
+    say(format!("{count} points, {repeat} times each, of {span}: this will take about {expected}"));
+    let columns =
+        ["actions", "workers", "repeat", "user s", "system s", "us/action", "RSS MiB", "wall s"];
+    output.print(columns.map(|name| format!("{name:>10}")).concat());
 
     let (fleet, mut points) = (&flags.common.fleet, Vec::new());
     for (actions, count) in plan {
         for repeat in 1..=flags.repeat {
-            results.begin_point(format!("{actions} actions on {count} workers, repeat {repeat}"));
+            output.begin_point(format!("{actions} actions on {count} workers, repeat {repeat}"));
             let workers = pool.take(count, fleet.gpus.unwrap_or(SIMULATED_GPUS))?;
             // The execution time follows from the number of GPUs, which only the workers know.
-            let (census, _) = Steps::new(0, false).run(
-                fleet.builder().workers(workers.addresses.clone()).model("zero", 1),
-                &interrupt,
-            )?;
+            let (census, _) =
+                Steps::new(0, false).run(workers.builder(fleet, "zero"), &interrupt)?;
             let exec = flags.span.0 / actions.div_ceil(census.gpus.len() as u32);
             let cost = cpu_point::measure(fleet, &workers.addresses, actions, exec, &interrupt)?;
 
             let Cost { user_s, system_s, rss_bytes, wall_s, .. } = cost;
             points.push(Point { actions, workers: count, repeat, cost });
-            save(&results, &points, &flags)?;
-            let (each_us, rss_mib) = (
-                (user_s + system_s) * 1e6 / f64::from(actions),
-                rss_bytes as f64 / f64::from(1 << 20),
-            );
-            results.print(format!("{actions:10}{count:10}{repeat:10}{user_s:10.3}{system_s:10.3}{each_us:10.2}{rss_mib:10.1}{wall_s:10.2}"));
+            save(&output, &points, &flags)?;
+            let each_us = (user_s + system_s) * 1e6 / f64::from(actions);
+            let rss_mib = rss_bytes as f64 / f64::from(1 << 20);
+            output.print(format!("{actions:10}{count:10}{repeat:10}{user_s:10.3}{system_s:10.3}{each_us:10.2}{rss_mib:10.1}{wall_s:10.2}"));
         }
     }
     Ok(())
 }
 
-fn save(results: &Results, points: &[Point], flags: &Flags) -> Result<(), Failure> {
+fn save(output: &Output, points: &[Point], flags: &Flags) -> Result<(), Failure> {
     let rows = points.iter().map(|Point { actions, workers, repeat, cost }| {
-        let [user, system, wall] =
-            [cost.user_s, cost.system_s, cost.wall_s].map(|seconds| format!("{seconds:.6}"));
-        [
-            actions.to_string(),
-            workers.to_string(),
-            repeat.to_string(),
-            user,
-            system,
-            cost.rss_bytes.to_string(),
-            wall,
-        ]
+        let [user, system, wall] = [cost.user_s, cost.system_s, cost.wall_s].map(decimals);
+        let labels = [actions, workers, repeat].map(u32::to_string);
+        labels.into_iter().chain([user, system, cost.rss_bytes.to_string(), wall]).collect()
     });
-    results.save_csv(
-        FILES[0],
-        ["actions", "workers", "repeat", "user_s", "system_s", "rss_bytes", "wall_s"],
-        rows,
-    )?;
+    output.save_csv(FILES[0], "actions,workers,repeat,user_s,system_s,rss_bytes,wall_s", rows)?;
 
-    let by_actions = points
-        .iter()
-        .filter(|point| point.workers == flags.fixed_workers)
-        .map(|point| (point.actions, point.cost));
-    results.save(
-        FILES[1],
-        &chart(
-            &format!("Controller CPU at {} workers", flags.fixed_workers),
-            "actions",
-            by_actions.collect(),
-        ),
-    )?;
-    let by_workers = points
-        .iter()
-        .filter(|point| point.actions == flags.fixed_actions)
-        .map(|point| (point.workers, point.cost));
-    results.save(
-        FILES[2],
-        &chart(
-            &format!("Controller CPU for {} actions", flags.fixed_actions),
-            "workers",
-            by_workers.collect(),
-        ),
-    )
+    let by_actions = points.iter().filter(|point| point.workers == flags.fixed_workers);
+    let title = format!("Controller CPU at {} workers", flags.fixed_workers);
+    output.save(FILES[1], chart(&title, "actions", by_actions.map(|at| (at.actions, at.cost))))?;
+    let by_workers = points.iter().filter(|point| point.actions == flags.fixed_actions);
+    let title = format!("Controller CPU for {} actions", flags.fixed_actions);
+    output.save(FILES[2], chart(&title, "workers", by_workers.map(|at| (at.workers, at.cost))))
 }
 
 /// Lines through the repeats' means, and a dot for each repeat's total.
-fn chart(title: &str, x: &str, mut costs: Vec<(u32, Cost)>) -> String {
+fn chart(title: &str, x: &str, costs: impl Iterator<Item = (u32, Cost)>) -> String {
+    let mut costs = Vec::from_iter(costs);
     costs.sort_by_key(|&(x, _)| x);
     let means = |name, seconds: fn(&Cost) -> f64| {
         let mean = |repeats: &[(u32, Cost)]| {
-            repeats.iter().map(|(_, cost)| seconds(cost)).sum::<f64>() / repeats.len() as f64
+            let sum: f64 = repeats.iter().map(|(_, cost)| seconds(cost)).sum();
+            (repeats[0].0.into(), sum / repeats.len() as f64)
         };
-        Series::new(
-            name,
-            costs.chunk_by(|a, b| a.0 == b.0).map(|repeats| (repeats[0].0.into(), mean(repeats))),
-        )
+        Series::new(name, costs.chunk_by(|a, b| a.0 == b.0).map(mean))
     };
     let total = |cost: &Cost| cost.user_s + cost.system_s;
-    let repeats = Series::new(
-        "each repeat's total",
-        costs.iter().map(|(x, cost)| ((*x).into(), total(cost))),
-    )
-    .dots();
+    let repeats = costs.iter().map(|(x, cost)| ((*x).into(), total(cost)));
     let series = [
         means("total", total),
         means("user", |cost| cost.user_s),
         means("system", |cost| cost.system_s),
-        repeats,
+        Series::new("each repeat's total", repeats).dots(),
     ];
     line_chart(title, &Axis::new(x), &Axis::new("CPU seconds"), &series)
 }

@@ -3,7 +3,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, Write},
+    io,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
     time::Duration,
@@ -14,12 +14,13 @@ use serde::{Deserialize, Serialize};
 use stress_controller::{
     Action, ActionKind, Completion, Context, Endpoint, GpuId, ModelId, Policy, Refused,
 };
+use stress_launch::{Failure, terminal};
+use tokio_util::sync::CancellationToken;
 
 use super::steps::{failure, require_pass};
 use crate::{
-    exit::Failure,
     flags::{FleetFlags, values::Span},
-    interrupt::Interrupt,
+    interrupt,
     run::execute,
 };
 
@@ -47,18 +48,16 @@ pub fn measure(
     workers: &[Endpoint],
     actions: u32,
     exec: Duration,
-    interrupt: &Interrupt,
+    interrupt: &CancellationToken,
 ) -> Result<Cost, Failure> {
     let cannot = |error: io::Error| {
         Failure::could_not_start(format!("cannot run a repeat in its own process: {error}"))
     };
     let mut command = Command::new(std::env::current_exe().map_err(cannot)?);
-    command
-        .args(["sweep", "cpu-point"])
-        .args(workers.iter().map(|worker| format!("--workers={worker}")));
-    command
-        .args([format!("--actions={actions}"), format!("--exec={}", Span(exec))])
-        .args(fleet.gpus.map(|gpus| format!("--gpus={gpus}")));
+    command.args(["sweep", "cpu-point"]);
+    command.args(workers.iter().map(|worker| format!("--workers={worker}")));
+    command.args([format!("--actions={actions}"), format!("--exec={}", Span(exec))]);
+    command.args(fleet.gpus.map(|gpus| format!("--gpus={gpus}")));
     for (flag, time) in [
         ("timeout", Span(fleet.timeout.0 + exec)),
         ("load-timeout", fleet.load_timeout),
@@ -66,19 +65,15 @@ pub fn measure(
     ] {
         command.arg(format!("--{flag}={time}"));
     }
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .process_group(0)
-        .spawn()
-        .map_err(cannot)?;
-    while child.try_wait().map_err(cannot)?.is_none() && !interrupt.is_set() {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+    let mut child = command.spawn().map_err(cannot)?;
+    while child.try_wait().map_err(cannot)?.is_none() && !interrupt.is_cancelled() {
         std::thread::sleep(Duration::from_millis(50));
     }
     let output = child.wait_with_output().map_err(cannot)?;
     match serde_json::from_slice::<Result<Cost, String>>(&output.stdout) {
         // Even if its last Infers ended in the drain, its wall time did not.
-        _ if interrupt.is_set() => Err(super::interrupted()),
+        _ if interrupt.is_cancelled() => Err(super::interrupted()),
         Ok(Ok(cost)) => Ok(cost),
         Ok(Err(message)) => Err(Failure::failed(message)),
         Err(_) => Err(Failure::failed(format!("a repeat's process ended with {}", output.status))),
@@ -88,30 +83,20 @@ pub fn measure(
 /// The child's side of [`measure`].
 pub fn run(flags: Flags) -> Result<(), Failure> {
     let outcome = run_queue(flags).map_err(|failure| failure.message);
-    serde_json::to_writer(io::stdout(), &outcome)
-        .map_err(io::Error::from)
-        .and_then(|()| io::stdout().flush())
-        .map_err(Failure::failed)
+    serde_json::to_writer(terminal::Stdout, &outcome).map_err(Failure::failed)
 }
 
 fn run_queue(mut flags: Flags) -> Result<Cost, Failure> {
-    let interrupt = Interrupt::install()?;
+    let interrupt = interrupt::install()?;
     let on_close = interrupt.clone();
     std::thread::spawn(move || {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        on_close.set();
+        on_close.cancel();
     });
-    let workers = flags.fleet.resolve_workers()?;
-    let builder = flags
-        .fleet
-        .builder()
-        .workers(workers)
-        .model(format!("sleep_{}ns", flags.exec.0.as_nanos()), 1);
-    let (summary, queue) = execute(
-        builder,
-        Queue { unfinished: flags.actions, waiting: VecDeque::new(), failure: None },
-        &interrupt,
-    )?;
+    let builder = flags.fleet.builder().workers(flags.fleet.resolve_workers()?);
+    let builder = builder.model(format!("sleep_{}ns", flags.exec.0.as_nanos()), 1);
+    let queue = Queue { unfinished: flags.actions, waiting: VecDeque::new(), failure: None };
+    let (summary, queue) = execute(builder.build()?, queue, &interrupt)?;
     queue.failure.map_or_else(|| require_pass(&summary), |cause| Err(Failure::failed(cause)))?;
     let usage = summary.controller.filter(|_| queue.unfinished == 0);
     let usage = usage.ok_or_else(|| Failure::failed("the repeat was cut short"))?;

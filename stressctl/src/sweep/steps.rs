@@ -6,11 +6,15 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use stress_controller::{
-    Action, ActionKind, Builder, Completion, Context, ModelId, Outcome, Policy, Refused, Time,
-    findings::Severity, report::Summary,
+    Action, ActionKind, Builder, Completion, Context, GpuId, ModelId, Outcome, Policy, Refused,
+    Time,
+    findings::{Finding, Severity},
+    report::Summary,
 };
+use stress_launch::Failure;
+use tokio_util::sync::CancellationToken;
 
-use crate::{exit::Failure, interrupt::Interrupt, run::execute};
+use crate::run::execute;
 
 const NAMED_WORKERS: usize = 20;
 
@@ -59,9 +63,13 @@ impl Steps {
     }
 
     /// Takes all the steps, or fails and says which workers are to blame.
-    pub fn run(self, builder: Builder, interrupt: &Interrupt) -> Result<(Summary, Self), Failure> {
-        let (summary, steps) = execute(builder, self, interrupt)?;
-        if interrupt.is_set() {
+    pub fn run(
+        self,
+        builder: Builder,
+        interrupt: &CancellationToken,
+    ) -> Result<(Summary, Self), Failure> {
+        let (summary, steps) = execute(builder.build()?, self, interrupt)?;
+        if interrupt.is_cancelled() {
             return Err(super::interrupted());
         }
         if steps.failures.is_empty() {
@@ -74,10 +82,9 @@ impl Steps {
         if steps.failures.len() > NAMED_WORKERS {
             causes.push(format!("and {} more", steps.failures.len() - NAMED_WORKERS));
         }
+        let (taken, causes) = (steps.taken.len(), causes.join("\n  "));
         Err(Failure::failed(format!(
-            "the sweep ends after {} steps of this point:\n  {}",
-            steps.taken.len(),
-            causes.join("\n  ")
+            "the sweep ends after {taken} steps of this point:\n  {causes}"
         )))
     }
 
@@ -96,12 +103,8 @@ impl Steps {
             return self.send_all(cx, Action::evict);
         }
         let before = Instant::now();
-        let bytes = if self.sends_inputs {
-            cx.gpu(last.gpu()).profile(last.model()).input_bytes()
-        } else {
-            0
-        };
-        let input = self.generate(bytes as usize);
+        let bytes = cx.gpu(last.gpu()).profile(last.model()).input_bytes();
+        let input = self.generate(if self.sends_inputs { bytes as usize } else { 0 });
         let began = Instant::now();
         self.underway = Some(Underway { generate: began - before, began, flushed: None });
         cx.notify_when_flushed();
@@ -155,11 +158,7 @@ impl Policy for Steps {
         self.begin_step(cx, &done)
     }
 
-    fn gpu_lost(
-        &mut self,
-        cx: &mut Context<'_, Self>,
-        _: stress_controller::GpuId,
-    ) -> Result<(), Refused> {
+    fn gpu_lost(&mut self, cx: &mut Context<'_, Self>, _: GpuId) -> Result<(), Refused> {
         cx.finish();
         Ok(())
     }
@@ -167,16 +166,10 @@ impl Policy for Steps {
 
 /// Figures from a run with a failure are not to be trusted.
 pub fn require_pass(summary: &Summary) -> Result<(), Failure> {
-    let Some(finding) =
-        summary.findings.iter().find(|finding| finding.severity == Severity::Failure)
-    else {
-        return Ok(());
-    };
-    let place = finding.worker.as_deref().unwrap_or("the run");
-    Err(Failure::failed(format!(
-        "the sweep ends: {} on {place}: {}",
-        finding.kind, finding.message
-    )))
+    let failure = summary.findings.iter().find(|finding| finding.severity == Severity::Failure);
+    let Some(Finding { kind, worker, message, .. }) = failure else { return Ok(()) };
+    let place = worker.as_deref().unwrap_or("the run");
+    Err(Failure::failed(format!("the sweep ends: {kind} on {place}: {message}")))
 }
 
 /// Which worker let an action down, and how.

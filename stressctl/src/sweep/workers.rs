@@ -6,10 +6,11 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use stress_controller::Endpoint;
+use stress_controller::{Builder, Endpoint};
+use stress_launch::Failure;
 
 use super::CommonFlags;
-use crate::exit::Failure;
+use crate::flags::FleetFlags;
 
 /// Empty if the workers are to be simulated.
 pub struct Pool(Vec<Endpoint>);
@@ -77,6 +78,13 @@ impl Pool {
             return Err(cannot("their process ended".into()));
         }
         Ok(workers)
+    }
+}
+
+impl Workers {
+    /// A run of one copy of `model` on them.
+    pub fn builder(&self, fleet: &FleetFlags, model: &str) -> Builder {
+        fleet.builder().workers(self.addresses.clone()).model(model, 1)
     }
 }
 

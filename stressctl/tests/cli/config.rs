@@ -29,11 +29,50 @@ fn stored_settings_read_back_as_the_same_settings() {
         "",
         "--model resnet18_v2 --model resnet50_v2 --copies 3 --gpus 1 --seed 18446744073709551615 \
          --verify --verify-tolerance 0.07 --require infer.e2e.p99<15s --fail-on drift,throttled",
-        "--no-infer --max-resident 3 --timeout 1500ms",
+        "--no-infer --max-resident 3 --timeout 1500ms --expect-gpus 2",
         "--rate 12.5 --slo 50ms --arrivals gamma:2 --popularity zipf:1.1 --preload --copies 3",
     ] {
         let first = settings(folder.path(), "", &format!("--warmup 0s --duration 200ms {flags}"));
         assert_eq!(settings(folder.path(), &as_toml(&first), ""), first);
+        let ran = stressctl(folder.path(), "run --config out/summary.json --out out --overwrite");
+        assert!(matches!(ran.code, Some(0 | 1)), "{}", ran.stderr);
+        assert_eq!(read_json(folder.path().join("out/summary.json"))["settings"], first);
+    }
+}
+
+#[test]
+fn a_summary_of_any_version_gives_its_settings() {
+    let folder = tempfile::tempdir().unwrap();
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
+    let mut summary = read_json(fixtures.join("open-loop/summary.json"));
+    let rerun = |summary: &Value| {
+        fs::write(folder.path().join("old.json"), summary.to_string()).unwrap();
+        stressctl(folder.path(), "--config old.json --warmup 0s --duration 1s --out . --overwrite")
+    };
+    summary["settings"]["novel"] = 1.into();
+    assert_has(&rerun(&summary).expect(0).stderr, &["no setting \"novel\""]);
+    let stored = &read_json(folder.path().join("summary.json"))["settings"];
+    let keys = ["rate", "slo", "max-resident", "duration"];
+    assert_eq!(json!(keys.map(|key| &stored[key])), json!([500.0, "15ms", 15, "1s"]));
+
+    summary["settings"]["copies"] = json!({});
+    assert_has(&rerun(&summary).expect(2).stderr, &["old.json: invalid value '{}'"]);
+    assert_has(&rerun(&json!({"format": 1})).expect(2).stderr, &["missing field `settings`"]);
+}
+
+#[test]
+fn a_flag_turns_off_the_files_switch_and_what_needs_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = "warmup = '0s'\nduration = '200ms'\ncopies = 2\nverify = true\n\
+                verify-tolerance = '1%'\nno-churn = true\n";
+    let stored =
+        settings(folder.path(), file, "--verify=false --no-infer=false --send-inputs=true");
+    let keys = ["verify", "verify-tolerance", "no-churn", "no-infer", "send-inputs"];
+    assert_eq!(json!(keys.map(|key| &stored[key])), json!([false, null, true, false, true]));
+    for line in
+        ["--verify=false --verify", "--verify=no", "--verify false", "sweep cpu --verify=false"]
+    {
+        stressctl(folder.path(), line).expect(2);
     }
 }
 

@@ -80,6 +80,8 @@ fn a_search_can_be_a_case_and_its_settings_read_back() {
     fs::write(lab.path().join("again.toml"), crate::config::as_toml(&settings)).unwrap();
     stressctl(lab.path(), "search --config again.toml --out again").expect(1);
     assert_eq!(read_json(lab.path().join("again/search.json"))["settings"], settings);
+    stressctl(lab.path(), "search --config again/search.json --out third").expect(1);
+    assert_eq!(read_json(lab.path().join("third/search.json"))["settings"], settings);
 }
 
 #[test]
@@ -146,13 +148,28 @@ fn a_command_can_announce_its_address_but_cannot_take_a_port_in_use() {
 
 #[test]
 fn local_workers_get_cards_of_their_own() {
-    let script = format!("echo \"cards $CUDA_VISIBLE_DEVICES.\"; {BECOME_WORKER}");
+    let script = format!("echo \"cards $CUDA_VISIBLE_DEVICES.\"; {BECOME_WORKER} --gpus 2");
     let lab = Lab::new(&[&scripted(2, &script), "gpus = 2\n", BRIEF_CASE]);
     let mut start = assert_cmd::Command::new(PROGRAM);
     start.args(["start", "e", "--trial", "t"]).env("CUDA_VISIBLE_DEVICES", "4,5,6,7");
     start.current_dir(lab.path()).assert().success();
     assert_has(&lab.run("logs", "--only w/0").expect(0).stdout, &["cards 4,5."]);
     assert_has(&lab.run("logs", "--only w/1").expect(0).stdout, &["cards 6,7."]);
+}
+
+#[test]
+fn a_worker_with_fewer_gpus_than_its_group_fails_the_trial() {
+    let short = scripted(2, &format!("{BECOME_WORKER} --gpus $((4 - $2))")) + "gpus = 4\n";
+    let small = "[[workers]]\nkind = 'simulated'\ngpus = 2\n";
+    let lab = Lab::new(&[&short, small, BRIEF_CASE, BRIEF_CASE, "expect-gpus = 2\n"]);
+    lab.run("start", "").expect(1);
+    assert_eq!(lab.json("state.json")["cases"], json!(["fail", "pass"]));
+    let summary = lab.json("results/0-run/summary.json");
+    assert_eq!(summary["settings"]["expect-gpus"], json!([4, 4, 2]));
+    let findings = summary["findings"].as_array().unwrap().iter();
+    let missing = findings.filter(|finding| finding["kind"] == "missing-gpu");
+    let named: Vec<_> = missing.map(|finding| &finding["worker"]).collect();
+    assert_eq!(named, [&lab.json("workers/w/1.ready.json")["address"]]);
 }
 
 #[test]

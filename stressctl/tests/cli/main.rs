@@ -4,6 +4,7 @@ mod config;
 mod experiment_file;
 mod local_trial;
 mod open_loop;
+mod output;
 mod real_servers;
 mod real_slurm;
 mod run;

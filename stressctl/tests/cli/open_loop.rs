@@ -67,7 +67,8 @@ fn mistakes_are_named_before_anything_starts() {
 
 #[test]
 fn a_search_never_passes_more_than_the_gpu_can_serve() {
-    // Half of 600 a second would be in time, with the rest shed, on a GPU that serves 366.
+    // Half of 600 a second would be in time, with the rest shed, on a GPU that serves 366. A
+    // busy machine lowers the rate, so stress-report holds it to a lower bound in virtual time.
     let (folder, worker) = (tempfile::tempdir().unwrap(), worker(1, &[]));
     let flags =
         "--slo 40ms --percentile 50 --copies 2 --start-rate 150 --precision 100% --out found";

@@ -8,17 +8,23 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::support::{read_json, send, stressctl, worker};
+use crate::{
+    support::{read_json, send, stressctl, worker},
+    trial_support::wait_for,
+};
 
 #[test]
 fn a_second_run_against_the_same_worker_passes_too() {
     let (folder, worker) = (tempfile::tempdir().unwrap(), worker(3, &[]));
-    for out in ["first", "second"] {
+    for (command, out) in [("", "first"), ("run", "second")] {
         let ran = stressctl(
             folder.path(),
-            &format!("--workers {} --warmup 0s --duration 1s --out {out}", worker.address()),
+            &format!(
+                "{command} --workers {} --warmup 0s --duration 1s --out {out}",
+                worker.address()
+            ),
         )
         .expect(0);
         assert!(
@@ -93,6 +99,7 @@ fn bad_flags_exit_with_2_and_name_the_cause() {
         ("--duration 10", "with its unit"),
         ("--interval 0s", "--interval"),
         ("--copies 0", "--copies"),
+        ("--expect-gpus 2,2", "one for each worker (1)"),
         ("--max-infers 0", "--max-infers"),
         ("--workers 127.0.0.1:1,127.0.0.1:1", "listed twice"),
         ("--workers=", "the list is empty"),
@@ -157,10 +164,37 @@ fn a_slow_card_is_named_by_its_serial_and_fails_when_asked() {
     }
 }
 
+#[test]
+fn each_worker_can_be_held_to_its_own_count_of_gpus() {
+    let (folder, workers) = (tempfile::tempdir().unwrap(), [worker(1, &[]), worker(3, &[])]);
+    let [small, large] = workers.each_ref().map(|worker| worker.address().to_string());
+    let run = format!("--workers {small},{large} --warmup 0s --duration 1s --out . --overwrite");
+    for (counts, stored, short) in [
+        ("1,3", json!([1, 3]), None),
+        ("1,4", json!([1, 4]), Some(&large)),
+        ("2", json!(2), Some(&small)),
+    ] {
+        let ran = stressctl(folder.path(), &format!("{run} --expect-gpus {counts}"));
+        let stderr = ran.expect(short.is_some().into()).stderr;
+        assert!(short.is_none_or(|worker| stderr.contains(&format!("missing-gpu on {worker}"))));
+        assert_eq!(
+            read_json(folder.path().join("summary.json"))["settings"]["expect-gpus"],
+            stored
+        );
+    }
+}
+
 /// A run whose first interval has been printed, with nobody reading any further.
 fn under_way(folder: &Path, flags: &str) -> Child {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_stressctl"));
+    // The tests themselves may be run under `nohup`.
+    under_way_in(&["env", "--default-signal=HUP"], folder, flags)
+}
+
+fn under_way_in(wrapper: &[&str], folder: &Path, flags: &str) -> Child {
+    let mut command = Command::new(wrapper[0]);
     command
+        .args(&wrapper[1..])
+        .arg(env!("CARGO_BIN_EXE_stressctl"))
         .current_dir(folder)
         .args(["--warmup", "0s", "--out", ".", "--overwrite"])
         .args(flags.split(' '));
@@ -172,11 +206,20 @@ fn under_way(folder: &Path, flags: &str) -> Child {
 #[test]
 fn an_interrupt_drains_and_gives_the_verdict() {
     let folder = tempfile::tempdir().unwrap();
-    for (duration, interrupt, code, verdict) in
-        [("forever", Signal::SIGINT, 0, "pass"), ("2m", Signal::SIGTERM, 1, "fail")]
-    {
+    for (duration, signals, code, verdict) in [
+        ("forever", &[Signal::SIGINT][..], 0, "pass"),
+        ("2m", &[Signal::SIGTERM], 1, "fail"),
+        ("forever", &[Signal::SIGHUP], 0, "pass"),
+        // Two at once, as from `timeout`, are one request.
+        (
+            "forever",
+            &[Signal::SIGSTOP, Signal::SIGINT, Signal::SIGTERM, Signal::SIGCONT],
+            0,
+            "pass",
+        ),
+    ] {
         let child = under_way(folder.path(), &format!("--duration {duration}"));
-        send(child.id(), interrupt);
+        signals.iter().for_each(|&signal| send(child.id(), signal));
         assert_eq!(child.wait_with_output().unwrap().status.code(), Some(code));
         let summary = read_json(folder.path().join("summary.json"));
         assert_eq!(
@@ -187,10 +230,22 @@ fn an_interrupt_drains_and_gives_the_verdict() {
 }
 
 #[test]
+fn a_run_under_nohup_outlives_its_terminal() {
+    let folder = tempfile::tempdir().unwrap();
+    let child = under_way_in(&["nohup"], folder.path(), "--duration 3s");
+    send(child.id(), Signal::SIGHUP);
+    assert_eq!(child.wait_with_output().unwrap().status.code(), Some(0), "it was cut short");
+}
+
+#[test]
 fn a_second_interrupt_does_not_wait_for_the_drain() {
     let (folder, hung) = (tempfile::tempdir().unwrap(), worker(1, &["hang"]));
-    let child = under_way(folder.path(), &format!("--workers {} --timeout 2m", hung.address()));
-    [Signal::SIGINT, Signal::SIGTERM].into_iter().for_each(|interrupt| send(child.id(), interrupt));
+    let mut child = under_way(folder.path(), &format!("--workers {} --timeout 2m", hung.address()));
+    send(child.id(), Signal::SIGINT);
+    wait_for("the exit", || {
+        send(child.id(), Signal::SIGTERM);
+        child.try_wait().unwrap().is_some()
+    });
     assert_eq!(child.wait_with_output().unwrap().status.code(), Some(1));
     assert!(!folder.path().join("summary.json").exists());
 }

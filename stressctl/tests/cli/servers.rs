@@ -18,7 +18,8 @@ use crate::{
 
 const TOKEN: &str = "s3cr3t-t0k3n";
 
-/// Serves a model `good`, and a model `echo` whose errors repeat the request's headers.
+/// Serves a model `good`, and a model `echo` whose errors repeat the request's headers. Under
+/// `/odd` it serves one model, whose name has control characters.
 fn serve(stream: impl Read + Write) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
@@ -27,18 +28,24 @@ fn serve(stream: impl Read + Write) -> io::Result<()> {
         let Some(path) = head.split(' ').nth(1) else { return Ok(()) };
         let length = head.split("; ").find_map(|line| line.strip_prefix("content-length: "));
         stream.read_exact(&mut vec![0; length.map_or(0, |length| length.parse().unwrap())])?;
-        let (status, body) = match path.strip_prefix("/team/v2").unwrap_or("unknown") {
-            _ if !head.contains(&format!("Bearer {TOKEN}")) => (401, "who are you?"),
-            "" => (200, r#"{"name": "gateway"}"#),
-            "/repository/index" => {
-                (200, r#"[{"name": "good", "state": "READY"}, {"name": "echo", "state": "READY"}]"#)
-            }
-            "/models/good" | "/models/echo" => {
-                (200, r#"{"inputs": [{"name": "x", "datatype": "INT8", "shape": [1]}]}"#)
-            }
-            "/models/good/infer" => (200, r#"{"outputs": []}"#),
-            _ => (500, head.as_str()),
-        };
+        let odd = path.replace("odd/v2/models/a%09b%0Ac%1B%5B2J", "team/v2/models/good");
+        let (status, body) =
+            match odd.replace("/odd", "/team").strip_prefix("/team/v2").unwrap_or("unknown") {
+                _ if path == "/odd/v2/repository/index" => {
+                    (200, r#"[{"name": "a\tb\nc\u001b[2J", "state": "READY"}]"#)
+                }
+                _ if !head.contains(&format!("Bearer {TOKEN}")) => (401, "who are you?"),
+                "" => (200, r#"{"name": "gateway"}"#),
+                "/repository/index" => (
+                    200,
+                    r#"[{"name": "good", "state": "READY"}, {"name": "echo", "state": "READY"}]"#,
+                ),
+                "/models/good" | "/models/echo" => {
+                    (200, r#"{"inputs": [{"name": "x", "datatype": "INT8", "shape": [1]}]}"#)
+                }
+                "/models/good/infer" => (200, r#"{"outputs": []}"#),
+                _ => (500, head.as_str()),
+            };
         write!(
             stream.get_mut(),
             "HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}",
@@ -92,6 +99,18 @@ fn the_token_is_sent_over_https_and_appears_nowhere_even_if_the_server_repeats_i
         }
         assert!(!all.contains(TOKEN));
     }
+}
+
+#[test]
+fn a_models_name_stays_in_its_cell_of_the_action_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = https_server(folder.path()).replace("team", "odd");
+    let flags = format!("--workers {url} --warmup 0s --duration 1s --log-actions log");
+    let (code, printed) = run(folder.path(), TOKEN, &flags);
+    assert_eq!(code, Some(0), "{printed}");
+    let log = fs::read_to_string(folder.path().join("log")).unwrap();
+    assert!(log.contains("\ta\\tb\\nc\\u{1b}[2J\t") && !log.contains('\u{1b}'));
+    assert!(log.lines().all(|line| line.split('\t').count() == 13));
 }
 
 #[test]

@@ -25,13 +25,14 @@ impl Ran {
 
 /// Runs `stressctl` in `folder`, with arguments that are split at spaces.
 pub fn stressctl(folder: &Path, arguments: &str) -> Ran {
+    stressctl_with_log(folder, "", arguments)
+}
+
+/// The same, with this value of `RUST_LOG`.
+pub fn stressctl_with_log(folder: &Path, rust_log: &str, arguments: &str) -> Ran {
     let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_stressctl"));
-    let output = command
-        .current_dir(folder)
-        .args(arguments.split_whitespace())
-        .timeout(PATIENCE)
-        .output()
-        .unwrap();
+    command.current_dir(folder).args(arguments.split_whitespace()).env("RUST_LOG", rust_log);
+    let output = command.timeout(PATIENCE).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Ran { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }

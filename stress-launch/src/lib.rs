@@ -1,0 +1,27 @@
+//! What comes before a run of `stressctl`: reading its experiments, settings, worker lists and
+//! traces, and starting its workers, here or on Slurm.
+//!
+//! **This crate is internal to `stressctl`.** Any release may change any of it.
+
+#![allow(missing_docs)]
+
+pub mod document;
+mod experiment;
+mod failure;
+pub mod settings;
+pub mod signals;
+pub mod small_file;
+pub mod terminal;
+mod text;
+pub mod trace;
+pub mod trial;
+pub mod worker_list;
+
+pub use failure::{Failure, Status};
+
+/// The program whose commands are an experiment's cases.
+pub struct Program {
+    pub command: clap::Command,
+    /// Finds what a command would refuse, without running it.
+    pub check: fn(&clap::ArgMatches) -> Result<(), Failure>,
+}

@@ -1,0 +1,252 @@
+//! The process that waits for a trial's workers, runs its cases and ends it.
+
+use std::{
+    fs,
+    process::{Child, Command, ExitStatus},
+    thread,
+    time::{Duration, Instant},
+};
+
+use humantime::format_duration;
+use nix::sys::signal::Signal;
+
+use super::{
+    logs,
+    process::{self, TICK},
+    roster::Roster,
+    stop::STOPPED,
+    store::{self, Lost, Mode, Phase, RunStatus, State, Trial},
+};
+use crate::{Failure, Status, signals::SignalFlag, terminal::print};
+
+/// How long a case may take to drain before it is killed.
+pub const DRAIN_LIMIT: Duration = Duration::from_secs(60);
+/// How long a case has to end by a signal that Slurm probably sent it too. A second signal would
+/// make it exit without draining.
+const SLURM_SIGNAL_WAIT: Duration = Duration::from_secs(15);
+const LOG_TAILS_SHOWN: usize = 10;
+
+/// Why a trial ends early.
+enum Halt {
+    Stopped,
+    /// By Slurm, which signals every process of a job.
+    Terminated,
+    TimeLimit,
+    Failed(Failure),
+}
+
+struct Controller<'a> {
+    trial: &'a Trial,
+    state: State,
+    roster: Roster<'a>,
+    began: Instant,
+    stop: SignalFlag,
+    terminate: SignalFlag,
+}
+
+pub fn run(trial: &Trial) -> Result<Status, Failure> {
+    let stop = SignalFlag::listen(&[Signal::SIGUSR1, Signal::SIGINT, Signal::SIGHUP])?;
+    let terminate = SignalFlag::listen(&[Signal::SIGTERM])?;
+    let state = trial.state()?;
+    if state.phase != Phase::Submitted {
+        return Err(Failure::bad_input("this trial has run already"));
+    }
+    let roster = Roster::new(trial);
+    let mut controller =
+        Controller { trial, state, roster, began: Instant::now(), stop, terminate };
+
+    let halt = controller.gather().and_then(|()| controller.run_cases()).err();
+    let verdict = controller.conclude(halt.as_ref());
+    let is_worth_keeping = matches!(halt, None | Some(Halt::Failed(_)));
+    if verdict != RunStatus::Pass && trial.plan.keep_on_failure && is_worth_keeping {
+        controller.keep_workers();
+    }
+    let stopped = controller.roster.stop_all();
+    controller.enter(Phase::Ended).and(stopped)?;
+    Ok(verdict.status())
+}
+
+impl Controller<'_> {
+    fn gather(&mut self) -> Result<(), Halt> {
+        self.enter(Phase::WaitingForWorkers).map_err(Halt::Failed)?;
+        let (expected, limit) = (self.roster.awaited(), self.trial.start_timeout());
+        print(format!("waiting up to {} for {expected} worker(s)", format_duration(limit)));
+        if self.trial.plan.mode == Mode::Local {
+            let is_stopped = || self.stop.get() || self.terminate.get();
+            self.roster.start_locally(is_stopped).map_err(Halt::Failed)?;
+        }
+        while self.roster.awaited() > 0 {
+            let halt = self.outside_halt();
+            let mut lost = self.roster.poll();
+            if self.began.elapsed() >= limit || matches!(halt, Some(Halt::TimeLimit)) {
+                let waited =
+                    format_duration(limit.min(self.trial.plan.experiment.time_limit())).to_string();
+                lost.extend(self.roster.check());
+                lost.extend(self.roster.give_up_waiting(&waited));
+            }
+            let loss = self.note_losses(lost, Status::CouldNotStart);
+            halt.map_or(loss, Err)?;
+            thread::sleep(TICK);
+        }
+        print(format!("{} of {expected} worker(s) came", self.roster.address_lines().len()));
+        Ok(())
+    }
+
+    fn run_cases(&mut self) -> Result<(), Halt> {
+        for (number, case) in self.trial.plan.experiment.cases.iter().enumerate() {
+            if self.state.cases[number] == RunStatus::Skipped {
+                continue;
+            }
+            let lost = self.roster.check();
+            self.outside_halt().map_or_else(|| self.note_losses(lost, Status::Failed), Err)?;
+            let mut child = self.spawn_case(number).map_err(Halt::Failed)?;
+            // The case never hears of these workers, so it cannot find them missing.
+            if !self.state.lost.is_empty() && !case.allows_missing_workers() {
+                self.state.reason = Some("cases ran without lost workers".into());
+            }
+            let (exit, halt) = self.await_case(&mut child);
+            let outcome = match exit.and_then(|exit| exit.code()) {
+                Some(0) => RunStatus::Pass,
+                Some(2 | 3) => RunStatus::CouldNotStart,
+                _ => RunStatus::Fail,
+            };
+            self.state.cases[number] = outcome;
+            let killed = exit.filter(|exit| exit.code().is_none()).map(process::describe_exit);
+            let killed = killed.map(|how| format!(" (it {how})")).unwrap_or_default();
+            print(format!("== case {number}, {}: {}{killed}", case.name, outcome.words()));
+            halt.map_or(Ok(()), Err)?;
+        }
+        let lost = self.roster.check();
+        self.note_losses(lost, Status::Failed)
+    }
+
+    fn spawn_case(&mut self, number: usize) -> Result<Child, Failure> {
+        let (plan, results) = (&self.trial.plan, self.trial.case_results(number));
+        let addresses = self.roster.address_lines();
+        if addresses.is_empty() {
+            return Err(Failure::could_not_start("no worker is left"));
+        }
+        fs::create_dir_all(&results)
+            .and_then(|()| fs::write(results.join("workers.txt"), addresses.concat()))
+            .map_err(|error| store::cannot("write in", &results, error))?;
+        self.state.cases[number] = RunStatus::Running;
+        self.enter(Phase::Running)?;
+
+        let present = self.roster.presence();
+        let case =
+            plan.experiment.cases[number].on_workers(&plan.experiment.groups, |at| present[at]);
+        print(format!("\n== case {number}, {}", case.name));
+        let mut command = Command::new(&plan.program);
+        command.current_dir(&plan.working_folder);
+        command.args(case.words().map(|flag| match flag.strip_prefix("--log-actions=") {
+            Some(file) => format!("--log-actions={}", results.join(file).display()),
+            None => flag.into(),
+        }));
+        // One word each: a path may hold a comma, which `--workers=@FILE` would split at.
+        let addresses = addresses.iter().filter_map(|line| line.split(' ').next());
+        command.args(addresses.map(|address| format!("--workers={address}")));
+        command.arg(format!("--out={}", results.display()));
+        process::isolate(&mut command, Some(Signal::SIGTERM));
+        command.spawn().map_err(|error| {
+            self.state.cases[number] = RunStatus::CouldNotStart;
+            Failure::could_not_start(format!("cannot start case {number}: {error}"))
+        })
+    }
+
+    /// Waits for the case, and drains it first if the trial must end.
+    fn await_case(&mut self, case: &mut Child) -> (Option<ExitStatus>, Option<Halt>) {
+        let halt = loop {
+            if let Ok(Some(exit)) = case.try_wait() {
+                return (Some(exit), self.outside_halt().filter(|_| !exit.success()));
+            }
+            if let Some(halt) = self.outside_halt() {
+                break halt;
+            }
+            let lost = self.roster.poll();
+            if let Err(halt) = self.note_losses(lost, Status::Failed) {
+                break halt;
+            }
+            thread::sleep(TICK);
+        };
+        let pid = case.id();
+        let mut ends_within =
+            |limit| process::wait_until(limit, TICK, || !matches!(case.try_wait(), Ok(None)));
+        if !(matches!(halt, Halt::Terminated) && ends_within(SLURM_SIGNAL_WAIT)) {
+            process::signal_child(pid, Signal::SIGTERM);
+            if !ends_within(DRAIN_LIMIT) {
+                process::signal_group(pid, Signal::SIGKILL);
+            }
+        }
+        (case.wait().ok(), Some(halt))
+    }
+
+    fn outside_halt(&self) -> Option<Halt> {
+        if self.terminate.get() && self.trial.plan.mode == Mode::Slurm {
+            Some(Halt::Terminated)
+        } else if self.stop.get() || self.terminate.get() {
+            Some(Halt::Stopped)
+        } else {
+            (self.began.elapsed() >= self.trial.plan.experiment.time_limit())
+                .then_some(Halt::TimeLimit)
+        }
+    }
+
+    /// Reports the workers, and ends the trial with `status` unless it is to go on without them.
+    fn note_losses(&mut self, lost: Vec<Lost>, status: Status) -> Result<(), Halt> {
+        let Some(first) = lost.first() else { return Ok(()) };
+        let name = |lost: &Lost| self.trial.worker_name(lost.group, lost.index);
+        let others = (lost.len() > 1).then(|| format!(", and {} more were lost", lost.len() - 1));
+        let message =
+            format!("worker {} {}{}", name(first), first.cause, others.unwrap_or_default());
+        for (worker, count) in lost.iter().zip(self.state.lost.len()..) {
+            print(format!("worker {} {}", name(worker), worker.cause));
+            if count < LOG_TAILS_SHOWN {
+                print(logs::quoted_tail(&self.trial.worker_log(worker.group, worker.index)));
+            }
+        }
+        self.state.lost.extend(lost);
+        self.trial.save(&self.state).map_err(Halt::Failed)?;
+        match self.trial.plan.experiment.ignore_worker_errors {
+            true => Ok(()),
+            false => Err(Halt::Failed(Failure { status, message })),
+        }
+    }
+
+    fn conclude(&mut self, halt: Option<&Halt>) -> RunStatus {
+        let cases = self.state.cases.iter().map(|case| case.status());
+        let losses = self.state.reason.as_ref().map(|_| Status::Failed);
+        let limit = format_duration(self.trial.plan.experiment.time_limit());
+        let ending = halt.map(|halt| match halt {
+            // That is how a case of `duration = "forever"` ends. Any other counts as unfinished.
+            Halt::Stopped => (Status::Passed, STOPPED.into()),
+            Halt::Terminated => (
+                Status::Failed,
+                "the controller's job was cancelled, preempted or out of time".into(),
+            ),
+            Halt::TimeLimit => (Status::Failed, format!("it reached its time limit of {limit}")),
+            Halt::Failed(failure) => (failure.status, failure.message.clone()),
+        });
+        let verdict = match cases.chain(losses).chain(ending.as_ref().map(|end| end.0)).max() {
+            Some(Status::Passed) => RunStatus::Pass,
+            None | Some(Status::Failed) => RunStatus::Fail,
+            Some(Status::BadInput | Status::CouldNotStart) => RunStatus::CouldNotStart,
+        };
+        self.state.reason = ending.map(|end| end.1).or(self.state.reason.take());
+        self.state.verdict = Some(verdict);
+        verdict
+    }
+
+    fn keep_workers(&mut self) {
+        process::outlive_parent();
+        if self.enter(Phase::Kept).is_ok() {
+            while self.outside_halt().is_none() {
+                thread::sleep(TICK);
+            }
+        }
+    }
+
+    fn enter(&mut self, phase: Phase) -> Result<(), Failure> {
+        self.state.phase = phase;
+        self.trial.save(&self.state)
+    }
+}

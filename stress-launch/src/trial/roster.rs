@@ -1,0 +1,193 @@
+//! The controller's view of the workers: which have come, and which are lost.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fs,
+    process::Child,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::Signal;
+
+use super::{
+    local,
+    process::{self, TICK},
+    slurm::{self, Queue, Role, job_state::Stage},
+    store::{ENDED, Lost, Mode, READY, Ready, Trial},
+};
+use crate::Failure;
+
+/// Shared file systems and Slurm's controller are both slow to ask, and used by others.
+const SHARED_FILES_CHECK: Duration = Duration::from_millis(500);
+const QUEUE_CHECK: Duration = Duration::from_secs(5);
+/// A job shows why it ended, such as `OUT_OF_MEMORY`, a moment after its worker does.
+const FINAL_STATE_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Worker {
+    ready: Option<Ready>,
+    is_lost: bool,
+    /// In a local trial.
+    keeper: Option<Child>,
+    was_in_queue: bool,
+}
+
+pub struct Roster<'a> {
+    trial: &'a Trial,
+    workers: BTreeMap<(usize, u32), Worker>,
+    queue: Queue,
+    files_checked: Instant,
+    queue_checked: Instant,
+}
+
+impl<'a> Roster<'a> {
+    pub fn new(trial: &'a Trial) -> Self {
+        let workers = trial.workers().map(|id| (id, Worker::default())).collect();
+        let now = Instant::now();
+        Self { trial, workers, queue: Queue::default(), files_checked: now, queue_checked: now }
+    }
+
+    pub fn start_locally(&mut self, is_stopped: impl Fn() -> bool) -> Result<(), Failure> {
+        for (&(group, index), worker) in self.workers.iter_mut().take_while(|_| !is_stopped()) {
+            worker.keeper =
+                Some(local::spawn_keeper(self.trial, group, index).map_err(|error| {
+                    let name = self.trial.worker_name(group, index);
+                    Failure::could_not_start(format!("cannot start worker {name}: {error}"))
+                })?);
+        }
+        Ok(())
+    }
+
+    /// Looks for news if it is time to, and returns the workers that are newly lost.
+    pub fn poll(&mut self) -> Vec<Lost> {
+        let is_slurm = self.trial.plan.mode == Mode::Slurm;
+        let pause = if is_slurm {
+            SHARED_FILES_CHECK
+        } else {
+            TICK * (1 + self.workers.len() as u32 / 100)
+        };
+        if self.files_checked.elapsed() < pause { Vec::new() } else { self.check() }
+    }
+
+    pub fn check(&mut self) -> Vec<Lost> {
+        self.files_checked = Instant::now();
+        if self.queue_checked.elapsed() >= QUEUE_CHECK {
+            self.read_queue();
+        }
+        let published = self.published();
+        let (trial, mut causes) = (self.trial, Vec::new());
+        for (&(group, index), worker) in self.workers.iter_mut().filter(|(_, w)| !w.is_lost) {
+            let has = |record| published.contains(&(group, format!("{index}.{record}")));
+            if worker.ready.is_none() && has(READY) {
+                worker.ready = trial.ready(group, index);
+            }
+            let exit = worker.keeper.as_mut().and_then(|keeper| keeper.try_wait().ok()?);
+            let job = self.queue.worker(group, index);
+            worker.was_in_queue |= job.is_some();
+            let is_job_over = job.map_or(worker.was_in_queue, |job| job.stage() > Stage::Running);
+            let is_over = exit.is_some() || is_job_over;
+
+            if let Some(ended) =
+                (is_over || has(ENDED)).then(|| trial.ended(group, index)).flatten()
+            {
+                causes.push((group, index, ended.cause));
+            } else if let Some(status) = exit {
+                // The kernel has killed the worker itself, but not what the worker started.
+                if let Some(ready) = &worker.ready {
+                    process::signal_group(ready.pid, Signal::SIGKILL);
+                }
+                causes.push((group, index, process::describe_exit(status)));
+            } else if is_job_over {
+                causes.push((group, index, "lost its job".into()));
+            }
+        }
+        self.lose(causes)
+    }
+
+    /// Declares lost the workers that have no address yet.
+    pub fn give_up_waiting(&mut self, waited: &str) -> Vec<Lost> {
+        let absent = self.workers.iter().filter(|(_, w)| w.ready.is_none() && !w.is_lost);
+        let cause = format!("never came in {waited}");
+        let causes = absent.map(|(&(group, index), _)| (group, index, cause.clone())).collect();
+        self.lose(causes)
+    }
+
+    pub fn awaited(&self) -> usize {
+        self.workers.values().filter(|worker| worker.ready.is_none() && !worker.is_lost).count()
+    }
+
+    /// Whether each planned worker is live, in order.
+    pub fn presence(&self) -> Vec<bool> {
+        self.workers.values().map(|worker| worker.ready.is_some() && !worker.is_lost).collect()
+    }
+
+    /// Each live worker's address, with its name and host as a comment.
+    pub fn address_lines(&self) -> Vec<String> {
+        let line = |(&(group, index), worker): (&(usize, u32), &Worker)| {
+            let ready = worker.ready.as_ref().filter(|_| !worker.is_lost)?;
+            let name = self.trial.worker_name(group, index);
+            Some(format!("{}  # {name} on {}\n", ready.address, ready.keeper.host))
+        };
+        self.workers.iter().filter_map(line).collect()
+    }
+
+    pub fn stop_all(&mut self) -> Result<(), Failure> {
+        if self.trial.plan.mode == Mode::Slurm {
+            return slurm::cancel_and_wait(self.trial, |job| job.role != Role::Controller);
+        }
+        let mut left: Vec<_> = self.workers.values_mut().filter_map(|w| w.keeper.take()).collect();
+        let reap = |left: &mut Vec<Child>| {
+            left.retain_mut(|keeper| matches!(keeper.try_wait(), Ok(None)));
+            left.is_empty()
+        };
+        reap(&mut left);
+        left.iter().for_each(|keeper| process::signal_child(keeper.id(), Signal::SIGTERM));
+        process::wait_until(local::STOP_LIMIT, TICK, || reap(&mut left));
+        left.iter_mut().try_for_each(Child::kill).map_err(Failure::failed)
+    }
+
+    fn lose(&mut self, causes: Vec<(usize, u32, String)>) -> Vec<Lost> {
+        if !causes.is_empty() && self.trial.plan.mode == Mode::Slurm {
+            process::wait_until(FINAL_STATE_WAIT, SHARED_FILES_CHECK, || {
+                self.read_queue();
+                let mut jobs = causes.iter().filter_map(|lost| self.queue.worker(lost.0, lost.1));
+                jobs.all(|job| matches!(job.stage(), Stage::Waiting | Stage::Ended))
+            });
+        }
+        let lose = |(group, index, mut cause): (usize, u32, String)| {
+            let worker = self.workers.entry((group, index)).or_default();
+            worker.is_lost = true;
+            let job = self.queue.worker(group, index);
+            let host = worker.ready.as_ref().map(|ready| &ready.keeper.host);
+            if let Some(node) = job.map(|job| &job.node).filter(|node| !node.is_empty()).or(host) {
+                cause += &format!(" on {node}");
+            }
+            if let Some(job) = job {
+                cause += &format!("; its job is {}", job.describe());
+            }
+            Lost { group, index, cause }
+        };
+        causes.into_iter().map(lose).collect()
+    }
+
+    fn read_queue(&mut self) {
+        if self.trial.plan.mode == Mode::Slurm {
+            match Queue::read(self.trial) {
+                Ok(queue) => self.queue = queue,
+                // Slurm being away says nothing about the workers.
+                Err(failure) => tracing::warn!("{failure}"),
+            }
+        }
+        self.queue_checked = Instant::now();
+    }
+
+    /// One listing a group costs a shared file system far less than one look-up a worker.
+    fn published(&self) -> HashSet<(usize, String)> {
+        let files = |group| {
+            let entries = fs::read_dir(self.trial.group_records(group)).into_iter().flatten();
+            entries
+                .filter_map(move |entry| Some((group, entry.ok()?.file_name().into_string().ok()?)))
+        };
+        (0..self.trial.plan.experiment.groups.len()).flat_map(files).collect()
+    }
+}

@@ -1,0 +1,213 @@
+//! Talks to Slurm through its commands' plain text, which every version has.
+//!
+//! Jobs are found by name, which holds the trial's random id. So a job whose id was never written
+//! down is still found, and one that merely reuses an id is left alone.
+
+pub mod job_state;
+pub mod submit;
+
+use std::{
+    collections::BTreeSet,
+    io::{self, Read, Seek},
+    os::unix::process::CommandExt,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use self::job_state::Stage;
+use super::{process, store::Trial};
+use crate::{Failure, experiment::slug, text::shell_line};
+
+/// Slurm's default `MaxArraySize` allows no more.
+pub const ARRAY_SIZE: u32 = 1000;
+/// Slurm's commands retry for some minutes while its controller fails over.
+const COMMAND_LIMIT: Duration = Duration::from_secs(300);
+/// Over Slurm's default `KillWait`, and a usual epilog.
+const CANCEL_LIMIT: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Controller,
+    /// One array: up to [`ARRAY_SIZE`] of a group's workers.
+    Workers {
+        group: usize,
+        first: u32,
+    },
+}
+
+impl Role {
+    pub fn all(trial: &Trial) -> impl Iterator<Item = Self> {
+        let firsts = trial.workers().filter(|(_, index)| index % ARRAY_SIZE == 0);
+        [Self::Controller]
+            .into_iter()
+            .chain(firsts.map(|(group, first)| Self::Workers { group, first }))
+    }
+
+    fn job_name(self, trial: &Trial) -> String {
+        let role = match self {
+            Self::Controller => "controller".into(),
+            Self::Workers { group, first } => {
+                format!("{}.{first}", slug(&trial.plan.experiment.groups[group].name))
+            }
+        };
+        format!("{}.{role}.{}", slug(&trial.plan.name), trial.plan.id)
+    }
+}
+
+#[derive(Debug)]
+pub struct Job {
+    pub role: Role,
+    /// The whole array's, for one of its tasks.
+    pub id: String,
+    /// `None` also for the tasks of an array that were cancelled while they waited.
+    pub task: Option<u32>,
+    pub state: String,
+    pub node: String,
+    reason: String,
+}
+
+impl Job {
+    pub fn stage(&self) -> Stage {
+        job_state::lookup(&self.state).0
+    }
+
+    /// Such as `PENDING (Resources)` or `TIMEOUT (it reached its time limit)`.
+    pub fn describe(&self) -> String {
+        let reason = Some(self.reason.as_str()).filter(|&reason| reason != "None");
+        match (job_state::lookup(&self.state), reason) {
+            ((Stage::Waiting, _), Some(reason)) => format!("{} ({reason})", self.state),
+            (_, Some(reason)) if self.state == "FAILED" => format!("FAILED ({reason})"),
+            ((_, ""), _) => self.state.clone(),
+            ((_, meaning), _) => format!("{} ({meaning})", self.state),
+        }
+    }
+}
+
+/// This trial's jobs. Slurm forgets one some minutes after it ends.
+#[derive(Debug, Default)]
+pub struct Queue {
+    pub jobs: Vec<Job>,
+}
+
+impl Queue {
+    pub fn read(trial: &Trial) -> Result<Self, Failure> {
+        let roles: Vec<_> = Role::all(trial).map(|role| (role.job_name(trial), role)).collect();
+        let names: Vec<_> = roles.iter().map(|(name, _)| name.as_str()).collect();
+        let names = format!("--name={}", names.join(","));
+        let format = "--format=%j|%F|%K|%T|%N|%r";
+        let listing =
+            call(&["squeue", "--noheader", "--all", "-r", "--states=all", &names, format])?;
+        let job = |line: &str| {
+            let fields: Vec<_> = line.trim().splitn(6, '|').collect();
+            let [name, id, task, state, node, reason] = fields[..] else { return None };
+            Some(Job {
+                role: roles.iter().find(|(known, _)| known == name)?.1,
+                id: id.into(),
+                task: task.parse().ok(),
+                state: state.into(),
+                node: node.into(),
+                reason: reason.into(),
+            })
+        };
+        let mut jobs: Vec<_> = listing.lines().filter_map(job).collect();
+        jobs.sort_by_key(|job| job.task.unwrap_or(u32::MAX));
+        Ok(Self { jobs })
+    }
+
+    pub fn controller(&self) -> Option<&Job> {
+        self.jobs.iter().find(|job| job.role == Role::Controller)
+    }
+
+    /// Whether the controller runs, or may yet.
+    pub fn has_controller(&self) -> bool {
+        self.controller().is_some_and(|job| job.stage() < Stage::Ending)
+    }
+
+    pub fn worker(&self, group: usize, index: u32) -> Option<&Job> {
+        let task = index % ARRAY_SIZE;
+        let role = Role::Workers { group, first: index - task };
+        let from = self.jobs.partition_point(|job| job.task.is_some_and(|other| other < task));
+        let mut own = self.jobs[from..].iter().take_while(|job| job.task == Some(task));
+        let mut folded = self.jobs.iter().rev().take_while(|job| job.task.is_none());
+        own.find(|job| job.role == role).or_else(|| folded.find(|job| job.role == role))
+    }
+}
+
+pub fn cancel<'a>(jobs: impl Iterator<Item = &'a Job>) -> Result<(), Failure> {
+    let ids: BTreeSet<_> =
+        jobs.filter(|job| job.stage() < Stage::Ended).map(|job| &*job.id).collect();
+    if !ids.is_empty() {
+        call(&["scancel", "--quiet"].into_iter().chain(ids).collect::<Vec<_>>())?;
+    }
+    Ok(())
+}
+
+/// Cancels jobs until the queue shows them gone, since `scancel`'s success proves nothing.
+pub fn cancel_and_wait(trial: &Trial, is_meant: impl Fn(&Job) -> bool) -> Result<(), Failure> {
+    let mut left = Ok(BTreeSet::new());
+    let mut pause = Duration::from_millis(200);
+    process::wait_until(CANCEL_LIMIT, Duration::ZERO, || {
+        left = Queue::read(trial).and_then(|Queue { mut jobs }| {
+            jobs.retain(|job| is_meant(job) && job.stage() < Stage::Ended);
+            cancel(jobs.iter().filter(|job| job.stage() < Stage::Ending))?;
+            Ok(jobs.iter().map(|job| format!("{} is {}", job.id, job.describe())).collect())
+        });
+        let are_gone = left.as_ref().is_ok_and(BTreeSet::is_empty);
+        if !are_gone {
+            std::thread::sleep(pause);
+            pause = (pause * 3 / 2).min(Duration::from_secs(5));
+        }
+        are_gone
+    });
+    match Vec::from_iter(left?) {
+        left if left.is_empty() => Ok(()),
+        left => Err(Failure::failed(format!("jobs are still in the queue: {}", left.join(", ")))),
+    }
+}
+
+/// Asks a running controller to drain, without signalling the case that it runs.
+pub fn ask_to_stop(controller: &Job) -> Result<(), Failure> {
+    call(&["scancel", "--quiet", "--batch", "--signal=USR1", &controller.id]).map(drop)
+}
+
+/// Runs one of Slurm's commands, with no shell, and returns its standard output.
+fn call(words: &[impl AsRef<str>]) -> Result<String, Failure> {
+    tracing::debug!("{}", shell_line(words));
+    let program = words[0].as_ref();
+    let mut command = Command::new(program);
+    // In a group of its own, so that Ctrl-C cannot cut a submission off between request and answer.
+    command.args(words[1..].iter().map(AsRef::as_ref)).stdin(Stdio::null()).process_group(0);
+    // A user's defaults could hide jobs from the listing, spare them, or make sbatch wait.
+    let misleading =
+        ["SQUEUE_", "SCANCEL_", "SINFO_", "SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR"];
+    for (name, _) in std::env::vars_os() {
+        if misleading.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    capture(command).map_err(|error| {
+        Failure::could_not_start(match error.kind() {
+            io::ErrorKind::NotFound => {
+                format!("{program} is not on the PATH: is this a Slurm node?")
+            }
+            _ => format!("{program} failed: {error}"),
+        })
+    })
+}
+
+fn capture(mut command: Command) -> io::Result<String> {
+    let temporary = || tempfile::tempfile().map_err(io::Error::other);
+    let (stdout, stderr) = (temporary()?, temporary()?);
+    let mut child = command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+    let has_exited = || !matches!(child.try_wait(), Ok(None));
+    if !process::wait_until(COMMAND_LIMIT, Duration::from_millis(10), has_exited) {
+        child.kill().and_then(|()| child.wait())?;
+        return Err(io::Error::other(format!("no answer in {COMMAND_LIMIT:?}")));
+    }
+    let text = |mut file: std::fs::File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes))?;
+        io::Result::Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
+    };
+    if child.wait()?.success() { text(stdout) } else { Err(io::Error::other(text(stderr)?)) }
+}

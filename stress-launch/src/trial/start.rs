@@ -1,0 +1,218 @@
+//! `stressctl start`: from flags and an experiment to a trial's plan.
+
+use std::{
+    fs,
+    hash::{BuildHasher, RandomState},
+    io,
+    path::PathBuf,
+    time::SystemTime,
+};
+
+use clap::{Args, value_parser};
+use tracing::level_filters::LevelFilter;
+
+use super::{
+    launcher, process,
+    slurm::{Role, submit},
+    store::{Mode, Plan, Trial},
+    worker_command,
+};
+use crate::{
+    Failure, Program, Status,
+    experiment::{Experiment, MAX_WORKERS, catalog},
+    terminal::{print, say},
+    text::shell_line,
+};
+
+#[derive(Args)]
+pub struct StartFlags {
+    /// An experiment in experiments/ or built in (see `find`), or the path of its file
+    #[arg(value_name = "NAME")]
+    experiment: String,
+    /// Where to run
+    #[arg(long, default_value = "local")]
+    mode: Mode,
+    /// This trial's name [default: user and time]
+    #[arg(long, value_name = "NAME", value_parser = folder_name)]
+    trial: Option<String>,
+    /// Keep the trial in DIR/EXPERIMENT/TRIAL; on Slurm, every node must see it
+    #[arg(long, value_name = "DIR", default_value = "runs")]
+    out: PathBuf,
+    /// The Slurm partition of every worker, and of a controller that names none
+    #[arg(long, value_name = "NAME")]
+    partition: Option<String>,
+    /// The container image of every worker, on Slurm with Pyxis
+    #[arg(long)]
+    image: Option<String>,
+    /// The number of workers, if the experiment has one group
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_WORKERS.into()))]
+    count: Option<u32>,
+    /// Leave out these cases, counted from 0
+    #[arg(long, value_name = "I,J,...", value_delimiter = ',')]
+    skip: Vec<usize>,
+    /// Go on without a worker that fails; it still fails the verdict
+    #[arg(long)]
+    ignore_worker_errors: bool,
+    /// After a failure, leave the workers up until `stop` or the time limit
+    #[arg(long)]
+    keep_on_failure: bool,
+    /// off, error, warn, info or debug, for the launcher and every case [default: $RUST_LOG, or warn]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<LevelFilter>,
+    /// Return once the trial is started
+    #[arg(long)]
+    detach: bool,
+    /// Print what would be submitted, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+fn folder_name(text: &str) -> Result<String, &'static str> {
+    match matches!(text, "" | "." | "..") || text.contains(|c: char| c == '/' || c.is_control()) {
+        true => Err("it must be able to name a folder, without / or control characters"),
+        false => Ok(text.into()),
+    }
+}
+
+pub fn start(flags: StartFlags, program: &Program) -> Result<Status, Failure> {
+    let document = catalog::load(&flags.experiment)?;
+    let mut trial = flags.plan(Experiment::parse(&document, flags.count, program)?)?;
+    if flags.dry_run {
+        return dry_run(&trial);
+    }
+    if flags.mode == Mode::Slurm {
+        // What Slurm's absence or a wrong node would show is found before anything is written.
+        super::slurm::Queue::read(&trial)?;
+        Role::all(&trial).try_for_each(|role| submit::command(&trial, role, false).map(drop))?;
+    }
+    claim_folder(&mut trial, flags.trial.is_some())?;
+    trial.create(&document.text)?;
+    launcher::launch(&trial, flags.detach)
+}
+
+impl StartFlags {
+    fn plan(&self, mut experiment: Experiment) -> Result<Trial, Failure> {
+        self.apply(&mut experiment)?;
+        let name = folder_name(catalog::name_of(&self.experiment))
+            .map_err(|problem| Failure::bad_input(format!("the experiment's name: {problem}")))?;
+        let user = process::user_name();
+        let trial = self.trial.clone().unwrap_or_else(|| {
+            let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+            format!("{}-{}", crate::experiment::slug(&user), time.replace(['-', ':'], ""))
+        });
+        let folder = text(std::path::absolute(self.out.join(&name).join(trial)))?;
+        let plan = Plan {
+            id: format!("{:016x}", RandomState::new().hash_one(SystemTime::now())),
+            name,
+            user,
+            created_unix_ms: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |age| age.as_millis() as u64),
+            mode: self.mode,
+            program: text(std::env::current_exe())?,
+            working_folder: text(std::env::current_dir())?,
+            keep_on_failure: self.keep_on_failure,
+            skip: self.skip.clone(),
+            experiment,
+        };
+        Ok(Trial { folder: folder.into(), plan })
+    }
+
+    fn apply(&self, experiment: &mut Experiment) -> Result<(), Failure> {
+        let bad = |problem: &str| Err(Failure::bad_input(problem));
+        let cases = experiment.cases.len();
+        if let Some(case) = self.skip.iter().find(|&&case| case >= cases) {
+            return bad(&format!("--skip: there is no case {case}; they are 0 to {}", cases - 1));
+        }
+        if (0..cases).all(|case| self.skip.contains(&case)) {
+            return bad("--skip leaves no case to run");
+        }
+        if self.mode == Mode::Local && (self.partition.is_some() || self.image.is_some()) {
+            return bad("--partition and --image need --mode slurm");
+        }
+
+        let controller = &mut experiment.controller;
+        controller.partition = controller.partition.take().or(self.partition.clone());
+        for group in &mut experiment.groups {
+            group.image = self.image.clone().or(group.image.take());
+            group.resources.partition = self.partition.clone().or(group.resources.partition.take());
+            if self.mode == Mode::Local && group.image.is_some() {
+                say(format!("note: group {:?} runs here without its image", group.name));
+            }
+            // Two would race for it, and the loser would publish the winner's address.
+            if self.mode == Mode::Local && group.port.is_some() && group.count > 1 {
+                return bad(&format!("group {:?} has one port for several workers", group.name));
+            }
+        }
+        experiment.ignore_worker_errors |= self.ignore_worker_errors;
+        // A sweep's counts would be wrong without one of its workers, and it has no --log-level.
+        for case in experiment.cases.iter_mut().filter(|case| !case.is_sweep()) {
+            if experiment.ignore_worker_errors {
+                case.set("--ignore-worker-errors".into());
+            }
+            if let Some(level) = self.log_level {
+                case.set(format!("--log-level={level}"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn text(path: io::Result<PathBuf>) -> Result<String, Failure> {
+    let path =
+        path.map_err(|error| Failure::bad_input(format!("cannot resolve a path: {error}")))?;
+    path.into_os_string().into_string().map_err(|path| {
+        Failure::bad_input(format!("a trial's paths must be UTF-8, unlike {path:?}"))
+    })
+}
+
+/// Makes a folder that did not exist, so that nothing of an earlier trial is used or lost.
+fn claim_folder(trial: &mut Trial, is_named: bool) -> Result<(), Failure> {
+    let cannot = |folder: &PathBuf, error| {
+        Failure::bad_input(format!("--out: cannot make {folder:?}: {error}"))
+    };
+    let name = trial.name();
+    let parent = trial.folder.parent().map_or(Ok(()), fs::create_dir_all);
+    parent.map_err(|error| cannot(&trial.folder, error))?;
+    for attempt in 2.. {
+        match fs::create_dir(&trial.folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists && is_named => {
+                let problem = format!("--trial: {:?} exists; choose another name", trial.folder);
+                return Err(Failure::bad_input(problem));
+            }
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                trial.folder.set_file_name(format!("{name}-{attempt}"));
+            }
+            made => return made.map_err(|error| cannot(&trial.folder, error)),
+        }
+    }
+    Ok(())
+}
+
+fn dry_run(trial: &Trial) -> Result<Status, Failure> {
+    let plan = &trial.plan;
+    print(format!("# the trial would be in {}", trial.folder.display()));
+    if plan.mode == Mode::Slurm {
+        print(format!("\n# job.sh\n{}\n# the controller, then each group", submit::SCRIPT));
+        for role in Role::all(trial) {
+            print(shell_line(&submit::command(trial, role, true)?));
+        }
+    }
+    for group in &plan.experiment.groups {
+        print(format!("\n# group {}: {} of", group.name, group.count));
+        let variables = group.env.iter().map(|(name, value)| format!("{name}={value}"));
+        let env = (!group.env.is_empty()).then(|| "env".into()).into_iter().chain(variables);
+        print(shell_line(&env.chain(worker_command::template(plan, group)).collect::<Vec<_>>()));
+    }
+    for (number, case) in plan.experiment.cases.iter().enumerate() {
+        if plan.skip.contains(&number) {
+            print(format!("\n# case {number}, {}: skipped", case.name));
+            continue;
+        }
+        let case = case.on_workers(&plan.experiment.groups, |_| true);
+        let out = format!("--out={}", trial.case_results(number).display());
+        let words = ["stressctl"].into_iter().chain(case.words()).chain(["--workers=...", &out]);
+        print(format!("\n# case {number}, {}\n{}", case.name, shell_line(&Vec::from_iter(words))));
+    }
+    Ok(Status::Passed)
+}

@@ -1,0 +1,101 @@
+//! `gpus.csv`: a row for every GPU, to hand to a vendor.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use stress_controller::{
+    findings::{Finding, Severity},
+    report::{GpuStatus, GpuSummary, Stats, Summary},
+};
+
+use crate::{Error, files};
+
+const FACTS: [&str; 11] = [
+    "host",
+    "name",
+    "uuid",
+    "serial",
+    "pci_address",
+    "pcie_link",
+    "temperature_c",
+    "power_w",
+    "throttle_reasons",
+    "ecc_corrected",
+    "ecc_uncorrected",
+];
+const FIGURES: [&str; 5] = ["count", "errors", "profiled_ns", "exec_mean_ns", "e2e_mean_ns"];
+
+pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
+    let figures = ["load", "infer"]
+        .into_iter()
+        .flat_map(|action| FIGURES.map(|figure| format!("{action}_{figure}")));
+    let columns = ["worker", "gpu", "status", "findings", "evidence"]
+        .into_iter()
+        .chain(FACTS)
+        .chain(["other_facts", "outputs_checked"]);
+    let mut rows = vec![columns.map(String::from).chain(figures).collect()];
+
+    let mut by_place = BTreeMap::<_, Vec<&Finding>>::new();
+    for finding in &summary.findings {
+        if let Some(worker) = &finding.worker {
+            by_place.entry((worker.as_str(), finding.gpu)).or_default().push(finding);
+        }
+    }
+    let mut listed = BTreeSet::new();
+    for gpu in &summary.gpus {
+        let places = [(gpu.worker.as_str(), Some(gpu.gpu)), (gpu.worker.as_str(), None)];
+        let findings: Vec<_> =
+            places.iter().filter_map(|place| by_place.get(place)).flatten().copied().collect();
+        rows.push(row(places[0], gpu.status, &findings, Some(gpu)));
+        listed.extend(places);
+    }
+    // Workers and GPUs that never came have nothing but their findings.
+    for (&place, findings) in by_place.iter().filter(|(place, _)| !listed.contains(place)) {
+        let has_failure = findings.iter().any(|finding| finding.severity == Severity::Failure);
+        let status = if has_failure { GpuStatus::Fail } else { GpuStatus::Untested };
+        rows.push(row(place, status, findings, None));
+    }
+    files::replace_csv(path, rows)
+}
+
+fn row(
+    (worker, number): (&str, Option<u32>),
+    status: GpuStatus,
+    findings: &[&Finding],
+    gpu: Option<&GpuSummary>,
+) -> Vec<String> {
+    let mut cells = vec![
+        worker.into(),
+        or_blank(number),
+        or_blank(serde_json::json!(status).as_str()),
+        joined(findings.iter().map(|finding| finding.kind.to_string())),
+        joined(findings.iter().map(|finding| finding.message.clone())),
+    ];
+    cells.extend(FACTS.map(|key| or_blank(gpu.and_then(|gpu| gpu.facts.get(key)))));
+    let others =
+        gpu.iter().flat_map(|gpu| &gpu.facts).filter(|(key, _)| !FACTS.contains(&key.as_str()));
+    cells.push(joined(others.map(|(key, value)| format!("{key}={value}"))));
+    cells.push(or_blank(gpu.and_then(|gpu| gpu.outputs_checked)));
+    for stats in [gpu.map(|gpu| &gpu.load), gpu.map(|gpu| &gpu.infer)] {
+        cells.extend(stats.map(figures).unwrap_or_default());
+    }
+    cells
+}
+
+fn figures(stats: &Stats) -> [String; FIGURES.len()] {
+    let [exec, e2e] =
+        [&stats.exec_ns, &stats.e2e_ns].map(|times| times.as_ref().map(|times| times.mean));
+    let [profiled, exec, e2e] =
+        [stats.profiled_ns, exec, e2e].map(|ns| or_blank(ns.map(f64::round)));
+    [stats.count.to_string(), stats.errors.to_string(), profiled, exec, e2e]
+}
+
+fn joined(parts: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(parts).join("; ")
+}
+
+fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}

@@ -1,0 +1,28 @@
+//! Stores, reads back, renders and compares the runs of a [`stress_controller`] controller, in the
+//! files that `stressctl` uses, and [searches](Search) for the highest rate that meets an SLO.
+//!
+#![doc = concat!("```\n", include_str!("../examples/stored_runs.rs"), "```")]
+
+#[doc(hidden)]
+pub mod action_log;
+#[doc(hidden)]
+pub mod chart;
+mod compare;
+mod error;
+#[doc(hidden)]
+pub mod files;
+mod gpus_csv;
+#[doc(hidden)]
+pub mod json;
+mod report;
+mod search;
+mod stored;
+mod writer;
+
+pub use compare::Comparison;
+pub use error::{Error, WriteErrors};
+#[doc(hidden)]
+pub use report::rewrite_report;
+pub use search::{Probe, Search, SearchSettings};
+pub use stored::StoredRun;
+pub use writer::RunWriter;

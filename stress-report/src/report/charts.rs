@@ -1,0 +1,150 @@
+//! Throughput and latency over time, and the latency tail.
+
+use maud::{Markup, html};
+use stress_controller::report::{Distribution, Requests};
+
+use super::page::figure;
+use crate::{
+    chart::{Axis, Series, line_chart},
+    stored::timeline::{Period, Timeline, mean},
+};
+
+/// Times that span more than this factor get a log axis.
+const WIDEST_LINEAR: f64 = 20.0;
+
+pub fn latency_axis(values_ms: impl Iterator<Item = f64>) -> Axis {
+    let (low, high) = values_ms
+        .filter(|&value| value > 0.0)
+        .fold((f64::MAX, 0.0f64), |(low, high), value| (low.min(value), high.max(value)));
+    if high / low > WIDEST_LINEAR { Axis::new("ms (log scale)").log() } else { Axis::new("ms") }
+}
+
+/// A name, and how to read its nanoseconds.
+type Line<'a> = (&'a str, &'a dyn Fn(&Period) -> Option<f64>);
+
+struct OverTime<'a> {
+    points: &'a [Period],
+    axis: Axis,
+    unit_ns: f64,
+}
+
+impl OverTime<'_> {
+    fn series(&self, name: &str, figure: impl Fn(&Period) -> Option<f64>) -> Series {
+        let point = |at: &Period| (at.end_ns as f64 / self.unit_ns, figure(at).unwrap_or(f64::NAN));
+        Series::new(name, self.points.iter().map(point))
+    }
+
+    fn chart(&self, title: &str, y: Axis, series: &[Series]) -> Markup {
+        figure(line_chart(title, &self.axis, &y, series))
+    }
+
+    fn throughput(&self, whole: &Period) -> Markup {
+        let errors = |at: &Period| at.load.errors as f64 + at.infer.errors as f64;
+        let has_errors = errors(whole) > 0.0;
+        let series = [
+            self.series("Infers", |at| at.infer.per_second),
+            self.series("loads", |at| at.load.per_second),
+            self.series("errors", |at| has_errors.then(|| errors(at) * 1e9 / at.length_ns as f64)),
+        ];
+        self.chart("Throughput", Axis::new("a second"), &series)
+    }
+
+    fn request_rates(&self) -> Markup {
+        let rate = |name, pick: fn(&Requests) -> Option<f64>| {
+            self.series(name, |at| pick(at.requests.as_ref()?))
+        };
+        let series = [
+            rate("offered", |requests| requests.offered_per_second),
+            rate("achieved", |requests| requests.achieved_per_second),
+            rate("goodput", |requests| requests.goodput_per_second),
+        ];
+        self.chart("Requests", Axis::new("a second"), &series)
+    }
+
+    fn latency(
+        &self,
+        title: &str,
+        times: fn(&Period) -> Option<&Distribution>,
+        beside: Line,
+    ) -> Markup {
+        let lines: [Line; 4] = [
+            ("mean", &|at| Some(times(at)?.mean)),
+            ("p99", &|at| Some(times(at)?.p99? as f64)),
+            ("max", &|at| Some(times(at)?.max as f64)),
+            beside,
+        ];
+        let values = lines.iter().flat_map(|(_, ns)| self.points.iter().filter_map(ns));
+        let axis = latency_axis(values.map(|ns| ns / 1e6));
+        let [mean, p99, max, beside] =
+            lines.map(|(name, ns)| self.series(name, |at| Some(ns(at)? / 1e6)));
+        self.chart(title, axis, &[mean, p99, max, beside.dashed()])
+    }
+}
+
+pub(super) fn over_time(timeline: &Timeline, slo_ns: Option<f64>) -> Markup {
+    let whole = &timeline.whole;
+    let (unit, unit_ns) = [("hours", 3600e9), ("minutes", 60e9)]
+        .into_iter()
+        .find(|&(_, unit_ns)| whole.end_ns as f64 > 5.0 * unit_ns)
+        .unwrap_or(("seconds", 1e9));
+    let charts = OverTime { points: &timeline.points, axis: Axis::new(unit), unit_ns };
+    let joined = timeline.intervals_per_point();
+    html! {
+        @if charts.points.is_empty() {
+            p { "No interval was recorded." }
+        } @else {
+            div.pair {
+                @if whole.requests.is_some() {
+                    (charts.request_rates())
+                    (charts.latency("Request latency", |at| at.requests.as_ref()?.latency_ns.as_ref(), ("SLO", &|_| slo_ns)))
+                }
+                (charts.throughput(whole))
+                @if whole.infer.count > 0 {
+                    (charts.latency("Infer, end to end", |at| at.infer.e2e_ns.as_ref(), ("mean device time", &|at| mean(&at.infer.exec_ns))))
+                } @else {
+                    (charts.latency("Load, end to end", |at| at.load.e2e_ns.as_ref(), ("mean device time", &|at| mean(&at.load.exec_ns))))
+                }
+            }
+            @if joined > 1 {
+                p.aside { "Each point covers " (joined) " intervals. Its p99 and max are the highest among them, so no spike is averaged away." }
+            }
+        }
+    }
+}
+
+pub(super) const TAIL: [&str; 6] = ["min", "p50", "p90", "p99", "p99.9", "max"];
+
+pub(super) fn tail_ns(times: &Distribution) -> [Option<f64>; 6] {
+    [Some(times.min), times.p50, times.p90, times.p99, times.p999, Some(times.max)]
+        .map(|ns| ns.map(|ns| ns as f64))
+}
+
+pub(super) fn distributions(run: &Period) -> Vec<(&'static str, &Distribution)> {
+    let all = [
+        (
+            "request latency",
+            run.requests.as_ref().and_then(|requests| requests.latency_ns.as_ref()),
+        ),
+        ("Infer e2e", run.infer.e2e_ns.as_ref()),
+        ("Infer device", run.infer.exec_ns.as_ref()),
+        ("load e2e", run.load.e2e_ns.as_ref()),
+        ("load device", run.load.exec_ns.as_ref()),
+    ];
+    all.into_iter().filter_map(|(name, times)| Some((name, times?))).collect()
+}
+
+pub(super) fn tail(run: &Period, slo_ns: Option<f64>) -> Markup {
+    let points = |times| {
+        let places = (0..).map(f64::from).zip(tail_ns(times));
+        places.filter_map(|(place, ns)| Some((place, ns? / 1e6)))
+    };
+    let distributions = distributions(run);
+    let slo = slo_ns.into_iter().flat_map(|ns| [(0.0, ns / 1e6), (5.0, ns / 1e6)]);
+    let all = distributions.iter().flat_map(|&(_, times)| points(times)).chain(slo.clone());
+    let y = latency_axis(all.map(|point| point.1));
+    let mut series: Vec<_> =
+        distributions.iter().map(|&(name, times)| Series::new(name, points(times))).collect();
+    series.push(Series::new("SLO", slo).dashed());
+    let x = Axis::new("percentile").ticks((0..).map(f64::from).zip(TAIL.map(String::from)));
+    figure(line_chart("Latency by percentile", &x, &y, &series))
+}

@@ -1,0 +1,57 @@
+//! Findings by kind, and what was not tested.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use maud::{Markup, html};
+use stress_controller::{
+    findings::{Check, Finding, Kind, Severity},
+    print::Count,
+};
+
+use super::page::text;
+
+const LISTED_OF_A_KIND: usize = 10;
+
+/// Where it is and what was seen, on one line.
+pub fn describe(finding: &Finding) -> String {
+    let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
+    let worker = finding.worker.as_deref().map(|worker| text(worker) + &gpu);
+    let subject: Vec<_> = worker.into_iter().chain(finding.model.as_deref().map(text)).collect();
+    let colon = if subject.is_empty() { "" } else { ": " };
+    format!("{}{colon}{}", subject.join(", "), text(&finding.message))
+}
+
+pub fn list(findings: &[&Finding]) -> Markup {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for &finding in findings {
+        groups.entry((Reverse(finding.severity), finding.kind)).or_default().push(finding);
+    }
+    html! {
+        @if groups.is_empty() { p { "No findings." } }
+        @for ((Reverse(severity), kind), group) in groups {
+            @let severity = if severity == Severity::Warning { "warning" } else { "failure" };
+            section.finding.(severity) {
+                h3 { (kind) " (" (severity) ")" }
+                ul {
+                    @for finding in group.iter().take(LISTED_OF_A_KIND) { li { (describe(finding)) } }
+                    @if group.len() > LISTED_OF_A_KIND {
+                        li { "and " (Count((group.len() - LISTED_OF_A_KIND) as u64)) " more, in the JSON beside this page" }
+                    }
+                }
+                p { b { "Next: " } (text(&group[0].remedy)) }
+            }
+        }
+    }
+}
+
+pub fn checks(checks: &BTreeMap<Kind, Check>) -> Markup {
+    let names = |wanted| {
+        let kinds = checks.iter().filter(|&(_, &check)| check == wanted);
+        kinds.map(|(kind, _)| kind.to_string()).collect::<Vec<_>>().join(", ")
+    };
+    html! {
+        @for (title, names) in [("Checked and not found", names(Check::Passed)), ("Not tested", names(Check::NotTested))] {
+            @if !names.is_empty() { p.aside { b { (title) ": " } (names) } }
+        }
+    }
+}

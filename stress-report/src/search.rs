@@ -1,0 +1,88 @@
+//! The search for the highest rate at which a fleet meets an SLO.
+
+mod binomial;
+pub mod page;
+mod plan;
+mod probe;
+mod probe_result;
+mod rates;
+mod results;
+
+use std::{fmt, path::Path, time::Duration};
+
+use stress_controller::report::{Summary, Verdict};
+
+use self::{plan::Plan, results::SearchResults};
+pub use self::{plan::SearchSettings, probe::Probe};
+use crate::{Error, files, json, report::REPORT};
+
+pub const JSON: &str = "search.json";
+const CHART: &str = "search.svg";
+
+/// Finds the highest rate at which enough requests meet an SLO, and prints as what it found.
+///
+/// It picks each rate and judges each run. The caller does the running, in real or virtual time,
+/// with any policy that records its requests.
+///
+#[doc = concat!("```\n", include_str!("../examples/search.rs"), "```")]
+#[derive(Debug)]
+pub struct Search {
+    plan: Plan,
+    results: SearchResults,
+}
+
+impl Search {
+    /// Checks the settings.
+    pub fn new(slo: Duration, settings: &SearchSettings) -> Result<Self, Error> {
+        let plan = Plan::new(slo, settings)?;
+        Ok(Self { results: SearchResults::new(&plan), plan })
+    }
+
+    /// The run to make next, or `None` once the search has ended.
+    pub fn next_probe(&self) -> Option<Probe> {
+        let too_high = self.results.lowest_not_passed().map(|probe| probe.rate);
+        Some(Probe::new(self.plan, self.plan.rates.next(self.results.rate, too_high)?))
+    }
+
+    /// Judges a probe by the summary of its run.
+    pub fn record(&mut self, probe: Probe, summary: &Summary) {
+        self.results.add(probe.judge(summary));
+        if self.next_probe().is_none() {
+            self.results.conclude();
+        }
+    }
+
+    /// The highest that has passed, in requests a second.
+    pub fn rate(&self) -> Option<f64> {
+        self.results.rate
+    }
+
+    /// Incomplete until the search has ended. Then a pass, if a rate passed and no probe found a
+    /// fault in the fleet.
+    pub fn verdict(&self) -> Verdict {
+        self.results.verdict
+    }
+}
+
+#[doc(hidden)]
+impl Search {
+    pub const FILES: [&str; 3] = [JSON, CHART, REPORT];
+
+    /// The last probe's row of the table, or before the first its heading.
+    pub fn table_lines(&self) -> String {
+        self.results.table_lines()
+    }
+
+    pub fn save(&mut self, folder: &Path, settings: &serde_json::Value) -> Result<(), Error> {
+        self.results.settings = settings.clone();
+        json::write(&folder.join(JSON), &self.results)?;
+        files::replace(&folder.join(CHART), page::latency_chart(&self.results))?;
+        files::replace(&folder.join(REPORT), page::render(&self.results))
+    }
+}
+
+impl fmt::Display for Search {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.results.fmt(f)
+    }
+}

@@ -1,0 +1,109 @@
+//! A search's settings, and what follows from them.
+
+use std::time::Duration;
+
+use super::{
+    binomial::BinomialTest,
+    rates::{Rates, rounded},
+};
+use crate::Error;
+
+const SHORTEST_PROBE: Duration = Duration::from_secs(2);
+const SLOS_IN_A_PROBE: u32 = 100;
+const USUAL_CAP: Duration = Duration::from_secs(10);
+const LOWEST_RATE: f64 = 1e-3;
+const HIGHEST_RATE: f64 = 1e7;
+
+/// How a [`Search`](super::Search) goes. Rates are requests a second.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SearchSettings {
+    /// The percentage of requests that must meet the SLO: 99.
+    pub percentile: f64,
+    /// How sure a probe must be to pass or to fail, as a percentage: 99.
+    pub confidence: f64,
+    /// It ends when a rate that passed and one that did not are this close: 0.05, which is 5%.
+    pub precision: f64,
+    /// The first rate to try: 250, or 50 in each SLO if that is less.
+    pub start_rate: Option<f64>,
+    /// The lowest rate to try: one in 5 SLOs, or a quarter of the first if that is less.
+    pub min_rate: Option<f64>,
+    /// The highest rate to try: 10 million.
+    pub max_rate: f64,
+    /// When an undecided probe ends: after 10 s, or longer where the SLO or a low rate needs it.
+    pub probe_cap: Option<Duration>,
+}
+
+impl Default for SearchSettings {
+    fn default() -> Self {
+        Self {
+            percentile: 99.0,
+            confidence: 99.0,
+            precision: 0.05,
+            start_rate: None,
+            min_rate: None,
+            max_rate: HIGHEST_RATE,
+            probe_cap: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Plan {
+    pub slo: Duration,
+    pub percentile: f64,
+    pub test: BinomialTest,
+    pub rates: Rates,
+    /// No probe is shorter.
+    pub shortest: Duration,
+    cap: Option<Duration>,
+}
+
+impl Plan {
+    pub fn new(slo: Duration, settings: &SearchSettings) -> Result<Self, Error> {
+        let &SearchSettings { percentile, confidence, precision, max_rate: max, .. } = settings;
+        let within = |setting, value: f64, least, most| {
+            let problem = format!("must be from {least} to {most}, not {value}");
+            (least..=most)
+                .contains(&value)
+                .then_some(value)
+                .ok_or(Error::Setting { setting, problem })
+        };
+        // A fraction such as 0.99 is refused, since it would pass nearly anything.
+        within("percentile", percentile, 50.0, 99.999)?;
+        within("confidence", confidence, 50.0, 99.999)?;
+        let rate = |setting, rate, least| within(setting, rate, least, HIGHEST_RATE);
+        let lowest = rate("min-rate", settings.min_rate.unwrap_or(LOWEST_RATE), LOWEST_RATE)?;
+        rate("max-rate", max, rate("start-rate", settings.start_rate.unwrap_or(lowest), lowest)?)?;
+
+        let refuse =
+            |setting, problem: &str| Err(Error::Setting { setting, problem: problem.into() });
+        let shortest = SHORTEST_PROBE.max(slo.saturating_mul(SLOS_IN_A_PROBE));
+        if slo.is_zero() {
+            return refuse("slo", "must be over 0");
+        } else if precision.is_nan() || precision < 0.001 {
+            return refuse("precision", "must be at least 0.1%");
+        } else if settings.probe_cap.is_some_and(|cap| cap < shortest) {
+            let least = humantime::format_duration(shortest);
+            return refuse(
+                "probe-cap",
+                &format!("must be at least 2s and 100 SLOs, which is {least}"),
+            );
+        }
+
+        let in_each_slo = |count: f64| rounded(count / slo.as_secs_f64());
+        let start = settings.start_rate.unwrap_or(in_each_slo(50.0).min(250.0).clamp(lowest, max));
+        // So slow that requests hardly ever meet, and a miss is no fault of the rate.
+        let min = settings.min_rate.unwrap_or(in_each_slo(0.2).min(start / 4.0).max(LOWEST_RATE));
+        let test = BinomialTest::new(percentile / 100.0, confidence / 100.0);
+        let rates = Rates { min, start, max, precision };
+        Ok(Self { slo, percentile, test, rates, shortest, cap: settings.probe_cap })
+    }
+
+    /// By default long enough to pass with one miss, however low the rate.
+    pub fn cap(&self, rate: f64) -> Duration {
+        let enough =
+            Duration::from_secs_f64((1.6 * self.test.fewest_to_pass() as f64 / rate).ceil());
+        self.cap.unwrap_or(USUAL_CAP.max(self.shortest.saturating_mul(3) / 2).max(enough))
+    }
+}

@@ -1,0 +1,151 @@
+//! Watches a probe's intervals, and ends it once it is decided or at its cap.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use stress_controller::{
+    Builder, Observer, Stopper,
+    report::{Interval, Summary},
+};
+
+use super::{binomial::Decision, plan::Plan, probe_result::ProbeResult};
+
+/// In the shortest probe, so that the backlog's trend shows.
+const INTERVALS: u32 = 20;
+/// Each look is a chance to be wrong, so they are few: each this much later than the last.
+const LOOK_AGAIN_AFTER: f64 = 1.5;
+
+/// What a probe's intervals show that its summary does not.
+#[derive(Debug, Default)]
+struct IntervalCounts {
+    requests: u64,
+    misses: u64,
+    most_misses_in_an_interval: u64,
+    backlogs: Vec<u64>,
+}
+
+impl IntervalCounts {
+    /// The backlog all through the last quarter is above any in the first, and twice as large.
+    fn backlog_grows(&self) -> bool {
+        let quarter = self.backlogs.len() / 4;
+        let (first, last) =
+            (&self.backlogs[..quarter], &self.backlogs[self.backlogs.len() - quarter..]);
+        last.iter().min().copied() > first.iter().max().map(|most| most + 2)
+            && last.iter().sum::<u64>() > 2 * first.iter().sum::<u64>()
+    }
+
+    fn is_decided(&self, plan: &Plan) -> bool {
+        // Requests that are still under way may add a few misses.
+        let to_come = if self.misses > 0 { 1 + self.misses / 20 } else { 0 };
+        // A single stall is no reason to give up early: a longer probe may outweigh it.
+        let spread_misses = self.misses - self.most_misses_in_an_interval;
+        self.backlog_grows()
+            || plan.test.decide(self.requests, self.misses + to_come) == Decision::Pass
+            || plan.test.decide(self.requests, spread_misses) == Decision::Fail
+    }
+}
+
+/// One run of a [`Search`](super::Search), which needs both [`attach`](Self::attach) and
+/// [`stop_with`](Self::stop_with) in order to end.
+#[derive(Debug)]
+#[must_use]
+pub struct Probe(Arc<Mutex<Progress>>);
+
+#[derive(Debug)]
+struct Progress {
+    plan: Plan,
+    rate: f64,
+    /// `None` once the probe has been told to stop.
+    next_look: Option<Duration>,
+    counts: IntervalCounts,
+    stopper: Option<Stopper>,
+}
+
+impl Probe {
+    pub(super) fn new(plan: Plan, rate: f64) -> Self {
+        let (next_look, counts) = (Some(plan.shortest), IntervalCounts::default());
+        Self(Arc::new(Mutex::new(Progress { plan, rate, next_look, counts, stopper: None })))
+    }
+
+    /// The requests a second to offer.
+    pub fn rate(&self) -> f64 {
+        self.0.lock().rate
+    }
+
+    /// Sets the run's interval, and adds the observer that decides when it has seen enough. Give
+    /// the run no duration.
+    pub fn attach(&self, builder: Builder) -> Builder {
+        let interval = self.0.lock().plan.shortest / INTERVALS;
+        builder.interval(interval).observer(ProbeObserver(self.0.clone()))
+    }
+
+    /// Gives it the stopper of the controller or simulation, before that runs.
+    pub fn stop_with(&self, stopper: Stopper) {
+        self.0.lock().stopper = Some(stopper);
+    }
+
+    pub(super) fn judge(self, summary: &Summary) -> ProbeResult {
+        let Progress { plan, rate, counts, .. } = &*self.0.lock();
+        ProbeResult::judge(*rate, plan, summary, counts.backlog_grows())
+    }
+}
+
+struct ProbeObserver(Arc<Mutex<Progress>>);
+
+impl Observer for ProbeObserver {
+    fn interval(&mut self, interval: &Interval) {
+        let Progress { plan, rate, next_look, counts, stopper } = &mut *self.0.lock();
+        let Some(look) = *next_look else { return };
+        if let Some(requests) = &interval.requests {
+            let misses = requests.offered - requests.met;
+            counts.requests += requests.offered;
+            counts.misses += misses;
+            counts.most_misses_in_an_interval = counts.most_misses_in_an_interval.max(misses);
+            counts.backlogs.extend(requests.backlog);
+        }
+        let elapsed = Duration::from_nanos(interval.end_ns);
+        if elapsed >= plan.cap(*rate) || (elapsed >= look && counts.is_decided(plan)) {
+            *next_look = None;
+            stopper.iter().for_each(Stopper::stop);
+        } else if elapsed >= look {
+            *next_look = Some(look.mul_f64(LOOK_AGAIN_AFTER));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use stress_controller::report::Requests;
+
+    use super::*;
+
+    /// When a probe with an SLO of 15 ms is stopped, given each 100 ms's misses and backlog.
+    fn seconds_until_stopped(rate: u64, each: impl Fn(u64) -> (u64, u64)) -> f64 {
+        let plan = Plan::new(Duration::from_millis(15), &Default::default()).unwrap();
+        let mut observer = ProbeObserver(Probe::new(plan, rate as f64).0);
+        let is_last = |&tenth: &u64| {
+            let (mut interval, mut requests) = (Interval::default(), Requests::default());
+            let (misses, backlog) = each(tenth);
+            (requests.offered, requests.met, requests.backlog) =
+                (rate / 10, rate / 10 - misses, Some(backlog));
+            (interval.end_ns, interval.requests) = (tenth * 100_000_000, Some(requests));
+            observer.interval(&interval);
+            observer.0.lock().next_look.is_none()
+        };
+        (1..1000).find(is_last).unwrap() as f64 / 10.0
+    }
+
+    #[test]
+    fn a_probe_goes_on_until_it_is_decided_or_capped() {
+        assert_eq!(seconds_until_stopped(1000, |_| (0, 1)), 2.0, "passes, but no sooner");
+        assert_eq!(seconds_until_stopped(1000, |_| (50, 1)), 2.0, "fails, but no sooner");
+        assert_eq!(seconds_until_stopped(160, |_| (0, 1)), 3.0, "needs 459 requests");
+        assert_eq!(seconds_until_stopped(1000, |_| (1, 1)), 10.0, "on the limit");
+        assert_eq!(
+            seconds_until_stopped(1000, |at| (if at == 3 { 35 } else { 0 }, 1)),
+            6.8,
+            "a stall"
+        );
+        assert_eq!(seconds_until_stopped(1000, |at| (1, 5 * at)), 2.0, "the backlog grows");
+    }
+}

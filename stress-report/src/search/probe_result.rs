@@ -1,0 +1,116 @@
+//! What one rate showed.
+
+use serde::{Deserialize, Serialize};
+use stress_controller::{
+    findings::{Finding, Kind, Severity},
+    print::{Count, Nanos},
+    report::{Requests, Summary},
+};
+
+use super::{binomial::Decision, plan::Plan};
+use crate::report::page::{rate, share, text, time};
+
+/// Shedding more than this share, on GPUs that could not have served it, hides a growing backlog.
+const OVERLOAD_SHARE: f64 = 0.02;
+const KEPT_FINDINGS: usize = 100;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProbeResult {
+    pub rate: f64,
+    pub outcome: Decision,
+    pub reason: String,
+    /// Why this probe may say more of the controller than of the fleet.
+    pub controller_bound: Option<String>,
+    pub measured_ns: u64,
+    pub cap_ns: u64,
+    pub requests: Requests,
+    pub findings: Vec<Finding>,
+}
+
+impl ProbeResult {
+    pub fn judge(rate: f64, plan: &Plan, summary: &Summary, backlog_grows: bool) -> Self {
+        let requests = summary.requests.clone().unwrap_or_default();
+        let unmet = summary.findings.iter().find(|finding| {
+            finding.kind == Kind::Requirement && finding.severity == Severity::Failure
+        });
+        let (cap, needed) = (plan.cap(rate), plan.test.fewest_to_pass());
+        let misses = requests.offered - requests.met;
+        let (outcome, reason) = match plan.test.decide(requests.offered, misses) {
+            _ if backlog_grows => (Decision::Fail, "the backlog grew".into()),
+            Decision::Fail => (Decision::Fail, "too many missed".into()),
+            _ if requests.dropped > 0 => (Decision::Fail, "the backlog overflowed".into()),
+            _ if is_overloaded(summary, &requests) => {
+                (Decision::Fail, "only shedding kept the backlog from growing".into())
+            }
+            _ if let Some(finding) = unmet => (Decision::Fail, finding.message.clone()),
+            Decision::Pass => (Decision::Pass, String::new()),
+            Decision::Undecided if requests.offered < needed => {
+                (Decision::Undecided, format!("a pass takes {} requests", Count(needed)))
+            }
+            Decision::Undecided => {
+                (Decision::Undecided, format!("too close to call (cap {cap:?})"))
+            }
+        };
+        Self {
+            rate,
+            outcome,
+            reason,
+            controller_bound: controller_bound(plan, summary, &requests),
+            measured_ns: summary.measured_ns,
+            cap_ns: cap.as_nanos().try_into().unwrap_or(u64::MAX),
+            requests,
+            findings: summary.findings.iter().take(KEPT_FINDINGS).cloned().collect(),
+        }
+    }
+
+    pub const COLUMNS: [&str; 7] = ["rate", "for", "requests", "met", "not served", "p50", "p99"];
+
+    pub fn cells(&self) -> [String; 7] {
+        let Requests { offered, met, served, .. } = self.requests;
+        let latency = self.requests.latency_ns.as_ref();
+        [
+            rate(Some(self.rate)),
+            time(Some(self.measured_ns as f64)),
+            Count(offered).to_string(),
+            share(met, offered),
+            Count(offered.saturating_sub(served)).to_string(),
+            time(latency.and_then(|times| times.p50).map(|ns| ns as f64)),
+            time(latency.and_then(|times| times.p99).map(|ns| ns as f64)),
+        ]
+    }
+
+    pub fn describe(&self) -> String {
+        match self.outcome {
+            Decision::Pass => "pass".into(),
+            Decision::Fail => format!("fail: {}", text(&self.reason)),
+            Decision::Undecided => format!("undecided: {}", text(&self.reason)),
+        }
+    }
+}
+
+fn is_overloaded(summary: &Summary, requests: &Requests) -> bool {
+    let served_share = requests.served as f64 / requests.offered as f64;
+    served_share < 1.0 - OVERLOAD_SHARE && summary.infer.efficiency > Some(served_share)
+}
+
+fn controller_bound(plan: &Plan, summary: &Summary, requests: &Requests) -> Option<String> {
+    let finding = summary.findings.iter().find(|finding| finding.kind == Kind::ControllerBound);
+    let lateness = || {
+        let lag = requests.lag_ns.as_ref()?;
+        let tail = [(99.9, lag.p999), (99.0, lag.p99), (90.0, lag.p90), (50.0, lag.p50)];
+        let (percentile, ns) = tail.into_iter().find(|&(at, _)| at <= plan.percentile)?;
+        let ns = ns.filter(|&ns| u128::from(ns) > plan.slo.as_nanos() / 2)?;
+        Some(format!("it took requests up {} late at p{percentile}", Nanos(ns as f64)))
+    };
+    let round_trip = || {
+        let outside_share =
+            summary.breakdown.infer.as_ref()?.network_ns? / summary.infer.e2e_ns.as_ref()?.mean;
+        (outside_share > 0.5).then(|| {
+            format!(
+                "Infers spent {:.0}% of their time in it or the network, which a higher --max-infers may hide",
+                100.0 * outside_share
+            )
+        })
+    };
+    finding.map(|finding| finding.message.clone()).or_else(lateness).or_else(round_trip)
+}

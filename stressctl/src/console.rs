@@ -1,0 +1,120 @@
+//! Statistics on stdout; progress and notes on stderr.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::Value;
+use stress_controller::{
+    Observer,
+    findings::Severity,
+    print::{self, Printer},
+    report::{Fleet, Interval, Summary},
+};
+use stress_launch::terminal::{Stdout, say};
+use stress_report::json;
+
+use crate::flags::{Format, RunFlags};
+
+/// Says on stderr why a run failed, if its summary went to a file or a pipe.
+pub fn echo_failure(summary: &Summary, format: Format) {
+    let failure = summary.findings.iter().find(|finding| finding.severity == Severity::Failure);
+    if let Some(finding) =
+        failure.filter(|_| format == Format::Table && !io::stdout().is_terminal())
+    {
+        let worker =
+            finding.worker.as_ref().map(|worker| format!(" on {worker}")).unwrap_or_default();
+        let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
+        say(format!("the run failed: {}{worker}{gpu}: {}", finding.kind, finding.message));
+    }
+}
+
+/// A bar for `length` steps, or a spinner. It shows only when stderr is a terminal.
+pub fn progress_bar(length: Option<u64>) -> ProgressBar {
+    let steps = if length.is_some() { " [{bar:30}]" } else { "" };
+    let template = format!("{{spinner}} {{msg}}{steps} {{elapsed_precise}}");
+    let style =
+        ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let bar = bar.with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(250));
+    }
+    bar
+}
+
+pub struct Console {
+    format: Format,
+    /// `None` for JSON lines.
+    printer: Option<Printer<Stdout>>,
+    settings: Value,
+    duration: Option<Duration>,
+    progress: ProgressBar,
+}
+
+impl Console {
+    pub fn new(flags: &RunFlags, settings: Value) -> Self {
+        let (format, duration) = (flags.output.format, flags.length.duration.0);
+        let printer = match format {
+            Format::Table => Some(Printer::new(print::Format::Table, Stdout)),
+            Format::Clockwork => Some(Printer::new(print::Format::Clockwork, Stdout)),
+            Format::Jsonl => None,
+        };
+        let progress = progress_bar(duration.map(|duration| duration.as_millis() as u64))
+            .with_message("connecting");
+        Self { format, printer, settings, duration, progress }
+    }
+
+    fn tell(&self, line: impl std::fmt::Display) {
+        let _ = self.progress.suspend(|| writeln!(io::stderr(), "{line}"));
+    }
+}
+
+impl Observer for Console {
+    fn started(&mut self, fleet: &Fleet) {
+        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let workers = fleet.workers.iter().filter(|worker| !worker.gpus.is_empty());
+        let gpus = counted(workers.clone().map(|worker| worker.gpus.len()).sum(), "GPU");
+        self.tell(format!("{gpus} ready on {}", counted(workers.count(), "worker")));
+        self.progress.set_message("running");
+        if self.format == Format::Jsonl {
+            let _ = self.progress.suspend(|| json::write_header(Stdout, &self.settings, fleet));
+        }
+    }
+
+    fn note(&mut self, text: &str) {
+        self.tell(format!("note: {text}"));
+    }
+
+    fn interval(&mut self, interval: &Interval) {
+        self.progress.set_position(interval.end_ns / 1_000_000);
+        if self.duration.is_some_and(|duration| duration <= Duration::from_nanos(interval.end_ns)) {
+            self.progress.set_message("draining");
+        }
+        self.progress.suspend(|| match &mut self.printer {
+            Some(printer) => printer.interval(interval),
+            None => drop(json::write_interval(Stdout, interval)),
+        });
+    }
+
+    fn missed(&mut self, intervals: u64, _: u64) {
+        self.tell(format!("note: stdout fell behind, and {intervals} intervals were not printed"));
+    }
+
+    fn finished(&mut self, summary: &Summary) {
+        self.progress.finish_and_clear();
+        let text = format!("\n{summary}\n");
+        // The other formats are for programs, so stdout holds nothing else.
+        let _ = if self.format == Format::Table {
+            Stdout.write_all(text.as_bytes())
+        } else {
+            io::stderr().write_all(text.as_bytes())
+        };
+    }
+
+    fn is_expendable(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,28 @@
+//! What `--help` says after the flags.
+
+use serde::{Deserialize, de::value};
+use stress_controller::findings::Kind;
+
+const EXAMPLES: &str = "\
+Examples:
+  stressctl --duration 5s                      # try it on an embedded simulated worker
+  stressctl --workers gpu1,gpu2 --duration 1h --verify --expect-gpus 8 --out burn-in
+  stressctl --workers @fleet.txt --fail-on slow-gpu --require 'infer.e2e.p99<15ms'
+  stressctl --workers http://localhost:8000 --model resnet50 --cycles 10
+  stressctl --config burn-in/summary.json --verify=false --out again
+  stressctl compare burn-in again
+  stressctl search --workers gpu1 --slo 15ms";
+
+pub fn closing_text() -> String {
+    format!(
+        "{EXAMPLES}\n\nKinds of finding, for --fail-on and --allow:\n{}\n\
+         Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start",
+        finding_kinds()
+    )
+}
+
+/// A line for each.
+fn finding_kinds() -> String {
+    let nth = |index| Kind::deserialize(value::U32Deserializer::<value::Error>::new(index)).ok();
+    (0..).map_while(nth).map(|kind| format!("  {kind}\n")).collect()
+}
