@@ -50,11 +50,8 @@ pub struct Series {
 impl Series {
     /// A line through the points, in their order.
     pub fn new(name: impl AsRef<str>, points: impl IntoIterator<Item = (f64, f64)>) -> Self {
-        Self {
-            name: label(name.as_ref()),
-            points: points.into_iter().collect(),
-            stroke: Stroke::Solid,
-        }
+        let (name, points) = (label(name.as_ref()), points.into_iter().collect());
+        Self { name, points, stroke: Stroke::Solid }
     }
 
     /// For a limit or an ideal, which was not measured.
@@ -110,7 +107,7 @@ fn draw_plot(
     series: &[&Series],
     shows: impl Fn(&(f64, f64)) -> bool,
 ) -> Drawn {
-    let (x_label, y_label) = (label(x.label()), label(y.label()));
+    let (x_label, y_label) = (label(&x.axis.label), label(&y.axis.label));
     let mut chart = ChartBuilder::on(area)
         .caption(title, text_style(20))
         .margin(10)

@@ -12,7 +12,7 @@ use std::{fmt, path::Path, time::Duration};
 
 use stress_controller::report::{Summary, Verdict};
 
-use self::{plan::Plan, results::SearchResults};
+use self::{binomial::Decision, plan::Plan, results::SearchResults};
 pub use self::{plan::SearchSettings, probe::Probe};
 use crate::{Error, files, json, report::REPORT};
 
@@ -46,7 +46,11 @@ impl Search {
 
     /// Judges a probe by the summary of its run.
     pub fn record(&mut self, probe: Probe, summary: &Summary) {
-        self.results.add(probe.judge(summary));
+        let result = probe.judge(summary);
+        if result.outcome == Decision::Pass {
+            self.results.rate = Some(result.rate);
+        }
+        self.results.probes.push(result);
         if self.next_probe().is_none() {
             self.results.conclude();
         }

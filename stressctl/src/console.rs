@@ -1,7 +1,7 @@
 //! Statistics on stdout; progress and notes on stderr.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     time::Duration,
 };
 
@@ -13,22 +13,17 @@ use stress_controller::{
     print::{self, Printer},
     report::{Fleet, Interval, Summary},
 };
-use stress_launch::terminal::{Stdout, say};
+use stress_launch::terminal::Stdout;
 use stress_report::json;
 
 use crate::flags::{Format, RunFlags};
 
-/// Says on stderr why a run failed, if its summary went to a file or a pipe.
-pub fn echo_failure(summary: &Summary, format: Format) {
-    let failure = summary.findings.iter().find(|finding| finding.severity == Severity::Failure);
-    if let Some(finding) =
-        failure.filter(|_| format == Format::Table && !io::stdout().is_terminal())
-    {
-        let worker =
-            finding.worker.as_ref().map(|worker| format!(" on {worker}")).unwrap_or_default();
-        let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
-        say(format!("the run failed: {}{worker}{gpu}: {}", finding.kind, finding.message));
-    }
+/// The first finding that fails the run, on one line.
+pub fn first_failure(summary: &Summary) -> Option<String> {
+    let finding = summary.findings.iter().find(|finding| finding.severity == Severity::Failure)?;
+    let worker = finding.worker.as_ref().map(|worker| format!(" on {worker}")).unwrap_or_default();
+    let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
+    Some(format!("{}{worker}{gpu}: {}", finding.kind, finding.message))
 }
 
 /// A bar for `length` steps, or a spinner. It shows only when stderr is a terminal.
@@ -107,10 +102,9 @@ impl Observer for Console {
         self.progress.finish_and_clear();
         let text = format!("\n{summary}\n");
         // The other formats are for programs, so stdout holds nothing else.
-        let _ = if self.format == Format::Table {
-            Stdout.write_all(text.as_bytes())
-        } else {
-            io::stderr().write_all(text.as_bytes())
+        let _ = match self.format {
+            Format::Table => Stdout.write_all(text.as_bytes()),
+            _ => io::stderr().write_all(text.as_bytes()),
         };
     }
 

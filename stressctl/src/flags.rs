@@ -328,11 +328,8 @@ impl VerdictFlags {
                 "{kind} is given to both --fail-on and --allow"
             )));
         }
-        for (kinds, severity) in
-            [(&self.fail_on, Severity::Failure), (&self.allow, Severity::Warning)]
-        {
-            builder = kinds.iter().fold(builder, |builder, &kind| builder.severity(kind, severity));
-        }
+        builder = self.fail_on.iter().fold(builder, |it, &of| it.severity(of, Severity::Failure));
+        builder = self.allow.iter().fold(builder, |it, &of| it.severity(of, Severity::Warning));
         if self.verify {
             let mut verify = Verify::default();
             verify.bytes_per_second = self.verify_budget.saturating_mul(1_000_000);

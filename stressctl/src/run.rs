@@ -1,5 +1,7 @@
 //! A stress run, from flags to exit status.
 
+use std::io::IsTerminal;
+
 use stress_controller::{
     Builder, Controller, Endpoint, Policy,
     policies::{OpenLoop, Stress},
@@ -12,7 +14,7 @@ use worker_sim::{Server, Simulator};
 
 use crate::{
     console::{self, Console},
-    flags::{FleetFlags, RunFlags, unusable_output},
+    flags::{FleetFlags, Format, RunFlags, unusable_output},
     interrupt,
 };
 
@@ -42,7 +44,10 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
         Some(policy) => execute(controller, policy, &interrupt)?.0,
         None => execute(controller, stress, &interrupt)?.0,
     };
-    console::echo_failure(&summary, output.format);
+    // The summary has gone to a file or a pipe.
+    if output.format == Format::Table && !std::io::stdout().is_terminal() {
+        console::first_failure(&summary).inspect(|cause| say(format!("the run failed: {cause}")));
+    }
     status(summary.verdict, errors)
 }
 
@@ -100,10 +105,8 @@ pub fn execute<P: Policy>(
     policy: P,
     interrupt: &CancellationToken,
 ) -> Result<(Summary, P), Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(Failure::could_not_start)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(Failure::could_not_start)?;
     let (interrupted, stopper) = (interrupt.clone().cancelled_owned(), controller.stopper());
     runtime.spawn(async move {
         interrupted.await;

@@ -33,12 +33,11 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
             .and_then(|(controller, policy)| run::execute(controller, policy, &interrupt));
         let summary = match ran {
             Err(failure) if heading.is_some() => return Err(failure),
-            Err(failure) => {
-                broken_off = Some(failure);
+            Ok((summary, _)) if !interrupt.is_cancelled() => summary,
+            ended => {
+                broken_off = ended.err();
                 break;
             }
-            Ok(_) if interrupt.is_cancelled() => break,
-            Ok((summary, _)) => summary,
         };
         search.record(probe, &summary);
         progress.suspend(|| {

@@ -25,7 +25,7 @@ impl Case {
         let kinds = kinds(&program.command);
         let names: Vec<_> = kinds.keys().map(String::as_str).collect();
         let kind = table.choice("kind", &names)?.unwrap_or(RUN.into());
-        let flags = settings::to_flags(table, &kinds[&kind], &["name", "kind"], |_| false)?;
+        let flags = settings::to_flags(table, kinds[&kind], &["name", "kind"], |_| false)?;
         let name = super::name(table)?.unwrap_or_else(|| kind.replace(' ', "-"));
         let case = Self { name, kind, flags };
         if let Some(key) = ["workers", "out"].into_iter().find(|key| case.values(key).count() > 0) {
@@ -65,11 +65,10 @@ impl Case {
         let has_counts = !self.is_sweep() && groups.iter().any(|it| it.gpus.is_some() && !it.http);
         let of_group =
             |group: &Group| repeat_n(group.gpus.unwrap_or(1).to_string(), group.count as usize);
-        let (mut case, own) =
-            (self.clone(), Vec::from_iter(self.values(EXPECT_GPUS).map(String::from)));
+        let own: Vec<_> = self.values(EXPECT_GPUS).map(String::from).collect();
         let counts = match own.len() {
             0 if has_counts => groups.iter().flat_map(of_group).collect(),
-            0 | 1 => return case,
+            0 | 1 => return self.clone(),
             _ => own,
         };
         let present = counts.into_iter().enumerate().filter(|&(place, _)| is_present(place));
@@ -77,6 +76,7 @@ impl Case {
         if counts.iter().all(|count| *count == counts[0]) {
             counts.truncate(1);
         }
+        let mut case = self.clone();
         case.set(format!("--{EXPECT_GPUS}={}", counts.join(",")));
         case
     }

@@ -85,10 +85,9 @@ impl Group {
     /// The real GPUs that each worker needs.
     pub fn real_gpus(&self) -> Option<u32> {
         match self.kind {
-            _ if self.gpu_type.is_some() => self.gpus.or(Some(1)),
-            WorkerKind::Simulated => None,
-            WorkerKind::Cuda => self.gpus.or(Some(1)),
-            WorkerKind::Command => self.gpus,
+            WorkerKind::Simulated if self.gpu_type.is_none() => None,
+            WorkerKind::Command if self.gpu_type.is_none() => self.gpus,
+            _ => self.gpus.or(Some(1)),
         }
     }
 

@@ -17,13 +17,14 @@ use super::{
     stop::STOPPED,
     store::{self, Lost, Mode, Phase, RunStatus, State, Trial},
 };
-use crate::{Failure, Status, signals::SignalFlag, terminal::print};
+use crate::{Failure, Status, experiment::Experiment, signals::SignalFlag, terminal::print};
 
 /// How long a case may take to drain before it is killed.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(60);
 /// How long a case has to end by a signal that Slurm probably sent it too. A second signal would
 /// make it exit without draining.
 const SLURM_SIGNAL_WAIT: Duration = Duration::from_secs(15);
+const JOB_ENDED: &str = "the controller's job was cancelled, preempted or out of time";
 const LOG_TAILS_SHOWN: usize = 10;
 
 /// Why a trial ends early.
@@ -88,7 +89,8 @@ impl Controller<'_> {
             halt.map_or(loss, Err)?;
             thread::sleep(TICK);
         }
-        print(format!("{} of {expected} worker(s) came", self.roster.address_lines().len()));
+        let came = self.roster.address_lines().iter().flatten().count();
+        print(format!("{came} of {expected} worker(s) came"));
         Ok(())
     }
 
@@ -122,7 +124,8 @@ impl Controller<'_> {
 
     fn spawn_case(&mut self, number: usize) -> Result<Child, Failure> {
         let (plan, results) = (&self.trial.plan, self.trial.case_results(number));
-        let addresses = self.roster.address_lines();
+        let lines = self.roster.address_lines();
+        let addresses: Vec<_> = lines.iter().flatten().map(String::as_str).collect();
         if addresses.is_empty() {
             return Err(Failure::could_not_start("no worker is left"));
         }
@@ -132,9 +135,8 @@ impl Controller<'_> {
         self.state.cases[number] = RunStatus::Running;
         self.enter(Phase::Running)?;
 
-        let present = self.roster.presence();
-        let case =
-            plan.experiment.cases[number].on_workers(&plan.experiment.groups, |at| present[at]);
+        let Experiment { cases, groups, .. } = &plan.experiment;
+        let case = cases[number].on_workers(groups, |place| lines[place].is_some());
         print(format!("\n== case {number}, {}", case.name));
         let mut command = Command::new(&plan.program);
         command.current_dir(&plan.working_folder);
@@ -219,10 +221,7 @@ impl Controller<'_> {
         let ending = halt.map(|halt| match halt {
             // That is how a case of `duration = "forever"` ends. Any other counts as unfinished.
             Halt::Stopped => (Status::Passed, STOPPED.into()),
-            Halt::Terminated => (
-                Status::Failed,
-                "the controller's job was cancelled, preempted or out of time".into(),
-            ),
+            Halt::Terminated => (Status::Failed, JOB_ENDED.into()),
             Halt::TimeLimit => (Status::Failed, format!("it reached its time limit of {limit}")),
             Halt::Failed(failure) => (failure.status, failure.message.clone()),
         });

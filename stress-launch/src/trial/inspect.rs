@@ -16,23 +16,17 @@ use crate::{
 
 pub fn status(trial: &Trial) -> Result<Status, Failure> {
     let has_ended = trial.state()?.phase == Phase::Ended;
-    let (queue, controller) = match trial.plan.mode {
-        Mode::Local => {
-            let running = local::controller(trial)?.map(|it| format!("process {}", it.pid));
-            (Queue::default(), running)
+    let queue = match (trial.plan.mode == Mode::Slurm).then(|| Queue::read(trial)).transpose() {
+        // Its results can be read where there is no Slurm.
+        Err(failure) if has_ended => {
+            say(format!("note: {failure}"));
+            Queue::default()
         }
-        Mode::Slurm => {
-            let queue = match Queue::read(trial) {
-                // Its results can be read where there is no Slurm.
-                Err(failure) if has_ended => {
-                    say(format!("note: {failure}"));
-                    Queue::default()
-                }
-                queue => queue?,
-            };
-            let running = queue.controller().filter(|_| queue.has_controller()).map(job_line);
-            (queue, running)
-        }
+        queue => queue?.unwrap_or_default(),
+    };
+    let controller = match trial.plan.mode {
+        Mode::Local => local::controller(trial)?.map(|it| format!("process {}", it.pid)),
+        Mode::Slurm => queue.controller().filter(|_| queue.has_controller()).map(job_line),
     };
     // Read after the look at the controller, so that one which has just ended is not taken for dead.
     let mut state = trial.state()?;
@@ -81,11 +75,8 @@ fn worker_rows(trial: &Trial, state: &State, queue: &Queue) -> Vec<Vec<String>> 
             Some(_) => "listening",
             None => "not yet listening",
         };
-        let job = job.map(|job| format!("; {}", job_line(job)));
-        alike
-            .entry((group, format!("{standing}{}", job.unwrap_or_default())))
-            .or_default()
-            .push(index);
+        let job = job.map(|job| format!("; {}", job_line(job))).unwrap_or_default();
+        alike.entry((group, format!("{standing}{job}"))).or_default().push(index);
     }
     let row = |((group, standing), indices): ((usize, String), Vec<u32>)| {
         let name = &trial.plan.experiment.groups[group].name;
@@ -116,12 +107,8 @@ pub fn outcome(trial: &Trial, state: &State) -> String {
     let rows = cases.map(|(number, (case, outcome))| {
         let has_results = !matches!(outcome, RunStatus::NotRun | RunStatus::Skipped);
         let results = has_results.then(|| trial.case_results(number).display().to_string());
-        vec![
-            format!("case {number}"),
-            case.name.clone(),
-            outcome.words().into(),
-            results.unwrap_or_default(),
-        ]
+        let results = results.unwrap_or_default();
+        vec![format!("case {number}"), case.name.clone(), outcome.words().into(), results]
     });
     let mut lines = vec![String::new(), columns(rows.collect())];
     for lost in &state.lost {

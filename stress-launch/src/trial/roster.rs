@@ -49,22 +49,18 @@ impl<'a> Roster<'a> {
 
     pub fn start_locally(&mut self, is_stopped: impl Fn() -> bool) -> Result<(), Failure> {
         for (&(group, index), worker) in self.workers.iter_mut().take_while(|_| !is_stopped()) {
-            worker.keeper =
-                Some(local::spawn_keeper(self.trial, group, index).map_err(|error| {
-                    let name = self.trial.worker_name(group, index);
-                    Failure::could_not_start(format!("cannot start worker {name}: {error}"))
-                })?);
+            let cannot = format!("cannot start worker {}", self.trial.worker_name(group, index));
+            let keeper = local::spawn_keeper(self.trial, group, index);
+            worker.keeper = Some(keeper.map_err(|e| Failure::could_not_start(e).about(cannot))?);
         }
         Ok(())
     }
 
     /// Looks for news if it is time to, and returns the workers that are newly lost.
     pub fn poll(&mut self) -> Vec<Lost> {
-        let is_slurm = self.trial.plan.mode == Mode::Slurm;
-        let pause = if is_slurm {
-            SHARED_FILES_CHECK
-        } else {
-            TICK * (1 + self.workers.len() as u32 / 100)
+        let pause = match self.trial.plan.mode {
+            Mode::Slurm => SHARED_FILES_CHECK,
+            Mode::Local => TICK * (1 + self.workers.len() as u32 / 100),
         };
         if self.files_checked.elapsed() < pause { Vec::new() } else { self.check() }
     }
@@ -116,19 +112,14 @@ impl<'a> Roster<'a> {
         self.workers.values().filter(|worker| worker.ready.is_none() && !worker.is_lost).count()
     }
 
-    /// Whether each planned worker is live, in order.
-    pub fn presence(&self) -> Vec<bool> {
-        self.workers.values().map(|worker| worker.ready.is_some() && !worker.is_lost).collect()
-    }
-
-    /// Each live worker's address, with its name and host as a comment.
-    pub fn address_lines(&self) -> Vec<String> {
+    /// For each planned worker, its address if it is live, with its name and host as a comment.
+    pub fn address_lines(&self) -> Vec<Option<String>> {
         let line = |(&(group, index), worker): (&(usize, u32), &Worker)| {
             let ready = worker.ready.as_ref().filter(|_| !worker.is_lost)?;
             let name = self.trial.worker_name(group, index);
             Some(format!("{}  # {name} on {}\n", ready.address, ready.keeper.host))
         };
-        self.workers.iter().filter_map(line).collect()
+        self.workers.iter().map(line).collect()
     }
 
     pub fn stop_all(&mut self) -> Result<(), Failure> {

@@ -38,9 +38,8 @@ pub enum Role {
 impl Role {
     pub fn all(trial: &Trial) -> impl Iterator<Item = Self> {
         let firsts = trial.workers().filter(|(_, index)| index % ARRAY_SIZE == 0);
-        [Self::Controller]
-            .into_iter()
-            .chain(firsts.map(|(group, first)| Self::Workers { group, first }))
+        let arrays = firsts.map(|(group, first)| Self::Workers { group, first });
+        std::iter::once(Self::Controller).chain(arrays)
     }
 
     fn job_name(self, trial: &Trial) -> String {

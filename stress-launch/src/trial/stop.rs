@@ -21,14 +21,12 @@ pub const STOPPED: &str = "it was stopped";
 const PATIENCE: Duration = DRAIN_LIMIT.saturating_mul(2);
 
 pub fn stop(trial: &Trial) -> Result<Status, Failure> {
-    let reason = match has_controller(trial)? {
-        true => {
-            say(format!("stopping trial {:?}", trial.name()));
-            drain(trial, || false)?;
-            STOPPED.into()
-        }
-        false => unannounced_end(trial),
-    };
+    let is_running = has_controller(trial)?;
+    if is_running {
+        say(format!("stopping trial {:?}", trial.name()));
+        drain(trial, || false)?;
+    }
+    let reason = if is_running { STOPPED.into() } else { unannounced_end(trial) };
     let state = clean_up(trial, reason)?;
     print(inspect::outcome(trial, &state));
     Ok(Status::Passed)

@@ -173,14 +173,12 @@ impl Trial {
             return Ok(all.swap_remove(latest));
         }
         let latest: Vec<_> = all.iter().take(5).map(Self::name).collect();
-        Err(Failure::bad_input(format!(
-            "there is no trial {} in {trials:?}; {}",
-            name.map_or("of yours".into(), |name| format!("{name:?}")),
-            match latest.is_empty() {
-                true => "--out names the folder that `start` used".into(),
-                false => format!("the latest there are {latest:?}"),
-            }
-        )))
+        let hint = match latest.is_empty() {
+            true => "--out names the folder that `start` used".into(),
+            false => format!("the latest there are {latest:?}"),
+        };
+        let name = name.map_or("of yours".into(), |name| format!("{name:?}"));
+        Err(Failure::bad_input(format!("there is no trial {name} in {trials:?}; {hint}")))
     }
 
     pub fn name(&self) -> String {

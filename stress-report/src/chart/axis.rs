@@ -12,7 +12,7 @@ const SMALLEST: f64 = 1e-30;
 /// How one direction of a chart is drawn.
 #[derive(Clone, Debug)]
 pub struct Axis {
-    label: String,
+    pub(super) label: String,
     is_log: bool,
     ticks: Vec<(f64, String)>,
 }
@@ -96,14 +96,8 @@ fn round_number(value: f64) -> String {
 
 /// An axis fitted to its data.
 pub(super) struct Scale {
-    axis: Axis,
+    pub axis: Axis,
     range: Range<f64>,
-}
-
-impl Scale {
-    pub fn label(&self) -> &str {
-        &self.axis.label
-    }
 }
 
 impl Ranged for Scale {

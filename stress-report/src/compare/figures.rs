@@ -30,12 +30,8 @@ const fn lower(name: &'static str, kind: FigureKind, read: fn(&Period) -> Option
 }
 
 const fn throughput(name: &'static str, read: fn(&Period) -> Option<f64>) -> Figure {
-    Figure {
-        show: rate,
-        more_is_better: true,
-        needs_closed_loop: true,
-        ..lower(name, FigureKind::Mean, read)
-    }
+    let kind = FigureKind::Mean;
+    Figure { name, read, show: rate, kind, more_is_better: true, needs_closed_loop: true }
 }
 
 fn percent(share: Option<f64>) -> String {
@@ -70,9 +66,7 @@ pub const FIGURES: &[Figure] = &[
         ..lower("load e2e mean", FigureKind::Mean, |of| mean(&of.load.e2e_ns))
     },
     lower("errors", FigureKind::Rare, |of| {
-        share(
-            of.load.errors as f64 + of.infer.errors as f64,
-            of.load.count as f64 + of.infer.count as f64,
-        )
+        let errors = of.load.errors as f64 + of.infer.errors as f64;
+        share(errors, of.load.count as f64 + of.infer.count as f64)
     }),
 ];

@@ -38,10 +38,6 @@ pub fn between([first, second]: [Variation; 2], kind: FigureKind) -> Option<f64>
     // With no variance at all the degrees of freedom are undefined, and there is no noise.
     let quantile = StudentsT::new(0.0, 1.0, freedom.clamp(1.0, 1000.0))
         .map_or(0.0, |t| t.inverse_cdf(CONFIDENCE));
-    let least = if kind == FigureKind::Tail {
-        TAIL_DEVIATIONS * (variances[0] + variances[1]).sqrt()
-    } else {
-        0.0
-    };
-    Some((quantile * (a + b).sqrt()).max(least))
+    let deviations = if kind == FigureKind::Tail { TAIL_DEVIATIONS } else { 0.0 };
+    Some((quantile * (a + b).sqrt()).max(deviations * (variances[0] + variances[1]).sqrt()))
 }

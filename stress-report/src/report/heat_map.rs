@@ -106,12 +106,8 @@ fn readings<'a>(
 fn map(title: &str, readings: &[Reading]) -> Markup {
     let mut order: Vec<_> = (0..readings.len()).collect();
     order.sort_by(|&a, &b| readings[b].excess().total_cmp(&readings[a].excess()));
-    let slowest: Vec<_> = order
-        .iter()
-        .map(|&index| &readings[index])
-        .filter(|reading| reading.shade() > 0)
-        .take(LISTED_GPUS)
-        .collect();
+    let slowest = order.iter().map(|&index| &readings[index]).filter(|reading| reading.shade() > 0);
+    let slowest: Vec<_> = slowest.take(LISTED_GPUS).collect();
     order.sort_by_key(|&index| !readings[index].gpu.has_finding);
     let mut shown: Vec<_> = order.into_iter().enumerate().take(MOST_CELLS).collect();
     shown.sort_by_key(|&(_, index)| index);

@@ -51,9 +51,8 @@ pub fn spelled(value: &Value) -> Option<String> {
     match value {
         Value::Null => None,
         Value::String(text) => Some(text.clone()),
-        Value::Array(values) if values.is_empty() => None,
         Value::Array(values) => {
-            Some(values.iter().filter_map(spelled).collect::<Vec<_>>().join(", "))
+            values.iter().filter_map(spelled).reduce(|all, one| all + ", " + &one)
         }
         other => Some(other.to_string()),
     }

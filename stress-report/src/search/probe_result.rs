@@ -7,7 +7,10 @@ use stress_controller::{
     report::{Requests, Summary},
 };
 
-use super::{binomial::Decision, plan::Plan};
+use super::{
+    binomial::Decision::{self, Fail, Pass, Undecided},
+    plan::Plan,
+};
 use crate::report::page::{rate, share, text, time};
 
 /// Shedding more than this share, on GPUs that could not have served it, hides a growing backlog.
@@ -36,20 +39,18 @@ impl ProbeResult {
         let (cap, needed) = (plan.cap(rate), plan.test.fewest_to_pass());
         let misses = requests.offered - requests.met;
         let (outcome, reason) = match plan.test.decide(requests.offered, misses) {
-            _ if backlog_grows => (Decision::Fail, "the backlog grew".into()),
-            Decision::Fail => (Decision::Fail, "too many missed".into()),
-            _ if requests.dropped > 0 => (Decision::Fail, "the backlog overflowed".into()),
+            _ if backlog_grows => (Fail, "the backlog grew".into()),
+            Fail => (Fail, "too many missed".into()),
+            _ if requests.dropped > 0 => (Fail, "the backlog overflowed".into()),
             _ if is_overloaded(summary, &requests) => {
-                (Decision::Fail, "only shedding kept the backlog from growing".into())
+                (Fail, "only shedding kept the backlog from growing".into())
             }
-            _ if let Some(finding) = unmet => (Decision::Fail, finding.message.clone()),
-            Decision::Pass => (Decision::Pass, String::new()),
-            Decision::Undecided if requests.offered < needed => {
-                (Decision::Undecided, format!("a pass takes {} requests", Count(needed)))
+            _ if let Some(finding) = unmet => (Fail, finding.message.clone()),
+            Pass => (Pass, String::new()),
+            Undecided if requests.offered < needed => {
+                (Undecided, format!("a pass takes {} requests", Count(needed)))
             }
-            Decision::Undecided => {
-                (Decision::Undecided, format!("too close to call (cap {cap:?})"))
-            }
+            Undecided => (Undecided, format!("too close to call (cap {cap:?})")),
         };
         Self {
             rate,
@@ -81,9 +82,9 @@ impl ProbeResult {
 
     pub fn describe(&self) -> String {
         match self.outcome {
-            Decision::Pass => "pass".into(),
-            Decision::Fail => format!("fail: {}", text(&self.reason)),
-            Decision::Undecided => format!("undecided: {}", text(&self.reason)),
+            Pass => "pass".into(),
+            Fail => format!("fail: {}", text(&self.reason)),
+            Undecided => format!("undecided: {}", text(&self.reason)),
         }
     }
 }

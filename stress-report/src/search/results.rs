@@ -51,13 +51,6 @@ impl SearchResults {
         }
     }
 
-    pub fn add(&mut self, probe: ProbeResult) {
-        if probe.outcome == Decision::Pass {
-            self.rate = Some(probe.rate);
-        }
-        self.probes.push(probe);
-    }
-
     pub fn conclude(&mut self) {
         self.limit = Some(match self.lowest_not_passed() {
             None => Limit::MaxRate,

@@ -128,12 +128,11 @@ impl Timeline {
             _ => self.points.push(period),
         }
         if self.points.len() > MOST_POINTS {
-            let join = |pair: &[Period]| {
-                let mut joined = pair[0].clone();
-                pair[1..].iter().for_each(|later| joined.extend(later));
-                joined
-            };
-            self.points = self.points.chunks(2).map(join).collect();
+            let mut points = std::mem::take(&mut self.points).into_iter();
+            while let Some(mut joined) = points.next() {
+                points.next().iter().for_each(|later| joined.extend(later));
+                self.points.push(joined);
+            }
             self.joins += 1;
         }
     }

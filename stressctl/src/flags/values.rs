@@ -34,10 +34,7 @@ impl FromStr for RunLength {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim() {
             "forever" => Ok(Self(None)),
-            span => span
-                .parse()
-                .map(|Span(length)| Self(Some(length)))
-                .map_err(|problem| problem + ", or forever"),
+            span => Ok(Self(Some(span.parse::<Span>().map_err(|why| why + ", or forever")?.0))),
         }
     }
 }

@@ -79,9 +79,8 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     let (pool, counts) = Pool::new(&mut flags.common, &USUAL_COUNTS)?;
     let mut output = Output::new(&flags.common, &FILES, counts.len())?;
     let interrupt = interrupt::install()?;
-    let columns = ["mean ms", "std ms", "p50 ms", "p95 ms", "p99 ms", "max ms"]
-        .map(|name| format!(" {name:>9}"))
-        .concat();
+    let columns = ["mean", "std", "p50", "p95", "p99", "max"].map(|name| format!(" {name:>6} ms"));
+    let columns = columns.concat();
     output.print(format!("{:>7} {:8}{columns} {:>12}", "workers", "phase", "items/s"));
 
     let mut points = Vec::new();

@@ -69,11 +69,9 @@ pub fn run(mut flags: Flags) -> Result<(), Failure> {
     let (pool, counts) = Pool::new(&mut flags.common, &USUAL_COUNTS)?;
     flags.fixed_workers = pool.at_most(flags.fixed_workers);
     let by_actions = flags.actions.iter().map(|&actions| (actions, flags.fixed_workers));
+    let by_workers = counts.iter().map(|&count| (flags.fixed_actions, count));
     let mut seen = BTreeSet::new();
-    let plan: Vec<_> = by_actions
-        .chain(counts.iter().map(|&count| (flags.fixed_actions, count)))
-        .filter(|&point| seen.insert(point))
-        .collect();
+    let plan: Vec<_> = by_actions.chain(by_workers).filter(|&point| seen.insert(point)).collect();
 
     let repeats = plan.len() * flags.repeat as usize;
     let mut output = Output::new(&flags.common, &FILES, repeats)?;

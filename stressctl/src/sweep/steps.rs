@@ -7,14 +7,12 @@ use bytes::Bytes;
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use stress_controller::{
     Action, ActionKind, Builder, Completion, Context, GpuId, ModelId, Outcome, Policy, Refused,
-    Time,
-    findings::{Finding, Severity},
-    report::Summary,
+    Time, report::Summary,
 };
 use stress_launch::Failure;
 use tokio_util::sync::CancellationToken;
 
-use crate::run::execute;
+use crate::{console::first_failure, run::execute};
 
 const NAMED_WORKERS: usize = 20;
 
@@ -35,10 +33,10 @@ struct Underway {
     flushed: Option<Instant>,
 }
 
+#[derive(Default)]
 pub struct Steps {
     wanted: usize,
     sends_inputs: bool,
-    random: Xoshiro256PlusPlus,
     outstanding: usize,
     underway: Option<Underway>,
     /// Each worker that failed the present round, and how.
@@ -50,16 +48,7 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(wanted: usize, sends_inputs: bool) -> Self {
-        Self {
-            wanted,
-            sends_inputs,
-            random: Xoshiro256PlusPlus::seed_from_u64(0),
-            outstanding: 0,
-            underway: None,
-            failures: Vec::new(),
-            connect: Duration::ZERO,
-            taken: Vec::new(),
-        }
+        Self { wanted, sends_inputs, ..Self::default() }
     }
 
     /// Takes all the steps, or fails and says which workers are to blame.
@@ -112,10 +101,10 @@ impl Steps {
     }
 
     /// Random f32 from 1 to 2, two at a time.
-    fn generate(&mut self, bytes: usize) -> Bytes {
-        let pair = |_| {
-            (self.random.next_u64() & 0x007f_ffff_007f_ffff | 0x3f80_0000_3f80_0000).to_le_bytes()
-        };
+    fn generate(&self, bytes: usize) -> Bytes {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(self.taken.len() as u64);
+        let pair =
+            |_| (random.next_u64() & 0x007f_ffff_007f_ffff | 0x3f80_0000_3f80_0000).to_le_bytes();
         let floats: Vec<_> = (0..bytes.div_ceil(8)).map(pair).collect();
         Bytes::from(floats.into_flattened()).slice(..bytes)
     }
@@ -147,11 +136,8 @@ impl Policy for Steps {
             Some(Underway { generate, began, flushed }) => {
                 let ended = Instant::now();
                 let flushed = flushed.unwrap_or(ended);
-                self.taken.push(Step {
-                    generate,
-                    dispatch: flushed - began,
-                    wait: ended - flushed,
-                });
+                let (dispatch, wait) = (flushed - began, ended - flushed);
+                self.taken.push(Step { generate, dispatch, wait });
             }
             None => self.connect = cx.now() - Time::ZERO,
         }
@@ -166,10 +152,8 @@ impl Policy for Steps {
 
 /// Figures from a run with a failure are not to be trusted.
 pub fn require_pass(summary: &Summary) -> Result<(), Failure> {
-    let failure = summary.findings.iter().find(|finding| finding.severity == Severity::Failure);
-    let Some(Finding { kind, worker, message, .. }) = failure else { return Ok(()) };
-    let place = worker.as_deref().unwrap_or("the run");
-    Err(Failure::failed(format!("the sweep ends: {kind} on {place}: {message}")))
+    first_failure(summary)
+        .map_or(Ok(()), |cause| Err(Failure::failed(cause).about("the sweep ends")))
 }
 
 /// Which worker let an action down, and how.

@@ -1,7 +1,7 @@
 //! The workers of a sweep: those given, or simulated ones in a process of their own.
 
 use std::{
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
 };
@@ -34,10 +34,9 @@ impl Pool {
         if counts.is_empty() {
             counts.extend(usual.iter().map(|&count| pool.at_most(count)));
         } else if let Some(count) = counts.iter().find(|&&count| pool.at_most(count) < count) {
-            return Err(Failure::bad_input(format!(
-                "--counts asks for {count} workers, and --workers lists {}",
-                pool.0.len()
-            )));
+            let problem =
+                format!("--counts asks for {count} workers, and --workers lists {}", pool.0.len());
+            return Err(Failure::bad_input(problem));
         }
         counts.sort_unstable();
         counts.dedup();
@@ -53,21 +52,15 @@ impl Pool {
         if !self.0.is_empty() {
             return Ok(Workers { addresses: self.0[..count as usize].to_vec(), simulator: None });
         }
-        let cannot = |cause: String| {
-            Failure::could_not_start(format!("cannot start {count} simulated workers: {cause}"))
+        let cannot = |cause| {
+            Failure::could_not_start(cause).about(format!("cannot start {count} simulated workers"))
         };
-        let mut child = std::env::current_exe()
-            .and_then(|program| {
-                Command::new(program)
-                    .args(["worker-sim", "--listen", "127.0.0.1:0", "--until-stdin-closes"])
-                    .args(["--workers", &count.to_string(), "--gpus", &gpus.to_string()])
-                    .stdin(Stdio::piped())
-                    .stdout(Stdio::piped())
-                    // Out of Ctrl-C's reach, so that they are still there to be drained.
-                    .process_group(0)
-                    .spawn()
-            })
-            .map_err(|error| cannot(error.to_string()))?;
+        let mut command = Command::new(std::env::current_exe().map_err(cannot)?);
+        command.args(["worker-sim", "--listen", "127.0.0.1:0", "--until-stdin-closes"]);
+        command.args(["--workers", &count.to_string(), "--gpus", &gpus.to_string()]);
+        // Out of Ctrl-C's reach, so that they are still there to be drained.
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        let mut child = command.spawn().map_err(cannot)?;
         let lines =
             child.stdout.take().into_iter().flat_map(|stdout| BufReader::new(stdout).lines());
         let addresses =
@@ -75,7 +68,7 @@ impl Pool {
         let workers =
             Workers { addresses: addresses.take(count as usize).collect(), simulator: Some(child) };
         if workers.addresses.len() < count as usize {
-            return Err(cannot("their process ended".into()));
+            return Err(cannot(io::Error::other("their process ended")));
         }
         Ok(workers)
     }
