@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, fmt, io, path::Path};
 
 use serde_json::{Value, json};
 use stress_controller::{
-    findings::{Kind, Severity},
+    findings::{Finding, Kind, Severity},
     print::printable,
 };
 
@@ -69,7 +69,11 @@ impl Side {
 
     fn failures(&self) -> BTreeSet<Kind> {
         let failures = self.run.findings().filter(|finding| finding.severity == Severity::Failure);
-        failures.map(|finding| finding.kind).filter(|&kind| kind != Kind::Incomplete).collect()
+        // One that was cut short is said to be so. One that left a check untested has failed.
+        let counts = |found: &&Finding| {
+            found.kind != Kind::Incomplete || found.evidence.contains_key("check")
+        };
+        failures.filter(counts).map(|finding| finding.kind).collect()
     }
 }
 

@@ -35,7 +35,8 @@ pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
         .into_iter()
         .chain(FACTS)
         .chain(["other_facts", "outputs_checked"]);
-    let mut rows = vec![columns.map(String::from).chain(figures).collect()];
+    let mut rows =
+        vec![columns.map(String::from).chain(figures).chain(["not_tested".into()]).collect()];
 
     let mut by_place = BTreeMap::<_, Vec<&Finding>>::new();
     for finding in &summary.findings {
@@ -81,6 +82,7 @@ fn row(
     for stats in [gpu.map(|gpu| &gpu.load), gpu.map(|gpu| &gpu.infer)] {
         cells.extend(stats.map(figures).unwrap_or_default());
     }
+    cells.push(joined(gpu.iter().flat_map(|gpu| &gpu.not_tested).map(ToString::to_string)));
     cells
 }
 

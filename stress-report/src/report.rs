@@ -10,7 +10,7 @@ mod tables;
 use std::path::{Path, PathBuf};
 
 use maud::{Markup, html};
-use stress_controller::{findings::Severity, print::Nanos, report::Verdict};
+use stress_controller::{print::Nanos, report::Verdict};
 
 use self::page::{counted, text};
 use crate::{
@@ -37,20 +37,21 @@ impl StoredRun {
     pub fn report_html(&self) -> String {
         let (summary, totals, gpus) = (self.summary(), self.totals(), heat_map::cells(self));
         let findings: Vec<_> = self.findings().collect();
-        let count = |severity| findings.iter().filter(|found| found.severity == severity).count();
-        let headline = format!(
-            "{} measured on {}: {}, {}",
-            Nanos(totals.length_ns as f64),
-            counted(gpus.len(), "GPU"),
-            counted(count(Severity::Failure), "failure"),
-            counted(count(Severity::Warning), "warning"),
-        );
+        let details = html! {
+            (Nanos(totals.length_ns as f64)) " measured on " (counted(gpus.len(), "GPU"))
+            @if let Some(date) = summary.and_then(|it| it.started_at.as_ref()) { ", from " (text(date)) }
+            @if let Some(version) = summary.and_then(|it| it.version.as_ref()) { ", by version " (text(version)) }
+        };
+        let verdict = match summary.filter(|it| it.verdict != Verdict::Incomplete) {
+            Some(summary) => summary.headline(),
+            None => "INCOMPLETE".into(),
+        };
         let body = html! {
             @if self.verdict() == Verdict::Incomplete { (self.caveat()) }
             (findings::list(&findings))
             @if let Some(summary) = summary {
                 @for note in summary.notes.iter().take(100) { p.aside { "Note: " (text(note)) } }
-                (findings::checks(&summary.checks))
+                (findings::checks(summary))
             }
             (tables::key_figures(&totals))
             @if let Some(summary) = summary { (memory::section(&summary.memory)) }
@@ -67,7 +68,7 @@ impl StoredRun {
             @if let Some(summary) = summary.filter(|it| it.models.len() > 1) { (tables::models(&summary.models)) }
             (page::settings(&self.settings))
         };
-        page::document("run", self.verdict(), &headline, body)
+        page::document("run", &verdict, details, body)
     }
 
     fn slo_ns(&self) -> Option<f64> {

@@ -164,9 +164,10 @@ pub struct VerdictFlags {
     /// Fail unless this holds, such as 'infer.e2e.p99<15ms'; may be repeated
     #[arg(long, value_name = "EXPR")]
     pub require: Vec<Spelled<Requirement>>,
-    /// Make this kind of finding a failure; may be repeated
+    /// Make this kind of finding a failure, and fail if it cannot be tested; or `warning`, to fail
+    /// on any warning that is found. May be repeated
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
-    pub fail_on: Vec<Kind>,
+    pub fail_on: Vec<values::FailOn>,
     /// Make this kind of finding a warning; may be repeated
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     pub allow: Vec<Kind>,
@@ -323,12 +324,14 @@ impl LengthFlags {
 
 impl VerdictFlags {
     pub fn apply(&self, mut builder: Builder, workers: usize) -> Result<Builder, Failure> {
-        if let Some(kind) = self.fail_on.iter().find(|kind| self.allow.contains(kind)) {
+        let asked = self.fail_on.iter().filter_map(|fail_on| fail_on.0);
+        if let Some(kind) = asked.clone().find(|kind| self.allow.contains(kind)) {
             return Err(Failure::bad_input(format!(
                 "{kind} is given to both --fail-on and --allow"
             )));
         }
-        builder = self.fail_on.iter().fold(builder, |it, &of| it.severity(of, Severity::Failure));
+        builder = asked.fold(builder, |it, of| it.severity(of, Severity::Failure));
+        builder = builder.fail_on_warnings(self.fail_on.iter().any(|fail_on| fail_on.0.is_none()));
         builder = self.allow.iter().fold(builder, |it, &of| it.severity(of, Severity::Warning));
         if self.verify {
             let mut verify = Verify::default();

@@ -1,7 +1,6 @@
 //! What `--help` says after the flags.
 
-use serde::{Deserialize, de::value};
-use stress_controller::findings::Kind;
+use stress_controller::findings::{Kind, Severity};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,7 +14,7 @@ Examples:
 
 pub fn closing_text() -> String {
     format!(
-        "{EXAMPLES}\n\nKinds of finding, for --fail-on and --allow:\n{}\n\
+        "{EXAMPLES}\n\nKinds of finding, for --fail-on and --allow (* is a warning by default):\n{}\n\
          Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start",
         finding_kinds()
     )
@@ -23,6 +22,9 @@ pub fn closing_text() -> String {
 
 /// A line for each.
 fn finding_kinds() -> String {
-    let nth = |index| Kind::deserialize(value::U32Deserializer::<value::Error>::new(index)).ok();
-    (0..).map_while(nth).map(|kind| format!("  {kind}\n")).collect()
+    let line = |kind: Kind| {
+        let mark = if kind.default_severity() == Severity::Warning { '*' } else { ' ' };
+        format!(" {mark}{kind:17} {}\n", kind.meaning())
+    };
+    Kind::built_in().map(line).collect()
 }

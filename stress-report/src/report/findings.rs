@@ -4,11 +4,12 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use maud::{Markup, html};
 use stress_controller::{
-    findings::{Check, Finding, Kind, Severity},
+    findings::{Check, Finding, Severity},
     print::Count,
+    report::Summary,
 };
 
-use super::page::text;
+use super::page::{counted, text};
 
 const LISTED_OF_A_KIND: usize = 10;
 
@@ -44,13 +45,29 @@ pub fn list(findings: &[&Finding]) -> Markup {
     }
 }
 
-pub fn checks(checks: &BTreeMap<Kind, Check>) -> Markup {
+pub fn checks(summary: &Summary) -> Markup {
     let names = |wanted| {
-        let kinds = checks.iter().filter(|&(_, &check)| check == wanted);
+        let kinds = summary.checks.iter().filter(|&(_, &check)| check == wanted);
         kinds.map(|(kind, _)| kind.to_string()).collect::<Vec<_>>().join(", ")
     };
+    let gaps: Vec<_> = summary.coverage.iter().filter(|(_, gpus)| gpus.tested < gpus.of).collect();
     html! {
-        @for (title, names) in [("Checked and not found", names(Check::Passed)), ("Not tested", names(Check::NotTested))] {
+        @if !gaps.is_empty() {
+            section.finding.warning {
+                h3 { "Not tested" }
+                ul {
+                    @for (kind, gpus) in gaps {
+                        li {
+                            b { (kind) } ", on " (Count(gpus.of - gpus.tested)) " of " (counted(gpus.of as usize, "GPU"))
+                            @if let Some(why) = &gpus.why { ": " (text(why)) }
+                        }
+                    }
+                }
+            }
+        }
+        // Older runs have no coverage.
+        @let untested = if summary.coverage.is_empty() { names(Check::NotTested) } else { String::new() };
+        @for (title, names) in [("Checked and not found", names(Check::Passed)), ("Not tested", untested)] {
             @if !names.is_empty() { p.aside { b { (title) ": " } (names) } }
         }
     }

@@ -2,10 +2,7 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
-use stress_controller::{
-    print::{Count, Nanos, printable},
-    report::Verdict,
-};
+use stress_controller::print::{Count, Nanos, printable};
 
 const TEXT_CHARS: usize = 600;
 const SETTING_CHARS: usize = 2000;
@@ -71,11 +68,12 @@ pub fn settings(settings: &Value) -> Markup {
     }
 }
 
-pub fn document(subject: &str, verdict: Verdict, headline: &str, body: Markup) -> String {
-    let (class, verdict) = match verdict {
-        Verdict::Pass => ("pass", "PASS"),
-        Verdict::Fail => ("failure", "FAIL"),
-        _ => ("warning", "INCOMPLETE"),
+/// `verdict` is a [`headline`](stress_controller::report::Summary::headline). Only a bare PASS is green.
+pub fn document(subject: &str, verdict: &str, details: Markup, body: Markup) -> String {
+    let class = match verdict {
+        "PASS" => "pass",
+        _ if verdict.starts_with("FAIL") => "failure",
+        _ => "warning",
     };
     let page = html! {
         (DOCTYPE)
@@ -90,7 +88,7 @@ pub fn document(subject: &str, verdict: Verdict, headline: &str, body: Markup) -
             body {
                 header {
                     h1 class=(class) { (verdict) }
-                    div { b { "stressctl " (subject) } br; (headline) }
+                    div { b { "stressctl " (subject) } br; (details) }
                 }
                 (body)
                 footer.aside { "Written by stressctl " (env!("CARGO_PKG_VERSION")) }

@@ -72,5 +72,5 @@ pub fn render(results: &SearchResults) -> String {
         }
         (page::settings(&results.settings))
     };
-    page::document("search", results.verdict, &results.headline(), body)
+    page::document("search", &results.banner(), html! { (results.headline()) }, body)
 }

@@ -13,7 +13,7 @@ use stress_controller::{
 use super::{binomial::Decision, plan::Plan, probe_result::ProbeResult};
 use crate::report::{
     findings::describe,
-    page::{rate, text},
+    page::{counted, rate, text},
 };
 
 /// What kept the rate from being higher.
@@ -67,18 +67,35 @@ impl SearchResults {
         not_passed.min_by(|a, b| a.rate.total_cmp(&b.rate))
     }
 
-    /// The first finding of each kind in each place, less those that too high a rate causes.
+    /// The first finding of each kind in each place, less those that a rate causes: one that is too
+    /// high, or too low for a check that another probe could make.
     pub fn faults(&self) -> Vec<&Finding> {
+        let is_made_elsewhere = |check| {
+            let lacks_it = |finding: &Finding| finding.evidence.get("check") == Some(check);
+            let mut served = self.probes.iter().filter(|probe| probe.requests.served > 0);
+            served.any(|probe| !probe.findings.iter().any(lacks_it))
+        };
         let mut first = BTreeMap::new();
         for finding in self.probes.iter().flat_map(|probe| &probe.findings) {
             let is_of_the_rate = matches!(finding.kind, Kind::ControllerBound | Kind::Requirement)
-                || (finding.kind == Kind::NoProgress && finding.worker.is_none());
+                || (finding.kind == Kind::NoProgress && finding.worker.is_none())
+                || finding.evidence.get("check").is_some_and(is_made_elsewhere);
             if !is_of_the_rate {
                 let key = (Reverse(finding.severity), finding.kind, &finding.worker, finding.gpu);
                 first.entry(key).or_insert(finding);
             }
         }
         first.into_values().collect()
+    }
+
+    /// The verdict, and what qualifies a pass.
+    pub fn banner(&self) -> String {
+        match (self.verdict, self.faults().len()) {
+            (Verdict::Pass, 0) => "PASS".into(),
+            (Verdict::Pass, warnings) => format!("PASS, with {}", counted(warnings, "warning")),
+            (Verdict::Fail, _) => "FAIL".into(),
+            _ => "INCOMPLETE".into(),
+        }
     }
 
     fn goal(&self) -> String {

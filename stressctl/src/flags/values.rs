@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Serialize, Serializer};
+use stress_controller::{ConfigError, findings::Kind};
 
 /// A duration with its unit: `500us`, `1.5s`, `1h 30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +103,25 @@ macro_rules! stored_as_spelled {
     )*};
 }
 stored_as_spelled!(Span, RunLength, Share);
+
+/// A kind of finding, or with `warning`, any that is a warning.
+#[derive(Clone, Copy, Debug)]
+pub struct FailOn(pub Option<Kind>);
+
+impl FromStr for FailOn {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let is_any = matches!(text.trim(), "warning" | "warnings");
+        (!is_any).then(|| text.parse()).transpose().map(Self)
+    }
+}
+
+impl Serialize for FailOn {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0.map_or("warning".into(), |kind| kind.to_string()))
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -28,7 +28,7 @@ fn stored_settings_read_back_as_the_same_settings() {
     for flags in [
         "",
         "--model resnet18_v2 --model resnet50_v2 --copies 3 --gpus 1 --seed 18446744073709551615 \
-         --verify --verify-tolerance 0.07 --require infer.e2e.p99<15s --fail-on drift,throttled",
+         --verify --verify-tolerance 0.07 --require infer.e2e.p99<15s --fail-on ecc,warning",
         "--no-infer --max-resident 3 --timeout 1500ms --expect-gpus 2",
         "--rate 12.5 --slo 50ms --arrivals gamma:2 --popularity zipf:1.1 --preload --copies 3",
     ] {

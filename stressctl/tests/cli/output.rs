@@ -14,7 +14,15 @@ const BRIEF_RUN: &str = "--warmup 0s --duration 200ms";
 fn help_has_examples_and_the_kinds_of_finding() {
     for line in ["--help", "run -h"] {
         let help = stressctl(FIXTURES.as_ref(), line).expect(0).stdout;
-        assert_has(&help, &["Examples:", "\n  missing-worker", "\n  controller-bound", "--config"]);
+        assert_has(
+            &help,
+            &[
+                "Examples:",
+                "\n  missing-worker",
+                "\n *controller-bound  The controller",
+                "--config",
+            ],
+        );
     }
 }
 

@@ -57,7 +57,11 @@ fn format_1_is_still_read() {
         ">GPUs<",
         "Settings",
     ];
-    assert_in_order(&page, &[&[">PASS<", "slow-gpu (warning)"], &sections[..]].concat());
+    assert_in_order(
+        &page,
+        &[&["class=\"warning\">PASS, with 1 warning; ", "slow-gpu (warning)"], &sections[..]]
+            .concat(),
+    );
     assert!(page.contains("GPU 1: 3.55 ms, +30.0%"));
     assert!(!page.contains("<script") && !page.contains(" src=") && !page.contains(" href="));
     assert_in_order(&report(&folder, "open-loop"), &["goodput", "SLO", "never served"]);
