@@ -3,6 +3,7 @@
 //! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
 
 pub(crate) mod finding;
+mod health;
 pub(crate) mod kind;
 mod memory;
 pub(crate) mod observer;
@@ -12,10 +13,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::memory::{Memory, MemorySample};
 use self::{
     finding::{Check, Coverage, Finding},
     kind::Kind,
+};
+pub use self::{
+    health::Rate,
+    memory::{Memory, MemorySample},
 };
 use crate::types::{ActionKind, ModelId, Outcome, Time};
 
@@ -232,6 +236,9 @@ pub struct GpuSummary {
     pub not_tested: Vec<Kind>,
     /// What its worker last said of the card.
     pub facts: BTreeMap<String, String>,
+    /// What it reached in each burn-in test, such as `bf16` or `memory`.
+    #[serde(default)]
+    pub rates: BTreeMap<String, Rate>,
     /// How many of its outputs were compared with another, when verifying.
     pub outputs_checked: Option<u64>,
     /// Its LoadWeights.

@@ -72,6 +72,7 @@ impl Engine {
                 gpu: number,
                 status: GpuStatus::Pass,
                 not_tested: Vec::new(),
+                rates: Default::default(),
                 facts: self.gpus[gpu.index()].facts.clone(),
                 outputs_checked,
                 load,
