@@ -65,3 +65,39 @@ fn a_run_that_compared_nothing_does_not_pass() {
     );
     assert_eq!(summary.gpus[0].status, stress_controller::report::GpuStatus::Untested);
 }
+
+#[test]
+fn outputs_that_are_wrong_in_themselves_are_found_even_when_all_agree() {
+    for (fault, kind) in [
+        ("nan-output", Kind::CorruptOutput),
+        ("empty-output", Kind::Protocol),
+        ("short-output", Kind::Protocol),
+    ] {
+        let summary = verify(Verify::default(), 2, &[fault]);
+        assert_eq!(found(&summary), [(kind, Some(0)), (kind, Some(1))], "{fault}\n{summary}");
+    }
+}
+
+#[test]
+fn a_few_outputs_are_too_few() {
+    let mut settings = Verify::default();
+    settings.bytes_per_second = 3 * 12_288;
+    let summary = verify(settings, 1, &[]);
+    assert_eq!(
+        (summary.gpus[0].outputs_checked, found(&summary)),
+        (Some(4), vec![(Kind::Incomplete, None)])
+    );
+    assert!(summary.findings[0].message.contains("--verify-budget"));
+}
+
+#[test]
+fn a_lone_gpu_is_told_nothing_of_peers() {
+    for fault in ["flip-bit:count=1", "flip-bit:rate=1"] {
+        let finding = &verify(Verify::default(), 1, &[fault]).findings[0];
+        assert!(
+            finding.message.ends_with("unlike its other outputs for the same input"),
+            "{fault}"
+        );
+        assert_eq!(finding.remedy, "Take the GPU out of service and test its memory.");
+    }
+}

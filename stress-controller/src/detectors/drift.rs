@@ -21,6 +21,8 @@ pub(super) struct Drift(Vec<Rise>);
 struct Rise {
     /// From the first full window on.
     trend: Option<Box<Trend>>,
+    /// The latest steady rises, as far as they overlap.
+    climb: Option<Excess>,
     worst: Option<Excess>,
 }
 
@@ -37,10 +39,13 @@ impl Checker for Drift {
     fn window_closed(&mut self, run: &mut Records) {
         for series in run.gpus.iter().flat_map(|gpu| &gpu.series) {
             let Some(window) = series.window() else { continue };
-            let Rise { trend, worst } = slot(&mut self.0, series.index);
+            let Rise { trend, climb, worst } = slot(&mut self.0, series.index);
             let least = worst.map_or(1.0 + run.settings.thresholds.drift, Excess::ratio);
-            let rise = trend.get_or_insert_default().extend(window);
-            if let Some(rise) = rise.filter(|rise| rise.ratio() > least) {
+            let Some(mut rise) = trend.get_or_insert_default().extend(window) else { continue };
+            if let Some(before) = climb.filter(|before| rise.reference_ns <= before.ns) {
+                rise.reference_ns = rise.reference_ns.min(before.reference_ns);
+            }
+            if climb.insert(rise).ratio() > least {
                 run.has_news |= worst.replace(rise).is_none();
             }
         }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use clockwork_proto::ActionKind;
 
 use super::{
-    checker::{Checker, Conclusion, slot},
+    checker::{Checker, Conclusion, SUSTAINED_WINDOWS, slot},
     peers::{Sustained, highest},
     records::{GpuRecord, LaneTime, Records, Stage},
     series::MIN_SAMPLES,
@@ -23,6 +23,7 @@ use crate::{
 pub(super) const WORK_DONE: &str = "work-done";
 /// Over less, one hiccup of the host would decide.
 const LEAST_HELD_NS: f64 = 1e9;
+const LONG_WAIT_NS: f64 = 1.2e9;
 /// Workers spend time between actions, and servers differ in which models they hold, so against
 /// the profile and among servers it takes at least a halving.
 const COARSE_SHARE: f64 = 0.5;
@@ -31,39 +32,35 @@ const COARSE_SHARE: f64 = 0.5;
 struct Work {
     count: f64,
     done_ns: f64,
-    held_ns: f64,
-    /// Whether the worker's timestamps set the network's time apart.
-    is_dated: bool,
+    wanted_ns: f64,
+    /// Of those that carry the worker's timestamps.
+    outstanding_ns: f64,
+    in_worker_ns: f64,
 }
 
 impl Work {
-    fn of(window: &LaneTime, run: &Records) -> Self {
+    fn add(&mut self, window: &LaneTime, run: &Records) {
         let wanted_ns = window.wanted.as_nanos() as u64;
-        let is_dated = window.in_worker_ns > 0;
+        let done_ns = if run.capabilities.has_lanes { window.work_ns } else { window.count };
         // In an open loop one lost result keeps an idle lane wanted.
         let outstanding_ns = if run.is_open_loop { wanted_ns } else { window.outstanding_ns };
-        let away_ns = wanted_ns.min(outstanding_ns).saturating_sub(window.in_worker_ns);
-        let done_ns = if run.capabilities.has_lanes { window.work_ns } else { window.count };
-        Self {
-            count: window.count as f64,
-            done_ns: done_ns as f64,
-            held_ns: (wanted_ns - away_ns) as f64,
-            is_dated,
-        }
+        self.count += window.count as f64;
+        self.done_ns += done_ns as f64;
+        self.wanted_ns += wanted_ns as f64;
+        self.outstanding_ns += outstanding_ns as f64;
+        self.in_worker_ns += window.in_worker_ns as f64;
     }
 
-    fn add(&mut self, other: Self) {
-        self.count += other.count;
-        self.done_ns += other.done_ns;
-        self.held_ns += other.held_ns;
-        self.is_dated |= other.is_dated;
+    /// For how long the worker had something to do: less the time that actions spent on the way.
+    fn held_ns(self) -> f64 {
+        self.wanted_ns - (self.wanted_ns.min(self.outstanding_ns) - self.in_worker_ns).max(0.0)
     }
 
     /// At its least: the first action may have begun before the period.
     fn pace(self) -> Option<f64> {
         let done_ns = self.done_ns * (1.0 - 1.0 / self.count);
-        (self.count >= MIN_SAMPLES as f64 && self.held_ns > 0.0)
-            .then(|| (done_ns / self.held_ns).min(1.0))
+        (self.count >= MIN_SAMPLES as f64 && self.held_ns() > 0.0)
+            .then(|| (done_ns / self.held_ns()).min(1.0))
     }
 }
 
@@ -133,9 +130,9 @@ impl WorkDone {
         };
         let against = |pace: f64, least_share: f64, is_against_peers| {
             let most_ns = (work.done_ns + one_ns) / pace;
-            let is_short = most_ns < least_share * work.held_ns
-                && work.held_ns - most_ns > self.allowance_ns * work.count;
-            let share = work.done_ns / pace / work.held_ns;
+            let is_short = most_ns < least_share * work.held_ns()
+                && work.held_ns() - most_ns > self.allowance_ns * work.count;
+            let share = work.done_ns / pace / work.held_ns();
             (is_short && one_ns > 0.0).then_some(Shortfall { work, share, is_against_peers })
         };
         let coarse_share = least_share.min(COARSE_SHARE);
@@ -144,7 +141,8 @@ impl WorkDone {
             against(pace, if has_lanes { least_share } else { coarse_share }, true)
         }))
         .or_else(|| {
-            against(1.0, coarse_share, false).filter(|_| work.is_dated || work.count == 0.0)
+            against(1.0, coarse_share, false)
+                .filter(|_| work.in_worker_ns > 0.0 || work.count == 0.0)
         })
     }
 }
@@ -159,8 +157,8 @@ impl Checker for WorkDone {
             for lane in LANES.into_iter().filter(|&lane| !gpu.lanes[lane].window.wanted.is_zero()) {
                 let (state, work) =
                     (&mut slot(&mut self.gpus, gpu.index)[lane], &gpu.lanes[lane].window);
-                state.open.add(Work::of(work, run));
-                state.whole_run.add(Work::of(work, run));
+                state.open.add(work, run);
+                state.whole_run.add(work, run);
             }
         }
         if !run.capabilities.has_lanes {
@@ -174,7 +172,13 @@ impl Checker for WorkDone {
                 if work.count >= MIN_SAMPLES as f64 || (work.count > 0.0 && short.is_some()) {
                     let state = &mut self.gpus[gpu.index][lane];
                     state.open = Work::default();
-                    has_news |= state.short.add(short.map(|short| (-short.share, short)), run.now);
+                    // One long wait may be a hiccup, and two in a row are not.
+                    for _ in
+                        0..if work.held_ns() > LONG_WAIT_NS { SUSTAINED_WINDOWS / 2 } else { 1 }
+                    {
+                        has_news |=
+                            state.short.add(short.map(|short| (-short.share, short)), run.now);
+                    }
                 }
             }
         }
@@ -194,7 +198,7 @@ impl Checker for WorkDone {
         };
         let finding = |lane| {
             let LanePace { whole_run, short, .. } = &self.gpus.get(gpu.index)?[lane];
-            let is_enough = run.stage > Stage::Interval && whole_run.held_ns >= LEAST_HELD_NS;
+            let is_enough = run.stage > Stage::Interval && whole_run.held_ns() >= LEAST_HELD_NS;
             let overall = self.shortfall(*whole_run, (gpu, lane), &self.over_the_run, run);
             let Shortfall { work, share, is_against_peers } =
                 short.worst().or(overall.filter(|_| is_enough))?;
@@ -205,7 +209,7 @@ impl Checker for WorkDone {
             let message = format!(
                 "it completed {} in {} with work waiting, which is {:.1}% of what {whose}",
                 counting(work.count as u64, lane_name(lane)),
-                Nanos(work.held_ns),
+                Nanos(work.held_ns()),
                 100.0 * share
             );
             let finding = (run.finding(self.kind, Some(gpu.place), message))

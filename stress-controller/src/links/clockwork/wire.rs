@@ -13,7 +13,7 @@ use crate::{
 
 /// Infers wait outside the queue while it holds this much, so that loads need not wait behind
 /// their inputs, and so that their timeouts count from when they are sent.
-const HOLD_OVER_BYTES: usize = 4 << 20;
+const HOLD_OVER_BYTES: usize = 1 << 20;
 /// A worker that reads nothing but keeps talking never times out as a whole, so this ends it.
 /// It is twice what the most outstanding actions take.
 const MAX_UNSENT_HEADER_BYTES: usize = 200 << 20;
