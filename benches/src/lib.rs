@@ -1,6 +1,7 @@
 //! What the benchmarks share: peers that do the least possible, and ways to measure from outside.
 
 pub mod bare;
+pub mod detection;
 pub mod process;
 pub mod reflector;
 
