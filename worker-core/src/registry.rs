@@ -22,6 +22,18 @@ pub(crate) struct Registry<M> {
     listing_bytes: usize,
 }
 
+/// The most that one copy adds to a state result.
+fn listed_bytes(path: &str, profile: &ModelProfile) -> usize {
+    // The id, and the tags and lengths of the entry, its path and its two lists.
+    const FRAMING: usize = 11 + 4 * 4;
+    // A tag, and seven bits in each byte.
+    let field = |number: u64| 2 + number.max(1).ilog2() as usize / 7;
+    let ModelProfile { input_bytes, output_bytes, weights_bytes, load_ns, exec_ns } = profile;
+    let sizes = [*input_bytes, *output_bytes, *weights_bytes, *load_ns, profile.pages().into()];
+    let batches = exec_ns.iter().flat_map(|&(size, time_ns)| [size.into(), time_ns]);
+    FRAMING + path.len() + sizes.into_iter().chain(batches).map(field).sum::<usize>()
+}
+
 impl<M> Registry<M> {
     pub fn new() -> Self {
         Self { by_first_id: BTreeMap::new(), ids: 0, listing_bytes: 0 }
@@ -75,8 +87,7 @@ impl<M> Registry<M> {
         profile.exec_ns.retain(|&(size, time_ns)| {
             size == 1 || (size <= action.max_batch_size && time_ns <= action.max_exec_duration)
         });
-        // Upper bounds on an entry's fixed fields, and on a batch size with its time.
-        let entry_bytes = action.model_path.len() + 64 + 17 * profile.exec_ns.len();
+        let entry_bytes = listed_bytes(&action.model_path, &profile);
         let listing_bytes = self.listing_bytes + entry_bytes * action.no_of_copies as usize;
         if listing_bytes > limits::MODEL_LISTING_BYTES {
             let message =
