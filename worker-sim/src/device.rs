@@ -1,15 +1,17 @@
 //! GPUs that take as long as a profile says, and the faults that lie in the card.
 
 use bytes::Bytes;
-use clockwork_proto::{ActionKind, Fact, Timing};
+use clockwork_proto::{ActionKind, Fact, Status, Timing};
 use rand::RngExt;
 use twox_hash::XxHash3_64;
 use worker_core::{Device, Done, Failure, Finished, Job, Lane, ModelProfile};
 
-use crate::{Simulator, fault::Kind, models, outputs, planted::Planted};
+use crate::{Simulator, burn::Test, fault::Kind, models, outputs, planted::Planted};
 
 /// A V100's, as Clockwork's emulator reports it.
 const CLOCK_MHZ: f64 = 1380.0;
+/// What is left of the clock at the power limit.
+const CAPPED_CLOCK_SHARE: f64 = 0.8;
 const ON_OUTPUTS: [Kind; 6] = [
     Kind::WrongOutput,
     Kind::FlipBit,
@@ -23,10 +25,17 @@ pub(crate) struct Model {
     /// Without the `slow-profile` fault.
     profile: ModelProfile,
     key: u64,
+    test: Option<Test>,
 }
 
 #[derive(Clone, Default)]
-struct Card {
+pub(crate) struct Card {
+    pub working_until_ns: u64,
+    pub capped_until_ns: u64,
+    pub memory_actions: u64,
+    pub has_copied_to_peers: bool,
+    pub degrees_over_idle: f64,
+    pub read_at_ns: u64,
     loading_until_ns: u64,
     leaked_pages: u32,
     previous_output: Bytes,
@@ -34,17 +43,29 @@ struct Card {
 
 pub(crate) struct SimulatedDevice {
     simulator: Simulator,
-    worker: u32,
-    cards: Vec<Card>,
+    pub worker: u32,
+    pub cards: Vec<Card>,
+    /// Those that are registered.
+    pub tests: Vec<Test>,
+    /// The GPU that last began a test of its links, and when that ends.
+    pub links_in_use: (u32, u64),
     pub planted: Planted,
 }
 
 impl SimulatedDevice {
     pub fn new(simulator: Simulator, worker: u32, planted: Planted) -> Self {
-        Self { cards: vec![Card::default(); simulator.gpus as usize], simulator, worker, planted }
+        let cards = vec![Card::default(); simulator.gpus as usize];
+        Self { cards, simulator, worker, planted, tests: Vec::new(), links_in_use: (0, 0) }
     }
 
-    fn register(&self, path: &str, now_ns: u64) -> Result<Done<Model>, Failure> {
+    fn register(&mut self, path: &str, now_ns: u64) -> Result<Done<Model>, Failure> {
+        let key = XxHash3_64::oneshot(path.as_bytes());
+        if let Some(test) = path.strip_prefix("burn/").and_then(Test::named) {
+            self.tests.retain(|&known| known != test);
+            self.tests.push(test);
+            let model = Model { profile: Test::profile(), key, test: Some(test) };
+            return Ok(Done::Registered(model, Test::profile()));
+        }
         let profile = models::find(path, self.simulator.model_dir.as_ref())?;
         let mut promised = profile.clone();
         // The protocol has one profile for all of a worker's GPUs, so it is the slowest one's.
@@ -61,21 +82,37 @@ impl SimulatedDevice {
                 *time_ns = scaled(*time_ns, factor);
             }
         }
-        Ok(Done::Registered(Model { profile, key: XxHash3_64::oneshot(path.as_bytes()) }, promised))
+        Ok(Done::Registered(Model { profile, key, test: None }, promised))
     }
 
     /// The share of its usual clock at which a GPU runs.
-    fn clock_share(&self, gpu: u32, now_ns: u64) -> f64 {
+    pub fn clock_share(&self, gpu: u32, now_ns: u64) -> f64 {
         self.planted.active(Kind::Throttle, gpu, now_ns).map(|fault| 1.0 - fault.by).product()
     }
 
-    fn timing(&mut self, gpu: u32, action: ActionKind, at_ns: u64, profiled_ns: u64) -> Timing {
+    /// What a power cap leaves of that.
+    fn capped_share(&self, gpu: u32, now_ns: u64) -> f64 {
+        if now_ns < self.cards[gpu as usize].capped_until_ns { CAPPED_CLOCK_SHARE } else { 1.0 }
+    }
+
+    pub fn clock_mhz(&self, gpu: u32, now_ns: u64) -> u32 {
+        ((CLOCK_MHZ * self.clock_share(gpu, now_ns) * self.capped_share(gpu, now_ns)) as u32).max(1)
+    }
+
+    pub fn timing(&mut self, gpu: u32, action: ActionKind, at_ns: u64, profiled_ns: u64) -> Timing {
         if self.planted.is_empty() {
             return Timing::lasting(at_ns, profiled_ns);
         }
         let is_infer = action == ActionKind::Infer;
         let mut factor = if is_infer { 1.0 / self.clock_share(gpu, at_ns) } else { 1.0 };
-        let kinds = [Kind::Slow, Kind::SlowProfile, Kind::Drift, Kind::Jitter, Kind::Interference];
+        let kinds = [
+            Kind::Slow,
+            Kind::SlowProfile,
+            Kind::Drift,
+            Kind::Jitter,
+            Kind::Interference,
+            Kind::Busy,
+        ];
         for strike in self.planted.strikes(&kinds, gpu, action, at_ns) {
             let strength = match strike.kind {
                 Kind::Drift => (strike.age_ns as f64 / strike.time_ns.max(1) as f64).min(1.0),
@@ -157,18 +194,7 @@ impl Device for SimulatedDevice {
     }
 
     fn facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact> {
-        let mut facts = vec![
-            ("name", "Simulated V100".to_owned()),
-            ("serial", format!("SIM-{}-{gpu}", self.worker)),
-        ];
-        if !self.planted.is_active(Kind::NoFacts, gpu, now_ns) {
-            let is_throttled = self.clock_share(gpu, now_ns) < 1.0;
-            let reasons = if is_throttled { "hw_thermal_slowdown" } else { "none" };
-            let ecc_errors = self.planted.active(Kind::Ecc, gpu, now_ns).count();
-            facts.push(("throttle_reasons", reasons.to_owned()));
-            facts.push(("ecc_uncorrected", ecc_errors.to_string()));
-        }
-        facts.into_iter().map(|(key, value)| Fact { key: key.into(), value }).collect()
+        self.read_facts(gpu, now_ns)
     }
 
     fn rank_among_equals(&mut self, lane: Lane, now_ns: u64) -> u64 {
@@ -180,6 +206,9 @@ impl Device for SimulatedDevice {
         let gpu = lane.gpu();
         let (end_ns, outcome) = match job {
             Job::Register { path, .. } => (at_ns, self.register(path, at_ns)),
+            _ if self.planted.is_active(Kind::Lost, gpu, at_ns) => {
+                (at_ns, Err(Failure::new(Status::RUNTIME_ERROR, "the card has fallen off the bus")))
+            }
             Job::Evict { .. } => (at_ns, Ok(Done::Weights(Timing::lasting(at_ns, 0)))),
             Job::Load { model, .. } => {
                 let timing =
@@ -189,24 +218,36 @@ impl Device for SimulatedDevice {
                 (timing.end, Ok(Done::Weights(timing)))
             }
             Job::Infer { model, batch_size, input, .. } => {
-                let profiled_ns =
-                    model.profile.padded(batch_size).map_or(0, |(_, time_ns)| time_ns);
-                let exec = self.timing(gpu, ActionKind::Infer, at_ns, profiled_ns);
+                let (end_ns, exec) = match model.test {
+                    Some(test) => self.burn(test, gpu, at_ns),
+                    None => {
+                        let mut time_ns = model.profile.padded(batch_size).map_or(0, |(_, ns)| ns);
+                        if at_ns < self.cards[gpu as usize].capped_until_ns {
+                            time_ns = scaled(time_ns, 1.0 / CAPPED_CLOCK_SHARE);
+                        }
+                        let exec = self.timing(gpu, ActionKind::Infer, at_ns, time_ns);
+                        (exec.end, Ok(exec))
+                    }
+                };
                 let clock_mhz = if self.planted.is_active(Kind::NoClock, gpu, at_ns) {
                     0
                 } else {
-                    ((CLOCK_MHZ * self.clock_share(gpu, at_ns)) as u32).max(1)
+                    self.clock_mhz(gpu, at_ns)
                 };
-                let done = Done::Inferred {
+                let done = exec.map(|exec| Done::Inferred {
                     copy_input: Timing::lasting(exec.begin, 0),
                     exec,
                     copy_output: Timing::lasting(exec.end, 0),
                     clock_mhz: (clock_mhz, clock_mhz),
                     output: self.output(gpu, at_ns, model, &input, batch_size),
-                };
-                (exec.end, Ok(done))
+                });
+                (end_ns, done)
             }
         };
+        if lane != Lane::Registry {
+            let until_ns = &mut self.cards[gpu as usize].working_until_ns;
+            *until_ns = end_ns.max(*until_ns);
+        }
         Some(Finished { at_ns: end_ns, outcome })
     }
 

@@ -86,6 +86,18 @@ impl Fault {
         self.with("status", status.0)
     }
 
+    /// The code that an [`xid`](Self::xid) reports.
+    #[must_use]
+    pub fn code(self, code: u32) -> Self {
+        self.with("code", code)
+    }
+
+    /// Strikes only this burn-in test, such as `bf16`.
+    #[must_use]
+    pub fn test(self, name: &str) -> Self {
+        self.with("test", name)
+    }
+
     /// How long a [`drift`](Self::drift) rises or a [`delay`](Self::delay) holds a result, or how
     /// far a [`skew`](Self::skew) puts the clock ahead.
     #[must_use]

@@ -11,10 +11,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod burn;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod device;
+mod facts;
 mod fault;
 mod measurements;
 mod misbehaviour;

@@ -37,7 +37,7 @@ pub(crate) fn find(path: &str, folder: Option<&ModelDir>) -> Result<ModelProfile
         let names = PUBLISHED.map(|(name, ..)| name).join(", ");
         let message = format!(
             "no model {path:?}: it has no .measurements file under --model-dir, and the built-in \
-             models are {names}, zero, payload_64k and sleep_DURATION"
+             models are {names}, zero, payload_64k, sleep_DURATION and burn/TEST"
         );
         Failure::new(Status::BAD_MODEL_PATH, message)
     })

@@ -54,6 +54,12 @@ impl Planted {
         self.active(kind, gpu, now_ns).next().is_some()
     }
 
+    /// For how long the oldest fault of a kind has been active on this GPU; 0 if none is.
+    pub fn longest_active_ns(&self, kind: Kind, gpu: u32, now_ns: u64) -> u64 {
+        let ages = self.of_kind(kind).filter_map(|it| age_ns(it, self.origin_ns, gpu, now_ns));
+        ages.max().unwrap_or(0)
+    }
+
     /// When faults of a kind begin and end.
     pub fn periods(&self, kind: Kind) -> impl Iterator<Item = (u64, u64)> {
         self.of_kind(kind).filter_map(|fault| {
@@ -70,10 +76,20 @@ impl Planted {
         action: ActionKind,
         now_ns: u64,
     ) -> Vec<Strike> {
+        self.strikes_where(gpu, now_ns, |fault| {
+            kinds.contains(&fault.kind) && fault.action.is_none_or(|only| only == action)
+        })
+    }
+
+    pub fn strikes_where(
+        &mut self,
+        gpu: u32,
+        now_ns: u64,
+        applies: impl Fn(&Settings) -> bool,
+    ) -> Vec<Strike> {
         let mut strikes = Vec::new();
-        for fault in self.faults.iter_mut().filter(|fault| kinds.contains(&fault.kind)) {
+        for fault in self.faults.iter_mut().filter(|fault| applies(fault)) {
             if let Some(age_ns) = age_ns(fault, self.origin_ns, gpu, now_ns)
-                && fault.action.is_none_or(|only| only == action)
                 && fault.count > 0
                 && self.random.random_bool(fault.rate)
             {

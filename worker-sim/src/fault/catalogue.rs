@@ -36,7 +36,7 @@ catalogue! {
     Errors        "errors"         errors()         "gpu from for rate count action status" "rate=5%,status=2" "actions fail";
     Ecc           "ecc"            ecc()            "gpu from"                              "from=2s"          "the card reports an uncorrected ECC error";
     NoClock       "no-clock"       no_clock()       "gpu"                                   ""                 "Infer results carry a clock of 0";
-    NoFacts       "no-facts"       no_facts()       "gpu"                                   ""                 "the card reports neither ECC errors nor throttle reasons";
+    NoFacts       "no-facts"       no_facts()       "gpu"                                   ""                 "the card reports nothing of its health";
     FlipBit       "flip-bit"       flip_bit()       "gpu from for rate count"               "rate=1%"          "one bit of an output is flipped";
     ZeroOutput    "zero-output"    zero_output()    "gpu from for rate count"               ""                 "outputs are all zeros";
     NanOutput     "nan-output"     nan_output()     "gpu from for rate count"               ""                 "outputs are all NaN";
@@ -57,6 +57,26 @@ catalogue! {
     StopReading   "stop-reading"   stop_reading()   "from for"                              ""                 "the worker answers what it has, and reads no more";
     Skew          "skew"           skew()           "time"                                  "time=1h"          "the worker's clock is ahead (behind, with a minus sign)";
     ShuffleEquals "shuffle-equals" shuffle_equals() "gpu"                                   ""                 "waiting actions of equal `earliest` run in a random order";
+    Xid           "xid"            xid()            "gpu from code"                         "code=79"          "the card reports that Xid";
+    NeedsReset    "needs-reset"    needs_reset()    "gpu from"                              ""                 "the driver asks for a reset";
+    RemapPending  "remap-pending"  remap_pending()  "gpu from"                              ""                 "a row of memory waits to be remapped";
+    RemapFailed   "remap-failed"   remap_failed()   "gpu from"                              ""                 "a row of memory could not be remapped";
+    SramErrors    "sram-errors"    sram_errors()    "gpu from"                              ""                 "SRAM errors are over their threshold";
+    PowerBrake    "power-brake"    power_brake()    "gpu from for"                          ""                 "the card reports a power brake, at a steady clock";
+    NarrowPcie    "narrow-pcie"    narrow_pcie()    "gpu from for"                          ""                 "the PCIe link reads x8 of x16";
+    SlowPcie      "slow-pcie"      slow_pcie()      "gpu from for"                          ""                 "the PCIe link reads Gen1 under load too";
+    PcieReplays   "pcie-replays"   pcie_replays()   "gpu from"                              ""                 "the PCIe link counts 600 replays a minute";
+    NvlinkDown    "nvlink-down"    nvlink_down()    "gpu from for"                          ""                 "two NVLinks of six read as down";
+    PowerLimit    "power-limit"    power_limit(by)  "gpu from for by"                       "by=30%"           "the power limit reads lower than its default";
+    OtherDriver   "other-driver"   other_driver()   "gpu"                                   ""                 "the card reports another driver";
+    OtherVbios    "other-vbios"    other_vbios()    "gpu"                                   ""                 "the card reports another VBIOS";
+    EccOff        "ecc-off"        ecc_off()        "gpu"                                   ""                 "ECC is off, and no errors are counted";
+    Lost          "lost"           lost()           "gpu from"                              "from=2s"          "the card drops out: it stays listed, and its actions fail";
+    Busy          "busy"           busy(by)         "gpu from for by"                       "by=100%"          "another program uses the card, and device time is longer";
+    SlowTest      "slow-test"      slow_test(by)    "gpu from for test by"                  "by=100%"          "a burn-in test takes longer; for nvlink, from its peers too";
+    SkipTest      "skip-test"      skip_test()      "gpu test"                              ""                 "the card lacks a burn-in test";
+    WrongResult   "wrong-result"   wrong_result()   "gpu from for rate count test"          "count=1"          "a burn-in test fails with status 200";
+    UntriedKernel "untried-kernel" untried_kernel() "gpu test"                              ""                 "an arithmetic test fails with status 201";
 }
 
 #[cfg(feature = "cli")]
@@ -66,7 +86,8 @@ pub(crate) fn help() -> String {
          worker=N, gpu=N   where it strikes, from 0 (default: everywhere)\n  \
          from=T, for=T     when, from the worker's first connection (default: always)\n  \
          rate=P, count=N   the share of actions that it strikes, and how many at most\n  \
-         action=A          only load, infer or evict\n\n",
+         action=A          only load, infer or evict\n  \
+         test=NAME         only this burn-in test, such as bf16\n\n",
     );
     for (name, _, _, defaults, effect) in CATALOGUE {
         text += &format!("  {name:14} {defaults:17} {effect}\n");

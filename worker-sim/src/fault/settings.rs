@@ -5,6 +5,7 @@ use std::str::FromStr;
 use clockwork_proto::{ActionKind, Status};
 
 use super::{Kind, ParseFaultError, catalogue::CATALOGUE};
+use crate::burn::Test;
 
 /// The values of the key `action`.
 pub(super) const ACTIONS: [(&str, ActionKind); 3] = [
@@ -28,6 +29,8 @@ pub(crate) struct Settings {
     pub by: f64,
     pub time_ns: i64,
     pub status: Status,
+    pub code: u32,
+    test: Option<Test>,
 }
 
 impl FromStr for Settings {
@@ -59,6 +62,8 @@ impl FromStr for Settings {
             by: 0.0,
             time_ns: 0,
             status: Status::RUNTIME_ERROR,
+            code: 0,
+            test: None,
         };
         // Whoever gives a rate or a count means that alone, and not the other's default as well.
         let says_how_often = options.contains("rate") || options.contains("count");
@@ -83,6 +88,10 @@ impl FromStr for Settings {
 }
 
 impl Settings {
+    pub fn strikes_test(&self, test: Test) -> bool {
+        self.test.is_none_or(|only| only == test)
+    }
+
     /// On failure, says what the value must be.
     fn set(&mut self, key: &str, value: &str) -> Result<(), &'static str> {
         const WHOLE: &str = "a whole number";
@@ -91,6 +100,11 @@ impl Settings {
             "gpu" => self.gpu = Some(value.parse().or(Err(WHOLE))?),
             "count" => self.count = value.parse().or(Err(WHOLE))?,
             "status" => self.status = Status(value.parse().or(Err(WHOLE))?),
+            "code" => self.code = value.parse().or(Err(WHOLE))?,
+            "test" => {
+                let wanted = "bf16, fp8, tf32, fp32, fp64, int8, memory, pcie or nvlink";
+                self.test = Some(Test::named(value).ok_or(wanted)?);
+            }
             "from" => self.from_ns = nanoseconds(value)? as u64,
             "for" => self.for_ns = nanoseconds(value)? as u64,
             "time" => match value.strip_prefix('-') {
@@ -100,7 +114,9 @@ impl Settings {
             "rate" => self.rate = share(value, 1.0).ok_or("from 0 to 1, or from 0% to 100%")?,
             "by" => {
                 self.by = match self.kind {
-                    Kind::Throttle | Kind::Jitter => share(value, 0.99).ok_or("from 0% to 99%")?,
+                    Kind::Throttle | Kind::Jitter | Kind::PowerLimit => {
+                        share(value, 0.99).ok_or("from 0% to 99%")?
+                    }
                     Kind::Leak => share(value, 1.0).ok_or("from 0% to 100%")?,
                     _ => share(value, 1e6).ok_or("a share such as 30% or 0.3")?,
                 }
