@@ -2,6 +2,7 @@
 
 mod clockwork;
 mod findings;
+mod health;
 mod summary;
 mod table;
 mod verdict;

@@ -6,6 +6,7 @@ pub(crate) mod finding;
 mod health;
 pub(crate) mod kind;
 mod memory;
+pub(crate) mod next_action;
 pub(crate) mod observer;
 pub(crate) mod requirement;
 
@@ -18,7 +19,7 @@ use self::{
     kind::Kind,
 };
 pub use self::{
-    health::Rate,
+    health::{Rate, Reading},
     memory::{Memory, MemorySample},
 };
 use crate::types::{ActionKind, ModelId, Outcome, Time};
@@ -239,6 +240,13 @@ pub struct GpuSummary {
     /// What it reached in each burn-in test, such as `bf16` or `memory`.
     #[serde(default)]
     pub rates: BTreeMap<String, Rate>,
+    /// The highest temperature that was read.
+    pub peak_temperature_c: Option<f64>,
+    /// The highest power that was read.
+    pub peak_power_w: Option<f64>,
+    /// Its sensors over the run: at most 240 points, and fewer in a large fleet.
+    #[serde(default)]
+    pub readings: Vec<Reading>,
     /// How many of its outputs were compared with another, when verifying.
     pub outputs_checked: Option<u64>,
     /// Its LoadWeights.

@@ -57,6 +57,11 @@ fn explains(cause: &Finding, symptom: &Finding, run: &Records) -> bool {
             SlowGpu,
         ) if is_lack_of_work(symptom) => !is_lack_of_work(cause),
         (Throttled, Drift | SlowGpu) => symptom.says("action", "infer"),
+        (MissingGpu | Xid, ActionErrors | Timeout) => cause.gpu.is_some(),
+        (CorruptOutput | Xid, NoProgress) => !symptom.says("cause", "stall"),
+        (CorruptOutput | MissingGpu | Xid, SlowGpu) => is_lack_of_work(symptom),
+        (Throttled, BelowSpec) => !symptom.says("unit", "GB/s"),
+        (BelowSpec, SlowGpu) => cause.model == symptom.model,
         (Drift, SlowGpu) => is_same_work,
         (Interference, SlowGpu) => {
             is_same_work && symptom.ratio() / cause.ratio() <= 1.0 + run.settings.thresholds.slow

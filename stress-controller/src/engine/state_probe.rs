@@ -16,7 +16,6 @@ use crate::{
 
 /// A state is large, so questions that come close together share one.
 const GATHER_FOR: Duration = Duration::from_millis(5);
-const REFRESH_EVERY: Duration = Duration::from_secs(5);
 /// However short the timeout, a worker gets this long before it is taken for dead.
 const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_FACTS: usize = 64;
@@ -47,7 +46,8 @@ impl Engine {
     pub(super) fn plan_probe(&mut self, worker: u32) {
         let session = &self.workers[worker as usize];
         if !session.probe.is_out {
-            let wait = if session.probe.unknown.is_empty() { REFRESH_EVERY } else { GATHER_FOR };
+            let refresh = self.settings.facts_period(self.gpus.len());
+            let wait = if session.probe.unknown.is_empty() { refresh } else { GATHER_FOR };
             self.set_worker_deadline(worker, session.deadline.min(self.now + wait));
         }
     }
