@@ -1,5 +1,7 @@
 //! Judges a run: a file for each cause. It knows no protocol and no policy, and sends nothing.
 
+mod below_spec;
+mod burn;
 mod capacity_shrink;
 mod causes;
 mod checker;
@@ -9,23 +11,37 @@ mod corrupt_output;
 mod custom;
 mod drift;
 mod ecc;
+mod facts;
+mod floor;
 mod incidents;
 mod interference;
 mod judge;
+mod lost_card;
 mod missing_gpu;
 mod no_progress;
+mod nvlinks;
+mod pcie_link;
+mod pcie_replays;
 mod peers;
+mod power_limit;
 mod records;
 mod requirements;
+mod row_remap;
+mod sensors;
 mod series;
 mod servers;
+mod slow_burn;
 mod slow_gpu;
+mod slow_pairs;
 mod throttled;
 mod trend;
+mod unlike_peers;
 mod verifier;
 mod work_done;
+mod xid;
 
 use self::{
+    below_spec::BelowSpec,
     capacity_shrink::CapacityShrink,
     checker::Checker,
     controller_bound::ControllerBound,
@@ -36,14 +52,22 @@ use self::{
     interference::Interference,
     missing_gpu::MissingGpu,
     no_progress::NoProgress,
+    nvlinks::NvLinks,
+    pcie_link::PcieLink,
+    pcie_replays::PcieReplays,
+    power_limit::PowerLimit,
     requirements::{CutShort, Requirements},
+    row_remap::RowRemap,
     servers::{
         drift::ServerDrift, interference::ServerInterference, memory::MemoryGrowth,
         slow::SlowServer, stall::ServerStall,
     },
+    slow_burn::SlowBurn,
     slow_gpu::SlowGpu,
     throttled::Throttled,
+    unlike_peers::UnlikePeers,
     work_done::WorkDone,
+    xid::Xids,
 };
 pub use self::{checker::Conclusion, custom::Detector};
 #[cfg_attr(not(feature = "http"), allow(unused_imports))]
@@ -67,6 +91,15 @@ fn checkers() -> Vec<Box<dyn Checker>> {
         Box::new(MissingGpu::default()),
         Box::new(CorruptOutput),
         Box::new(Ecc::default()),
+        Box::new(RowRemap::default()),
+        Box::new(Xids::default()),
+        Box::new(PcieLink::default()),
+        Box::new(PcieReplays::default()),
+        Box::new(NvLinks::default()),
+        Box::new(PowerLimit::default()),
+        Box::new(UnlikePeers::default()),
+        Box::new(BelowSpec::default()),
+        Box::new(SlowBurn::default()),
         Box::new(NoProgress),
         Box::new(WorkDone::no_progress()),
         Box::new(CutShort),

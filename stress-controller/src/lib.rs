@@ -68,6 +68,7 @@ pub mod findings {
         report::{
             finding::{Check, Coverage, Evidence, Finding, Severity},
             kind::Kind,
+            next_action::NextAction,
             requirement::Requirement,
         },
         settings::{Thresholds, Verify},

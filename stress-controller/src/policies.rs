@@ -1,9 +1,13 @@
 //! The stock policies. They use nothing that a policy of your own cannot.
 
+mod health_check;
 mod open_loop;
 mod stress;
 
+pub use crate::settings::Level;
+
 pub use self::{
+    health_check::HealthCheck,
     open_loop::{
         OpenLoop,
         builder::OpenLoopBuilder,

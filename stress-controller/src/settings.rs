@@ -1,5 +1,7 @@
 //! A run's settings, and their checks.
 
+mod burn;
+mod floors;
 mod thresholds;
 
 use std::{
@@ -9,7 +11,11 @@ use std::{
 
 use clockwork_proto::ActionKind;
 
-pub use self::thresholds::{Thresholds, Verify};
+pub use self::{
+    burn::Level,
+    thresholds::{Thresholds, Verify},
+};
+pub(crate) use self::{burn::Test, floors::Floors};
 use crate::{
     report::{finding::Severity, kind::Kind, requirement::Requirement},
     types::{Capabilities, ConfigError},
@@ -50,6 +56,9 @@ pub(crate) struct Settings {
     pub fails_on_warnings: bool,
     /// A source of servers' memory was given, which asks for `memory-growth`.
     pub watches_memory: bool,
+    /// If the run is a health check.
+    pub level: Option<Level>,
+    pub floors: Floors,
 }
 
 impl Default for Settings {
@@ -75,6 +84,8 @@ impl Default for Settings {
             seed: 0,
             fails_on_warnings: false,
             watches_memory: false,
+            level: None,
+            floors: Floors::default(),
         }
     }
 }
@@ -146,6 +157,24 @@ impl Settings {
         if is_move && !capabilities.has_profile { self.load_timeout } else { self.timeout }
     }
 
+    pub fn is_passive(&self) -> bool {
+        self.level == Some(Level::Passive)
+    }
+
+    /// Whether burn-in tests are to run.
+    pub fn has_tests(&self) -> bool {
+        !self.is_passive() && self.models.iter().any(|model| Test::of_model(&model.path).is_some())
+    }
+
+    /// How often facts are read. A health check's steps are short, so it reads up to 1,000 GPUs a second.
+    pub fn facts_period(&self, gpus: usize) -> Duration {
+        Duration::from_millis(if self.level.is_some() {
+            gpus.clamp(1000, 5000) as u64
+        } else {
+            5000
+        })
+    }
+
     pub fn is_shorter_than(&self, time: Duration) -> bool {
         self.duration.is_some_and(|duration| duration < time)
     }
@@ -160,7 +189,12 @@ impl Settings {
 
     /// `usual` holds unless the user said otherwise.
     pub fn severity_or(&self, kind: Kind, usual: Severity) -> Severity {
-        let usual = if self.fails_on_warnings { Severity::Failure } else { usual };
+        let fails_a_check = self.level.is_some()
+            && matches!(
+                kind,
+                Kind::LinkDegraded | Kind::BelowSpec | Kind::Throttled | Kind::SlowGpu
+            );
+        let usual = if self.fails_on_warnings || fails_a_check { Severity::Failure } else { usual };
         self.severities.get(&kind).copied().unwrap_or(usual)
     }
 
@@ -169,6 +203,8 @@ impl Settings {
         match kind {
             Kind::Requirement | Kind::Incomplete => false,
             Kind::CorruptOutput if self.verify.is_some() => true,
+            // Every card that can be read at all says whether it is throttled.
+            Kind::Throttled if self.is_passive() && !self.severities.contains_key(&kind) => true,
             Kind::MemoryGrowth if self.watches_memory => true,
             _ => self.severities.get(&kind) == Some(&Severity::Failure),
         }

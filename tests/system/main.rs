@@ -4,6 +4,7 @@ mod clockwork_quirks;
 mod engine;
 mod findings;
 mod handle;
+mod health;
 mod http;
 mod library;
 mod open_loop;

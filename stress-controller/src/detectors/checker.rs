@@ -62,6 +62,16 @@ pub(super) trait Checker: Send {
         true
     }
 
+    /// Whether a card's facts are enough for it, so that it can test in a passive check.
+    fn judges_facts(&self) -> bool {
+        false
+    }
+
+    /// Whether it judges speed by the burn-in tests, beside which no other work is timed.
+    fn judges_tests(&self) -> bool {
+        false
+    }
+
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {}
 
     /// It sets `run.has_news` on finding something.

@@ -10,7 +10,8 @@ use super::{
     causes::without_symptoms,
     checker::{Checker, Conclusion, slot},
     judge::Judge,
-    records::{Records, Stage},
+    records::{GpuRecord, Records, Stage},
+    work_done::WORK_DONE,
 };
 use crate::{
     report::{
@@ -22,6 +23,8 @@ use crate::{
 };
 
 const MAX_REASONS: usize = 3;
+const BUSY: &str = "the card is busy with another program, so its speed says nothing of it";
+const PASSIVE: &str = "a passive check starts no work";
 
 /// What all the checks of one kind said of one GPU. The greatest counts.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,7 +48,12 @@ pub(super) struct Examination {
 impl Examination {
     fn add(&mut self, check: &mut dyn Checker, run: &Records, summary: Option<&mut Summary>) {
         self.findings.extend(check.sum_up(run, summary));
-        let obstacle = check.obstacle(&run.settings, &run.capabilities);
+        let is_passive = run.settings.is_passive();
+        let mut obstacle = check.obstacle(&run.settings, &run.capabilities);
+        if is_passive && !check.judges_facts() && (check.needs_work() || obstacle.is_some()) {
+            obstacle = Some(PASSIVE);
+        }
+        let needs_work = check.needs_work() && !is_passive;
         let no_work = if run.is_open_loop {
             "it completed no work in the measured period: raise --rate, or leave it out"
         } else {
@@ -53,8 +61,8 @@ impl Examination {
         };
         let standings = self.standings.entry(check.kind()).or_default();
         for gpu in &run.gpus {
-            let lack = obstacle.or((check.needs_work() && !run.has_worked(gpu)).then_some(no_work));
-            let standing = match (check.conclude(gpu, run), lack) {
+            let lack = obstacle.or((needs_work && !run.has_worked(gpu)).then_some(no_work));
+            let standing = match (in_context(check, gpu, run), lack) {
                 (Conclusion::NotApplicable, _) => Standing::NotApplicable,
                 (Conclusion::Found(findings), _) if !findings.is_empty() => {
                     self.findings.extend(findings);
@@ -65,8 +73,43 @@ impl Examination {
                 _ => Standing::Passed,
             };
             let known = slot(standings, gpu.index);
-            *known = standing.max(std::mem::take(known));
+            *known = match (std::mem::take(known), standing) {
+                // The first reason stands, but for one that decides the verdict.
+                (Standing::NotTested(first), Standing::NotTested(why)) => {
+                    Standing::NotTested(if why == BUSY { why } else { first })
+                }
+                (known, standing) => standing.max(known),
+            };
         }
+    }
+}
+
+/// A check's conclusion, allowing for what it cannot know: burn-in tests, and other programs.
+fn in_context(check: &dyn Checker, gpu: &GpuRecord, run: &Records) -> Conclusion {
+    let is_timing = |kind| matches!(kind, Kind::SlowGpu | Kind::Drift | Kind::Interference);
+    let is_of_speed = |finding: &Finding| {
+        is_timing(finding.kind)
+            || finding.kind == Kind::BelowSpec
+            || finding.says("cause", WORK_DONE)
+    };
+    let is_untimed = is_timing(check.kind()) && !check.judges_tests() && gpu.has_only_burned();
+    match check.conclude(gpu, run) {
+        Conclusion::Found(found) if gpu.is_busy && found.iter().all(is_of_speed) => {
+            Conclusion::NotTested(BUSY.into())
+        }
+        Conclusion::NotTested(_) if is_untimed && check.kind() == Kind::SlowGpu => {
+            Conclusion::NotApplicable
+        }
+        Conclusion::NotTested(_) if is_untimed => {
+            Conclusion::NotTested("Infers are not timed beside burn-in tests".into())
+        }
+        // A health check does not set out to fill the cache.
+        Conclusion::NotTested(_)
+            if check.kind() == Kind::CapacityShrink && run.settings.level.is_some() =>
+        {
+            Conclusion::NotApplicable
+        }
+        other => other,
     }
 }
 
@@ -94,11 +137,18 @@ impl Judge {
         let run = &self.records;
         mark_gpus(summary, &findings);
         for (row, gpu) in summary.gpus.iter_mut().zip(gpus) {
-            if !run.has_worked(&run.gpus[gpu.index()]) {
+            let gpu = &run.gpus[gpu.index()];
+            gpu.sensors.fill_in(row);
+            if !run.has_worked(gpu) && !run.settings.is_passive() {
                 row.status = row.status.max(GpuStatus::Untested);
             }
         }
-        let has_worked = summary.load.count + summary.infer.count > 0;
+        if let busy @ 1.. = run.gpus.iter().filter(|gpu| gpu.is_busy).count() {
+            summary
+                .notes
+                .push(format!("another program kept {} busy", counting(busy as u64, "GPU")));
+        }
+        let has_worked = summary.load.count + summary.infer.count > 0 || run.settings.is_passive();
         for (kind, standings) in standings {
             let standings = gpus.iter().map(|gpu| &standings[gpu.index()]);
             let (coverage, is_lacking) = cover(kind, standings, summary, run);
@@ -146,7 +196,8 @@ fn cover<'a>(
         if reasons.len() < MAX_REASONS && !reasons.contains(&&**why) {
             reasons.push(why);
         }
-        if is_asked {
+        // A health check that could not judge a card's speed must not pass it.
+        if is_asked || (why == BUSY && run.settings.level.is_some()) {
             is_lacking |= row.status != GpuStatus::Fail;
             row.status = row.status.max(GpuStatus::Untested);
         }
@@ -163,8 +214,12 @@ fn not_tested(kind: Kind, Coverage { tested, of, why }: &Coverage, run: &Records
     let (tested_of, why) = (counting(*of, "GPU"), why.as_deref().unwrap_or_default());
     let message =
         format!("{kind} was asked for, and tested {} of {tested_of}: {why}", Count(*tested));
+    let remedy = match run.settings.level {
+        Some(_) => "Mend that and run again.",
+        None => "Mend that and run again, or do not ask for that check.",
+    };
     run.finding(Kind::Incomplete, None, message)
-        .remedy("Mend that and run again, or do not ask for that check.")
+        .remedy(remedy)
         .text("cause", "not-tested")
         .text("check", kind.to_string())
 }

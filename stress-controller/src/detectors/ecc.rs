@@ -1,4 +1,4 @@
-//! `ecc`: a card's count of uncorrected errors rose.
+//! `ecc`: a card has counted uncorrected errors, in the run or before it.
 
 use super::{
     checker::{Checker, Conclusion, News, slot},
@@ -8,7 +8,7 @@ use super::{
 use crate::{
     report::{Summary, finding::Finding, kind::Kind},
     settings::Settings,
-    types::Capabilities,
+    types::{Capabilities, counting},
 };
 
 #[derive(Default)]
@@ -30,6 +30,10 @@ impl Checker for Ecc {
         (!capabilities.has_lanes).then_some("an inference server does not report ECC errors")
     }
 
+    fn judges_facts(&self) -> bool {
+        true
+    }
+
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
         let News::Facts(gpu, facts) = news else { return };
         let counter = slot(&mut self.0, gpu.index());
@@ -38,9 +42,17 @@ impl Checker for Ecc {
         let Some(count) = count else { return };
         // The counter starts again when the driver does.
         let first = *counter.first.insert(counter.first.map_or(count, |first| first.min(count)));
-        if count > first {
+        if count > 0 {
             run.incident(run.gpus[gpu.index()].place, Incident::Ecc, run.now, || {
-                format!("its count of uncorrected ECC errors rose from {first} to {count}")
+                match count > first {
+                    true => {
+                        format!("its count of uncorrected ECC errors rose from {first} to {count}")
+                    }
+                    false => format!(
+                        "it has had {} since its driver was loaded",
+                        counting(count, "uncorrected ECC error")
+                    ),
+                }
             });
         }
     }

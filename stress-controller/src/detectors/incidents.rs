@@ -10,12 +10,18 @@ use super::{
     records::{GpuRecord, Records},
 };
 use crate::{
-    report::{Summary, finding::Finding, kind::Kind},
+    report::{Summary, finding::Finding, kind::Kind, next_action::NextAction},
+    settings::Test,
     types::{Count, Time, counting},
 };
 
 /// A worker can make up statuses without end; further ones count with the last that has an entry.
 const MAX_STATUSES_PER_PLACE: usize = 32;
+
+/// A burn-in test's result was wrong.
+pub(super) const WRONG_RESULT: Status = Status(200);
+/// It was wrong on every SM alike, on a family of cards on which its kernel has never run.
+pub(super) const WRONG_ON_EVERY_SM: Status = Status(201);
 
 /// A worker, by its index, and one of its GPUs or the whole of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,9 +46,20 @@ pub(crate) enum Incident {
     /// An action was still outstanding when the drain ended.
     Unfinished,
     NotRestored,
+    WrongResult {
+        test: Option<Test>,
+        may_be_ours: bool,
+    },
 }
 
 impl Incident {
+    /// The message begins with the test's name.
+    pub(super) fn wrong(status: Status, message: &str) -> Self {
+        let name = message.strip_prefix("burn/").unwrap_or(message);
+        let test = Test::ALL.into_iter().find(|test| name.starts_with(test.name()));
+        Self::WrongResult { test, may_be_ours: status == WRONG_ON_EVERY_SM }
+    }
+
     fn kind(self) -> Kind {
         match self {
             Self::Error(_) | Self::NotRestored => Kind::ActionErrors,
@@ -52,6 +69,7 @@ impl Incident {
             Self::MissingGpu => Kind::MissingGpu,
             Self::Protocol(_) => Kind::Protocol,
             Self::Ecc => Kind::Ecc,
+            Self::WrongResult { .. } => Kind::CorruptOutput,
             Self::Shrink => Kind::CapacityShrink,
             Self::Stall | Self::Dead => Kind::NoProgress,
         }
@@ -109,6 +127,12 @@ impl Incidents {
         self.0.contains_key(&(place, incident))
     }
 
+    /// Whether any action failed or timed out there.
+    pub fn has_failed_work(&self, place: Place) -> bool {
+        let failures = (place, Incident::Error(Status(i32::MIN)))..=(place, Incident::Timeout);
+        self.0.range(failures).next().is_some()
+    }
+
     pub fn findings(&self, kind: Kind, run: &Records) -> Vec<Finding> {
         // Beside its GPUs' timeouts, a state request's and what the drain left have the same cause.
         let is_repeat = |place: Place, incident| {
@@ -143,6 +167,32 @@ fn describe(incident: Incident, seen: &Occurrences, run: &Records) -> Finding {
             quoting(format!("{actions} failed with {name}, such as: {sample}"))
                 .count("status", status.0)
                 .text("status_name", status.name().unwrap_or("unknown"))
+        }
+        Incident::WrongResult { test, may_be_ours } => {
+            let results = counting(*count, "wrong result");
+            let mut finding = quoting(format!("{results}, such as: {sample}"));
+            finding.model = test.map(|test| test.model().into());
+            let (cause, action, remedy) = if may_be_ours {
+                finding.message += "; this may be our fault, since that kernel has never run on this family of cards";
+                (
+                    "untried-kernel",
+                    NextAction::Retest,
+                    "Try a like card that is known to be sound. If it fails too, the test is at fault: please report it.",
+                )
+            } else if test.is_some_and(Test::is_link) {
+                (
+                    "wrong-copy",
+                    NextAction::Inspect,
+                    "Take the card out of service. Check its seating, the other end of the link, and the host's memory.",
+                )
+            } else {
+                (
+                    "wrong-result",
+                    NextAction::Replace,
+                    "Take the card out of service, and send this report to its vendor.",
+                )
+            };
+            finding.text("cause", cause).action(action).remedy(remedy)
         }
         Incident::NotRestored => Finding::new(format!("it is not as it was found: {sample}"))
             .remedy("Load or unload the models in the notes yourself.")

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     checker::{Checker, News},
     custom::{Custom, Detector},
+    facts::Facts,
     records::{Records, Stage},
     series::Series,
 };
@@ -62,7 +63,7 @@ impl Judge {
     }
 
     pub fn facts_read(&mut self, gpu: GpuId, facts: &BTreeMap<String, String>, now: Time) {
-        facts.get("name").into_iter().for_each(|name| self.records.set_make(gpu, name));
+        self.records.read_facts(gpu, Facts(facts), now);
         self.tell(&News::Facts(gpu, facts), now);
     }
 

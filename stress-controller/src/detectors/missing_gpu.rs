@@ -1,10 +1,13 @@
-//! `missing-gpu`: a worker lists fewer GPUs than it did, than was expected, or than its peers.
+//! `missing-gpu`: a worker lists fewer GPUs than it did, than was expected, or than its peers, or
+//! says that one has dropped out.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use super::{
     checker::{Checker, Conclusion, News, slot},
+    facts::Facts,
     incidents::{Incident, Place},
+    lost_card::Cards,
     records::{GpuRecord, Records},
 };
 use crate::report::{
@@ -22,6 +25,7 @@ pub(super) struct MissingGpu {
     listed: Vec<Vec<u32>>,
     /// By worker: whether its peers show that it has all its GPUs.
     is_vouched_for: Vec<bool>,
+    cards: Cards,
 }
 
 /// The first `count` numbers that are not listed.
@@ -39,6 +43,9 @@ impl Checker for MissingGpu {
     }
 
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
+        if let News::Facts(gpu, facts) = news {
+            self.cards.read(*gpu, Facts(facts), run);
+        }
         let &News::Listed { worker, gpus } = news else { return };
         let known = slot(&mut self.listed, worker as usize);
         let expected = run.settings.expected_gpus(worker).unwrap_or(0) as usize;
@@ -59,8 +66,9 @@ impl Checker for MissingGpu {
     }
 
     /// Fleets mix machines of 8, 4 and 2, so a count is odd only if few share it or none is built so.
-    fn sum_up(&mut self, run: &Records, _: Option<&mut Summary>) -> Vec<Finding> {
+    fn sum_up(&mut self, run: &Records, summary: Option<&mut Summary>) -> Vec<Finding> {
         let mut findings = run.incidents.findings(Kind::MissingGpu, run);
+        self.cards.name(&mut findings, run, summary);
         let makes: BTreeMap<_, _> =
             run.gpus.iter().map(|gpu| (gpu.place.worker, gpu.make)).collect();
         let mut workers_with = BTreeMap::<usize, BTreeMap<usize, usize>>::new();

@@ -1,18 +1,25 @@
 //! What the checks have to go on.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use clockwork_proto::ActionKind;
 
 use super::{
+    burn::{Burns, LinkUser},
     controller_bound::ControllerTime,
-    incidents::{Incident, Incidents, Place},
+    facts::Facts,
+    incidents::{Incident, Incidents, Place, WRONG_ON_EVERY_SM, WRONG_RESULT},
     no_progress::Failing,
+    sensors::Sensors,
     series::{Key, Series, WarmUp},
     verifier::Verifier,
 };
 use crate::{
-    report::{finding::Finding, kind::Kind},
+    report::{GpuSummary, Summary, finding::Finding, kind::Kind, next_action::NextAction},
     settings::Settings,
     stats::Sample,
     types::{ByLane, Capabilities, GpuId, Time},
@@ -36,6 +43,9 @@ pub(crate) struct Records {
     /// Something was found since the last interval.
     pub has_news: bool,
     pub(super) has_infers: bool,
+    pub(super) has_tests: bool,
+    /// By worker.
+    pub(super) link_users: Vec<LinkUser>,
     makes: BTreeMap<String, usize>,
     series_count: usize,
 }
@@ -65,6 +75,20 @@ pub(crate) struct GpuRecord {
     pub cache_full_at: Option<Time>,
     /// The failures since the last success of each kind of action.
     pub(super) failing: BTreeMap<ActionKind, Failing>,
+    pub(super) burns: Box<Burns>,
+    pub(super) sensors: Box<Sensors>,
+    /// Another program has used it at some time in the run.
+    pub(super) is_busy: bool,
+}
+
+impl GpuRecord {
+    /// Whether it ran burn-in tests, and too few Infers apart from them to be timed.
+    pub(super) fn has_only_burned(&self) -> bool {
+        let is_timed = |series: &Series| {
+            series.key.kind == ActionKind::Infer && series.whole_run().mean().is_some()
+        };
+        self.has_burned() && !self.series.iter().any(is_timed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -101,6 +125,8 @@ impl Records {
     pub fn new(settings: Arc<Settings>, capabilities: Capabilities, workers: Vec<String>) -> Self {
         Self {
             verifier: settings.verify.clone().map(Verifier::new),
+            has_tests: settings.has_tests(),
+            link_users: vec![LinkUser::default(); workers.len()],
             settings,
             capabilities,
             workers,
@@ -120,13 +146,39 @@ impl Records {
     }
 
     pub fn add_gpu(&mut self, place: Place) {
-        self.gpus.push(GpuRecord { index: self.gpus.len(), place, ..Default::default() });
+        let burns = Box::new(self.new_burns());
+        self.gpus.push(GpuRecord { index: self.gpus.len(), place, burns, ..Default::default() });
         self.verifier.iter_mut().for_each(Verifier::add_gpu);
     }
 
-    pub(super) fn set_make(&mut self, gpu: GpuId, name: &str) {
-        let next = self.makes.len() + 1;
-        self.gpus[gpu.index()].make = *self.makes.entry(name.into()).or_insert(next);
+    pub(super) fn read_facts(&mut self, id: GpuId, facts: Facts<'_>, now: Time) {
+        let (gpus, next) = (self.gpus.len(), self.makes.len() + 1);
+        let gpu = &mut self.gpus[id.index()];
+        if let Some(name) = facts.text("name") {
+            gpu.make = *self.makes.entry(name.into()).or_insert(next);
+        }
+        gpu.is_busy |= facts.count("other_processes") > Some(0);
+        gpu.sensors.read(facts, now, gpus);
+        self.read_tests(id, facts);
+    }
+
+    /// By its worker's name and its number.
+    pub(super) fn by_place(&self) -> HashMap<(&str, u32), &GpuRecord> {
+        let named = self.gpus.iter().map(|gpu| (&*self.workers[gpu.place.worker as usize], gpu));
+        named.filter_map(|(worker, gpu)| Some(((worker, gpu.place.gpu?), gpu))).collect()
+    }
+
+    /// Each of the summary's GPUs with its record.
+    pub(super) fn rows<'a>(
+        &'a self,
+        summary: Option<&'a mut Summary>,
+    ) -> impl Iterator<Item = (&'a mut GpuSummary, &'a GpuRecord)> {
+        let by_place = if summary.is_some() { self.by_place() } else { HashMap::new() };
+        let rows = summary.into_iter().flat_map(|summary| &mut summary.gpus);
+        rows.filter_map(move |row| {
+            let gpu = *by_place.get(&(row.worker.as_str(), row.gpu))?;
+            Some((row, gpu))
+        })
     }
 
     /// `sample` says what happened, and is called only the first time.
@@ -137,7 +189,16 @@ impl Records {
         now: Time,
         sample: impl FnOnce() -> String,
     ) {
-        self.has_news |= self.incidents.record(place, incident, now, sample);
+        self.has_news |= match incident {
+            // An inference server's statuses are HTTP's.
+            Incident::Error(status @ (WRONG_RESULT | WRONG_ON_EVERY_SM))
+                if self.capabilities.has_lanes =>
+            {
+                let message = sample();
+                self.incidents.record(place, Incident::wrong(status, &message), now, || message)
+            }
+            _ => self.incidents.record(place, incident, now, sample),
+        };
     }
 
     pub fn cache_shrank(&mut self, place: Place, held: u32, total: u32, now: Time) {
@@ -159,6 +220,9 @@ impl Records {
     }
 
     pub fn warm_up(&mut self, sample: &Sample, is_second_half: bool) {
+        if self.has_tests && self.is_burning(sample) {
+            return;
+        }
         if let (ActionKind::Infer, Some(device_ns)) = (sample.kind, sample.measured.device_ns) {
             let WarmUp { before, alone, after } = &mut self.series_of(sample).warmup;
             let beside = if is_second_half { after } else { before };
@@ -168,6 +232,9 @@ impl Records {
 
     #[inline]
     pub fn measure(&mut self, sample: &Sample) {
+        if self.has_tests && self.is_burning(sample) {
+            return self.measure_burning(sample);
+        }
         let (gpu, measured) = (&mut self.gpus[sample.gpu.index()], &sample.measured);
         gpu.succeeded(sample.kind);
         if sample.kind == ActionKind::EvictWeights {
@@ -191,6 +258,21 @@ impl Records {
         }
     }
 
+    /// All of its time counts as work, since a test's device time covers only a part of what it does.
+    fn measure_burning(&mut self, sample: &Sample) {
+        self.count_burn(sample);
+        let (gpu, e2e_ns) = (&mut self.gpus[sample.gpu.index()], sample.measured.e2e_ns);
+        gpu.succeeded(sample.kind);
+        if sample.kind != ActionKind::EvictWeights {
+            let LaneRecord { window, successes, .. } = &mut gpu.lanes[sample.kind];
+            (*successes, window.count) = (*successes + 1, window.count + 1);
+            let LaneTime { work_ns, outstanding_ns, in_worker_ns, device_ns, .. } = window;
+            for sum in [work_ns, outstanding_ns, in_worker_ns, device_ns] {
+                *sum = sum.saturating_add(e2e_ns);
+            }
+        }
+    }
+
     /// The lane by which a GPU counts as tested: Infers, unless the run has none.
     pub(super) fn main_lane(&self) -> ActionKind {
         if self.has_infers { ActionKind::Infer } else { ActionKind::LoadWeights }
@@ -211,6 +293,7 @@ impl Records {
     /// Fills in what its maker left out.
     pub(super) fn complete(&self, kind: Kind, place: Option<Place>, mut found: Finding) -> Finding {
         (found.kind, found.severity) = (kind, self.settings.severity(kind));
+        found.action.get_or_insert(NextAction::usual_for(kind));
         if let Some(Place { worker, gpu }) = place {
             (found.worker, found.gpu) = (Some(self.workers[worker as usize].clone()), gpu);
         }

@@ -11,6 +11,9 @@ use crate::{report::kind::Kind, settings::Settings, types::Capabilities};
 const MIN_CLOCKS: u64 = 8;
 /// In the names of the reasons that are faults. A power cap under load is normal.
 const FAULTY_REASON: &str = "slowdown";
+/// One reading of these is enough. The others can show for a moment while a sound card changes state.
+const GRAVE_REASONS: [&str; 2] = ["hw_thermal_slowdown", "hw_power_brake_slowdown"];
+const POWER_CAP: &str = "sw_power_cap";
 
 #[derive(Default)]
 pub(super) struct Throttled(Vec<ClockWatch>);
@@ -34,6 +37,10 @@ struct ClockWatch {
     reasons: Option<String>,
     /// How many readings in a row have given a faulty one. It stays once there are two.
     faulty_readings: u32,
+    /// Whether the latest facts gave reasons, or said that there are none.
+    has_reasons: bool,
+    /// Whether it was at its power cap, and nothing worse, under work whose clock is judged.
+    was_capped: bool,
 }
 
 impl ClockWatch {
@@ -56,18 +63,27 @@ impl Checker for Throttled {
         if !capabilities.has_lanes {
             return Some("an inference server does not report its clock");
         }
-        settings
-            .is_shorter_than(SUSTAINED_WINDOWS * WINDOW)
+        (settings.is_shorter_than(SUSTAINED_WINDOWS * WINDOW) && !settings.is_passive())
             .then_some("it takes a --duration of 2s")
+    }
+
+    fn judges_facts(&self) -> bool {
+        true
     }
 
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
         let News::Facts(gpu, facts) = news else { return };
         let watch = slot(&mut self.0, gpu.index());
         let reasons = facts.get("throttle_reasons").map_or("", String::as_str);
+        watch.has_reasons = !reasons.is_empty();
+        watch.was_capped |=
+            reasons == POWER_CAP && run.now >= run.gpus[gpu.index()].burns.recovered_at;
         if watch.faulty_readings < 2 {
-            let is_faulty = reasons.contains(FAULTY_REASON);
-            watch.faulty_readings = if is_faulty { watch.faulty_readings + 1 } else { 0 };
+            watch.faulty_readings = match reasons.contains(FAULTY_REASON) {
+                _ if GRAVE_REASONS.iter().any(|grave| reasons.contains(grave)) => 2,
+                true => watch.faulty_readings + 1,
+                false => 0,
+            };
             run.has_news |= watch.faulty_readings == 2;
             if !matches!(reasons, "" | "none") {
                 watch.reasons = Some(reasons.into());
@@ -97,7 +113,9 @@ impl Checker for Throttled {
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
         let watch = &self.0[gpu.index];
         let finding = |message| run.finding(Kind::Throttled, Some(gpu.place), message);
-        let measured = watch.low.worst().map(|Throttling { mhz, usual_mhz, is_against_peers }| {
+        let is_admitted = watch.faulty_readings >= if run.settings.is_passive() { 1 } else { 2 };
+        let low = watch.low.worst().filter(|_| is_admitted || !watch.was_capped);
+        let measured = low.map(|Throttling { mhz, usual_mhz, is_against_peers }| {
             let whose = if is_against_peers { "on like GPUs" } else { "earlier" };
             let message =
                 format!("its clock stayed at {mhz:.0} MHz against {usual_mhz:.0} MHz {whose}");
@@ -105,13 +123,16 @@ impl Checker for Throttled {
                 .count("clock_mhz", mhz as i64)
                 .count("reference_mhz", usual_mhz as i64)
         });
-        let admitted =
-            || (watch.faulty_readings >= 2).then(|| finding("its clock is held down".into()));
+        let admitted = || is_admitted.then(|| finding("its clock is held down".into()));
         let finding = measured.or_else(admitted).map(|mut finding| {
             let Some(reasons) = &watch.reasons else { return finding };
             finding.message += &format!("; the card says: {reasons}");
             finding.text("reasons", reasons)
         });
+        if run.settings.is_passive() || gpu.has_only_burned() {
+            let why_not = "the card's reasons for throttling could not be read";
+            return Conclusion::of(finding, watch.has_reasons, why_not);
+        }
         let why_not = match (watch.windows, gpu.clock_mhz.1, gpu.lanes.infer.successes) {
             (0, 0, 1..) => "its results carry no clock readings",
             _ => "it takes 2 s of steady Infers: raise --duration",

@@ -15,7 +15,7 @@ const TEXT_CHARS: usize = 600;
 pub(super) fn groups(findings: &[Finding]) -> Vec<Vec<&Finding>> {
     let mut groups: Vec<(_, Vec<&Finding>)> = Vec::new();
     for finding in findings {
-        let key = (finding.kind, finding.severity, finding.cause());
+        let key = (finding.kind, finding.severity, finding.cause(), finding.action);
         match groups.iter_mut().rfind(|(known, _)| *known == key) {
             Some((_, group)) => group.push(finding),
             None => groups.push((key, vec![finding])),

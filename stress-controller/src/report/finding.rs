@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::kind::Kind;
+use super::{kind::Kind, next_action::NextAction};
 
 /// One cause of trouble in one place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +26,8 @@ pub struct Finding {
     pub message: String,
     /// What to try next.
     pub remedy: String,
+    /// The same for a program. Only older stored runs lack it.
+    pub action: Option<NextAction>,
 }
 
 /// Whether a finding fails the run.
@@ -87,7 +89,7 @@ impl std::fmt::Display for Evidence {
 
 impl Finding {
     /// For a [`Detector`](crate::findings::Detector) of your own, which may go on to set `evidence`,
-    /// `model` and `remedy`. The controller fills in the kind, the severity and the GPU.
+    /// `model`, `remedy` and `action`. The controller fills in the kind, the severity and the GPU.
     pub fn new(message: impl Into<String>) -> Self {
         Self {
             kind: Kind::Custom,
@@ -98,11 +100,17 @@ impl Finding {
             evidence: BTreeMap::new(),
             message: message.into(),
             remedy: String::new(),
+            action: None,
         }
     }
 
     pub(crate) fn remedy(mut self, remedy: &str) -> Self {
         self.remedy = remedy.into();
+        self
+    }
+
+    pub(crate) fn action(mut self, action: NextAction) -> Self {
+        self.action = Some(action);
         self
     }
 

@@ -55,10 +55,10 @@ kinds! {
     Disconnect "disconnect" Failure "Read the worker's log and its host's kernel log for a crash or an out-of-memory kill.",
     /// A worker broke the protocol.
     Protocol "protocol" Failure "Check that this is a Clockwork worker, and that no other controller is using it.",
-    /// Outputs differ for the same input, or are NaN, empty or all zeros.
+    /// A burn-in test got a wrong result, or outputs differ for the same input or are NaN, empty or zeros.
     CorruptOutput "corrupt-output" Failure "Take the GPU out of service and test its memory. For unlike cards, set a tolerance.",
-    /// A card counted new uncorrected ECC errors.
-    Ecc "ecc" Failure "Take the GPU out of service, and check its retired or remapped pages.",
+    /// A card has uncorrected ECC errors, or bad rows of memory that are not remapped.
+    Ecc "ecc" Failure "Take the GPU out of service, reset it, and check its retired or remapped pages. If the errors come back, replace it.",
     /// An inference server's memory goes on growing as models are loaded and unloaded.
     MemoryGrowth "memory-growth" Failure "Run that model alone for more cycles, then with no Infers, to see whether loading or serving leaks.",
     /// Actions got error results.
@@ -71,7 +71,7 @@ kinds! {
     Incomplete "incomplete" Failure "Run it again to its end.",
     /// A requirement did not hold.
     Requirement "requirement" Failure "See the other findings, and where the time goes, for the cause.",
-    /// A GPU's clock stays well below its settled value or its peers'.
+    /// A GPU's hardware holds its clock down, or it stays well below its settled value or its peers'.
     Throttled "throttled" Warning "Check the card's cooling and power limit (nvidia-smi -q -d PERFORMANCE).",
     /// Device time rises through the run.
     Drift "drift" Warning "Run for longer, and watch the card's temperature and the worker's memory.",
@@ -85,6 +85,14 @@ kinds! {
     ControllerBound "controller-bound" Warning "The figures understate the fleet. Keep more actions outstanding, or give the controller a core of its own near the workers.",
     /// A detector of your own found something.
     Custom "custom" Failure "See the message.",
+    /// The driver reported an error on a card, or asks for its recovery.
+    Xid "xid" Failure "Reset the card (nvidia-smi -r) and run again. If it comes back, send this report to its vendor.",
+    /// A PCIe link is narrow, slow under load or replaying, or NVLinks are down.
+    LinkDegraded "link-degraded" Warning "Reseat the card, and check its riser and the slot's settings in the firmware.",
+    /// A burn-in test's rate is under the floor for that kind of card.
+    BelowSpec "below-spec" Warning "Check the card's cooling, power limit and links, and compare it with a like card.",
+    /// A power limit is lowered, or a driver, VBIOS or ECC mode is unlike that of like cards.
+    ConfigMismatch "config-mismatch" Warning "Unless that is meant, set it up like the others.",
 }
 
 impl Kind {

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     detectors::{Detector, check_testable},
     engine::{Engine, Setup},
+    policies::HealthCheck,
     report::{finding::Severity, kind::Kind, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
     types::{Capabilities, ConfigError, Endpoint},
@@ -177,6 +178,24 @@ impl Builder {
         self
     }
 
+    /// Sets the run up for that policy: its models, in place of any others, its length, and checked
+    /// outputs. `link-degraded`, `below-spec`, `throttled` and `slow-gpu` become failures.
+    pub fn health_check(mut self, check: &HealthCheck) -> Self {
+        self.settings.level = Some(check.level());
+        if !self.settings.is_passive() {
+            self.settings.verify.get_or_insert_default();
+        }
+        self.settings.models.clear();
+        let builder = self.warmup(Duration::ZERO).duration(check.duration());
+        check.models().into_iter().fold(builder, |it, (path, copies)| it.model(path, copies))
+    }
+
+    /// Adds to the floors for `below-spec`, or replaces some, from JSON such as
+    /// `[{"names": ["NVIDIA L4"], "floors": {"bf16": 45, "memory": 200}, "source": "our rack"}]`.
+    pub fn floors(mut self, json: &str) -> Result<Self, ConfigError> {
+        self.settings.floors.extend(json).map(|()| self)
+    }
+
     /// Sets how far a GPU may stray before it is a finding.
     pub fn thresholds(mut self, thresholds: Thresholds) -> Self {
         self.settings.thresholds = thresholds;
@@ -236,6 +255,12 @@ impl Builder {
 
     /// Only workers with profiles take copies of a model, and only the others can list their own.
     pub(super) fn check(&mut self, capabilities: &Capabilities) -> Result<(), ConfigError> {
+        if self.settings.level.is_some() && !capabilities.has_lanes {
+            return Err(ConfigError::new(
+                "workers",
+                "an inference server cannot run a health check",
+            ));
+        }
         if !capabilities.has_profile {
             self.settings.models.iter_mut().for_each(|model| model.copies = 1);
         } else if self.settings.models.is_empty() {

@@ -1,0 +1,266 @@
+//! Takes every GPU through the burn-in tests, on one schedule for the fleet.
+
+mod schedule;
+
+use std::{collections::HashMap, time::Duration};
+
+use self::schedule::{Schedule, Step};
+use crate::{
+    engine::{Context, Policy},
+    settings::{Level, Test},
+    types::{Action, Completion, ConfigError, GpuId, ModelId, Refused, Residency},
+};
+
+const CHURNED_MODEL: &str = "resnet50_v2";
+const CHURNED_COPIES: u32 = 8;
+const KEPT_RESIDENT: usize = 3;
+/// On each lane, so that the next action waits in the worker and not on the network.
+const OUTSTANDING: u32 = 2;
+/// How often idle GPUs are looked at. One whose action failed also waits for this.
+const TICK: Duration = Duration::from_millis(50);
+const POWER_STEP: Duration = Duration::from_millis(1500);
+const SHORTEST: Duration = Duration::from_secs(10);
+
+type Cx<'a, 'b> = &'a mut Context<'b, HealthCheck>;
+
+/// What `stressctl check` runs: each burn-in test in turn, and then churn with checked outputs.
+///
+/// Give it to [`Builder::health_check`](crate::Builder::health_check) first, which adds its models.
+///
+/// ```
+/// use stress_controller::{Controller, policies::{HealthCheck, Level}};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let worker = worker_sim::Simulator::builder().build()?.listen("127.0.0.1:0")?;
+/// # let address = worker.address().to_string();
+/// let check = HealthCheck::new(Level::Passive);
+/// let controller = Controller::builder().worker(address.parse()?).health_check(&check).build()?;
+/// let (summary, _) = controller.run(check).await?;
+/// println!("{}", summary.health_report());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct HealthCheck {
+    level: Level,
+    duration: Duration,
+    schedule: Schedule,
+    tests: Vec<(Test, ModelId)>,
+    churned: Vec<ModelId>,
+    gpus: Vec<Card>,
+    workers: HashMap<String, Worker>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Worker {
+    gpus: u32,
+    /// The last to have had its turn at the links.
+    link_user: Option<GpuId>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Card {
+    /// Its place among its worker's GPUs.
+    turn: Option<u32>,
+    infers_sent: usize,
+    /// Its place in the ring of copies that churn goes round.
+    next_load: usize,
+}
+
+impl HealthCheck {
+    /// A check of that level's usual length.
+    pub fn new(level: Level) -> Self {
+        let duration = match level {
+            Level::Passive => Duration::from_millis(100),
+            Level::Quick => Duration::from_secs(60),
+            Level::Standard => Duration::from_secs(600),
+            Level::Long => Duration::from_secs(3600),
+        };
+        let (tests, churned, gpus, workers) = Default::default();
+        let schedule = Schedule::new(level, duration);
+        Self { level, duration, schedule, tests, churned, gpus, workers }
+    }
+
+    /// Stretches or shrinks its steps to this length in all: 10 s or more, and not if it is passive.
+    pub fn lasting(self, duration: Duration) -> Result<Self, ConfigError> {
+        if self.level == Level::Passive {
+            return Err(ConfigError::new("duration", "a passive check has no duration"));
+        }
+        if duration < SHORTEST {
+            return Err(ConfigError::new(
+                "duration",
+                format!("a check takes at least {SHORTEST:?}"),
+            ));
+        }
+        Ok(Self { duration, schedule: Schedule::new(self.level, duration), ..self })
+    }
+
+    /// How long it takes, once the workers are ready.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// What it does that long after it began, in words for a person.
+    pub fn step_at(&self, elapsed: Duration) -> &'static str {
+        self.schedule.at(elapsed).0.name()
+    }
+
+    pub(crate) fn level(&self) -> Level {
+        self.level
+    }
+
+    /// Each with its copies. A run needs one even if it sends nothing.
+    pub(crate) fn models(&self) -> Vec<(&'static str, u32)> {
+        let tests = Test::ALL.into_iter().map(|test| (test.model(), 1));
+        match self.level {
+            Level::Passive => vec![(Test::Fp32.model(), 1)],
+            _ => tests.chain([(CHURNED_MODEL, CHURNED_COPIES)]).collect(),
+        }
+    }
+
+    fn pump(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        if !cx.gpu(gpu).is_ready() || gpu.index() >= self.gpus.len() {
+            return Ok(());
+        }
+        let (step, into, length) = self.schedule.at(cx.now() - cx.measured_from());
+        match step {
+            Step::Facts => Ok(()),
+            Step::Alone(test) if test.is_link() => match self.take_turn(cx, gpu, into, length) {
+                true => self.burn(cx, gpu, &[test], 1),
+                false => Ok(()),
+            },
+            Step::Alone(test) => self.burn(cx, gpu, &[test], OUTSTANDING),
+            Step::AllTests => self.burn(cx, gpu, &Test::ALL, OUTSTANDING),
+            Step::PowerSteps if into.as_millis() / POWER_STEP.as_millis() % 2 == 0 => Ok(()),
+            Step::PowerSteps => self.burn(cx, gpu, &[Test::Bf16], OUTSTANDING),
+            Step::Churn => self.churn(cx, gpu),
+        }
+    }
+
+    /// A worker's GPUs share switches, so they test their links one after another.
+    fn take_turn(&mut self, cx: Cx, gpu: GpuId, into: Duration, length: Duration) -> bool {
+        let turn = self.gpus[gpu.index()].turn;
+        let Some((worker, turn)) = self.workers.get_mut(cx.gpu(gpu).worker()).zip(turn) else {
+            return false;
+        };
+        let each = length / worker.gpus;
+        let Some(into_turn) = into.checked_sub(each * turn).filter(|&it| it < each) else {
+            return false;
+        };
+        // One that hangs keeps the links for only half of the next turn.
+        let is_copying = |user| user != gpu && cx.gpu(user).infers_outstanding() > 0;
+        if worker.link_user.is_some_and(is_copying) && into_turn < each / 2 {
+            return false;
+        }
+        worker.link_user = Some(gpu);
+        true
+    }
+
+    /// Runs the tests in rotation. In place of one that the card lacks, `fp32` keeps it hot.
+    fn burn(&mut self, cx: Cx, gpu: GpuId, tests: &[Test], window: u32) -> Result<(), Refused> {
+        let sent = &mut self.gpus[gpu.index()].infers_sent;
+        while cx.gpu(gpu).infers_outstanding() < window {
+            let mut test = tests[*sent % tests.len()];
+            if cx.gpu(gpu).facts().get(test.fact()).is_some_and(|it| it.starts_with("skipped")) {
+                test = Test::Fp32;
+            }
+            let Some(&(_, model)) = self.tests.iter().find(|known| known.0 == test) else { break };
+            match cx.gpu(gpu).residency(model) {
+                Residency::Resident => cx.submit(gpu, Action::infer(model))?,
+                Residency::Absent => return self.load_test(cx, gpu, model),
+                _ => break,
+            }
+            *sent += 1;
+        }
+        Ok(())
+    }
+
+    fn load_test(&self, cx: Cx, gpu: GpuId, model: ModelId) -> Result<(), Refused> {
+        // An earlier run may have left the cache full.
+        if cx.gpu(gpu).free_pages() == Some(0) {
+            evict_idle(cx, gpu, cx.models())?;
+        }
+        cx.submit(gpu, Action::load(model))
+    }
+
+    /// Loads the copies in a ring, runs the newest, and evicts the oldest.
+    fn churn(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        let oldest = &mut self.gpus[gpu.index()].next_load;
+        let ring = (0..self.churned.len()).map(|age| (*oldest + age) % self.churned.len());
+        let with = |residency| {
+            let copies = ring.clone().map(|place| (place, self.churned[place]));
+            Vec::from_iter(copies.filter(|&(_, model)| cx.gpu(gpu).residency(model) == residency))
+        };
+        let (mut older, absent) = (with(Residency::Resident), with(Residency::Absent));
+        if let Some((_, newest)) = older.pop() {
+            while cx.gpu(gpu).infers_outstanding() < OUTSTANDING {
+                cx.submit(gpu, Action::infer(newest))?;
+            }
+            if cx.gpu(gpu).wants_loads_paused() {
+                return Ok(());
+            }
+        }
+        let mut is_full = older.len() >= KEPT_RESIDENT;
+        for (place, model) in absent {
+            let card = cx.gpu(gpu);
+            let fits =
+                card.free_pages().is_none_or(|free| card.profile(model).pages() <= Some(free));
+            is_full |= !fits;
+            if !fits || card.loads_outstanding() >= OUTSTANDING {
+                break;
+            }
+            cx.submit(gpu, Action::load(model))?;
+            *oldest = place + 1;
+        }
+        evict_idle(cx, gpu, older.into_iter().filter(|_| is_full).map(|(_, model)| model))
+    }
+}
+
+/// Evicts the first of these that is resident and has no Infer outstanding.
+fn evict_idle(
+    cx: Cx,
+    gpu: GpuId,
+    mut models: impl Iterator<Item = ModelId>,
+) -> Result<(), Refused> {
+    let card = cx.gpu(gpu);
+    let is_idle = |&model: &ModelId| {
+        card.residency(model) == Residency::Resident && card.infers_outstanding_of(model) == 0
+    };
+    models.find(is_idle).map_or(Ok(()), |model| cx.submit(gpu, Action::evict(model)))
+}
+
+impl Policy for HealthCheck {
+    fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
+        for model in cx.models() {
+            match Test::of_model(cx.model_path(model)) {
+                Some(test) => self.tests.push((test, model)),
+                None => self.churned.push(model),
+            }
+        }
+        if self.level != Level::Passive && self.tests.len() < Test::ALL.len() {
+            cx.mark_incomplete("it lacks the tests' models, which Builder::health_check adds");
+            cx.finish();
+        }
+        cx.set_timer(cx.now() + TICK, 0)
+    }
+
+    fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
+        self.gpus.resize_with(cx.gpus().len(), Card::default);
+        self.gpus[gpu.index()].turn.get_or_insert_with(|| {
+            let worker = self.workers.entry(cx.gpu(gpu).worker().into()).or_default();
+            worker.gpus += 1;
+            worker.gpus - 1
+        });
+        self.pump(cx, gpu)
+    }
+
+    fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
+        if done.is_ok() { self.pump(cx, done.gpu()) } else { Ok(()) }
+    }
+
+    fn timer(&mut self, cx: &mut Context<'_, Self>, _: u64) -> Result<(), Refused> {
+        cx.set_timer(cx.now() + TICK, 0)?;
+        cx.gpus().try_for_each(|gpu| self.pump(cx, gpu))
+    }
+}

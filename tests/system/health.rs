@@ -1,0 +1,235 @@
+//! The cards' facts, the burn-in tests, and the four levels of a health check.
+
+use stress_controller::{
+    Builder, Controller,
+    findings::{Check, Evidence, Kind, NextAction, Severity, Verify},
+    policies::{HealthCheck, Level, Stress},
+    report::{GpuStatus, Summary, Verdict},
+};
+
+use crate::support::*;
+
+fn check_with(builder: Builder, check: HealthCheck, gpus: u32, faults: &[&str]) -> Summary {
+    // Hashing inputs is most of a check's cost.
+    let mut verify = Verify::default();
+    verify.bytes_per_second = 20_000_000;
+    simulate(builder.verify(verify).health_check(&check), [simulator(gpus, faults)], check).0
+}
+
+fn brief() -> HealthCheck {
+    HealthCheck::new(Level::Quick).lasting(15 * SECOND).unwrap()
+}
+
+fn check(gpus: u32, faults: &[&str]) -> Summary {
+    check_with(Controller::builder(), brief(), gpus, faults)
+}
+
+fn passive(gpus: u32, faults: &[&str]) -> Summary {
+    let check = HealthCheck::new(Level::Passive);
+    simulate(Controller::builder().health_check(&check), [simulator(gpus, faults)], check).0
+}
+
+#[track_caller]
+fn assert_only(summary: &Summary, kind: Kind, gpu: u32, action: NextAction, says: &str) {
+    let report = summary.health_report().to_string();
+    assert_eq!(found(summary), [(kind, Some(gpu))], "{report}");
+    assert_eq!(summary.findings[0].action, Some(action), "{report}");
+    assert!(summary.findings[0].message.contains(says), "{report}");
+}
+
+#[test]
+fn each_fact_gives_its_finding_in_an_ordinary_run_and_in_a_passive_check() {
+    use {Kind::*, NextAction::*};
+    for (fault, kind, action, says, needs_load) in [
+        ("xid:code=79", Xid, Reboot, "Xid 79", false),
+        ("xid:code=48", Xid, ResetGpu, "Xid 48", false),
+        ("xid:code=74", Xid, Inspect, "Xid 74", false),
+        ("xid:code=13", Xid, Retest, "Xid 13", false),
+        ("xid:code=999", Xid, Retest, "Xid 999", false),
+        ("needs-reset:from=0s", Xid, ResetGpu, "recovery action reset", false),
+        ("ecc:from=0s", Ecc, ResetGpu, "since its driver was loaded", false),
+        ("remap-pending:from=0s", Ecc, ResetGpu, "waits to be remapped", false),
+        ("remap-failed:from=0s", Ecc, Replace, "could not be remapped", false),
+        ("sram-errors:from=0s", Ecc, Replace, "SRAM", false),
+        ("power-brake:from=0s", Throttled, Inspect, "hw_power_brake_slowdown", false),
+        ("narrow-pcie:from=0s", LinkDegraded, Inspect, "8 of its 16 lanes", false),
+        ("slow-pcie:from=0s", LinkDegraded, Inspect, "Gen1 x16 under load", true),
+        ("pcie-replays:from=0s", LinkDegraded, Inspect, "at most 8 a minute", true),
+        ("nvlink-down:from=0s", LinkDegraded, Inspect, "4 of its 6", false),
+        ("power-limit:by=30%", ConfigMismatch, FixSoftware, "210 W", false),
+        ("other-driver:worker=0", ConfigMismatch, FixSoftware, "driver is 535.0", false),
+        ("other-vbios:worker=0", ConfigMismatch, FixSoftware, "VBIOS", false),
+        ("ecc-off:worker=0", ConfigMismatch, FixSoftware, "ECC mode is off", false),
+        ("lost:from=0s", MissingGpu, Reboot, "GPU-sim-0-1", false),
+    ] {
+        let fault = format!("{fault},gpu=1");
+        let ordinary = stress(
+            ten_seconds().model("resnext101_64x4d", 4).duration(6 * SECOND),
+            simulator(3, &[&fault]),
+        );
+        assert_only(&ordinary, kind, 1, action, says);
+        let passive = passive(3, &[&fault]);
+        if needs_load {
+            assert_eq!((found(&passive), passive.checks[&kind]), (vec![], Check::NotTested));
+        } else {
+            assert_only(&passive, kind, 1, action, says);
+        }
+    }
+}
+
+#[test]
+fn a_programs_xid_fails_only_with_our_own_work_and_a_harmless_one_is_a_note() {
+    let severity = |faults| stress(usual(), simulator(1, faults)).findings[0].severity;
+    assert_eq!(severity(&["xid:code=13"]), Severity::Warning);
+    assert_eq!(severity(&["xid:code=13", "errors:count=1"]), Severity::Failure);
+    let summary = passive(1, &["xid:code=63"]);
+    assert!(summary.findings.is_empty() && summary.notes[0].contains("Xid 63"));
+}
+
+#[test]
+fn facts_that_cannot_be_read_are_not_tested_and_fail_a_passive_check() {
+    let summary = stress(usual(), simulator(2, &["no-facts:gpu=1"]));
+    for kind in [Kind::Xid, Kind::Ecc, Kind::LinkDegraded, Kind::ConfigMismatch] {
+        assert_eq!((summary.checks[&kind], summary.coverage[&kind].tested), (Check::NotTested, 1));
+    }
+    assert_eq!(found(&passive(2, &["no-facts:gpu=1"])), [(Kind::Incomplete, None)]);
+}
+
+#[test]
+fn a_passive_check_starts_no_work_and_says_so() {
+    let summary = passive(2, &[]);
+    assert_eq!((summary.verdict, summary.gpus[0].status), (Verdict::Pass, GpuStatus::Pass));
+    assert_eq!(summary.load.count + summary.infer.count + summary.infer.errors, 0);
+    assert_eq!(summary.checks[&Kind::Xid], Check::Passed);
+    assert_eq!(summary.checks[&Kind::CorruptOutput], Check::NotTested);
+    assert!(summary.gpus[0].rates.is_empty() && summary.measured_ns < 1_000_000_000);
+}
+
+#[test]
+fn sound_cards_pass_every_level_with_their_true_rates() {
+    for (level, gpus, seconds) in
+        [(Level::Quick, 8, 30), (Level::Standard, 1, 120), (Level::Long, 2, 120)]
+    {
+        let policy = HealthCheck::new(level).lasting(seconds * SECOND).unwrap();
+        let summary = check_with(Controller::builder(), policy, gpus, &["jitter"]);
+        let report = summary.health_report().to_string();
+        assert_eq!((found(&summary), summary.verdict), (vec![], Verdict::Pass), "{report}");
+        for gpu in &summary.gpus {
+            for (test, rate) in [("bf16", 100.0), ("memory", 800.0), ("pcie", 12.0)] {
+                assert!((gpu.rates[test].value.unwrap() / rate - 1.0).abs() < 0.04, "{report}");
+            }
+            assert!(gpu.load.count > 200, "churn stood still\n{summary}");
+            assert_eq!(gpu.peak_power_w, Some(300.0));
+            let gaps = gpu.not_tested.iter().filter(|&&kind| gpus > 1 || kind != Kind::BelowSpec);
+            assert!(gaps.eq(&[Kind::MissingGpu]), "{report}\n{summary}");
+        }
+    }
+}
+
+#[test]
+fn a_long_check_steps_the_power() {
+    let policy = HealthCheck::new(Level::Long).lasting(120 * SECOND).unwrap();
+    let summary = check_with(Controller::builder(), policy.clone(), 1, &[]);
+    let is_stepping = |ns| policy.step_at(std::time::Duration::from_nanos(ns)) == "steps in power";
+    let readings = summary.gpus[0].readings.iter().filter(|reading| is_stepping(reading.at_ns));
+    let watts: Vec<_> = readings.filter_map(|reading| reading.power_w).collect();
+    let jumps = watts.windows(2).filter(|pair| (pair[0] - pair[1]).abs() > 200.0);
+    assert!(jumps.count() >= 4, "{watts:?}");
+}
+
+#[test]
+fn a_check_fails_the_one_bad_card_and_says_what_to_do() {
+    use {Kind::*, NextAction::*};
+    for (fault, kind, action, says) in [
+        ("wrong-result:test=fp8", CorruptOutput, Replace, "fp8: SM 17"),
+        ("wrong-result:test=memory,rate=1", CorruptOutput, Replace, "address 0x"),
+        ("wrong-result:test=pcie", CorruptOutput, Inspect, "pcie"),
+        ("untried-kernel:test=bf16", CorruptOutput, Retest, "may be our fault"),
+        ("flip-bit:rate=30%", CorruptOutput, Replace, "checked outputs"),
+        ("slow-test:test=tf32", BelowSpec, Inspect, "tf32 reached 25.0 TFLOP/s"),
+        ("slow-test:test=pcie", BelowSpec, Inspect, "pcie reached 6.0 GB/s"),
+        ("slow-test:test=nvlink,by=900%", BelowSpec, Inspect, "each of GPUs 0, 2"),
+        ("slow-test:test=bf16,by=25%", SlowGpu, Inspect, "against 100.0 on like GPUs"),
+        ("throttle:by=40%", Throttled, Inspect, "hw_thermal_slowdown"),
+        ("slow-pcie:from=0s", LinkDegraded, Inspect, "under load"),
+        ("lost:from=5s", MissingGpu, Reboot, "GPU-sim-0-1"),
+    ] {
+        let mut summary = check(3, &[&format!("{fault},gpu=1")]);
+        // The simulator's throttling slows its memory and links as well.
+        summary.findings.retain(|found| kind != Throttled || found.kind != BelowSpec);
+        assert_only(&summary, kind, 1, action, says);
+        let statuses = Vec::from_iter(summary.gpus.iter().map(|gpu| gpu.status));
+        assert_eq!(statuses, [GpuStatus::Pass, GpuStatus::Fail, GpuStatus::Pass], "{fault}");
+    }
+}
+
+#[test]
+fn a_lone_card_is_held_to_its_floor_and_like_cards_that_all_miss_it_doubt_it() {
+    let slow = ["slow-test:test=bf16"];
+    assert_only(&check(1, &slow), Kind::BelowSpec, 0, NextAction::Inspect, "floor of 75.0");
+    let both = check(2, &slow);
+    assert_eq!(both.findings.len(), 2);
+    assert!(
+        both.findings
+            .iter()
+            .all(|it| it.message.contains("may not suit") && it.action == Some(NextAction::Retest))
+    );
+
+    let own = r#"[{"names": ["Simulated V100"], "floors": {"bf16": 40}}]"#;
+    let summary = check_with(Controller::builder().floors(own).unwrap(), brief(), 1, &slow);
+    assert_eq!((found(&summary), summary.gpus[0].rates["bf16"].floor), (vec![], Some(40.0)));
+}
+
+#[test]
+fn a_skipped_test_is_no_pass() {
+    let summary = check(2, &["skip-test:test=fp8"]);
+    let report = summary.health_report().to_string();
+    assert_eq!(
+        (summary.verdict, summary.checks[&Kind::BelowSpec]),
+        (Verdict::Pass, Check::NotTested)
+    );
+    assert_eq!(summary.gpus[0].rates["fp8"].value, None);
+    assert!(report.contains("fp8 was skipped on 2 GPUs: the card lacks it"), "{report}");
+    for fault in ["skip-test:test=memory", "skip-test"] {
+        assert_eq!(found(&check(1, &[fault])), [(Kind::Incomplete, None)], "{fault}");
+    }
+}
+
+#[test]
+fn a_busy_card_is_neither_called_slow_nor_passed() {
+    let summary = check(2, &["busy:gpu=1"]);
+    let report = summary.health_report().to_string();
+    assert!(summary.verdict == Verdict::Fail && report.contains("untested (busy)"), "{report}");
+    assert!(summary.findings.iter().all(|found| found.kind == Kind::Incomplete), "{report}");
+    assert_eq!(summary.gpus[0].status, GpuStatus::Pass);
+    let ordinary = stress(usual(), simulator(2, &["busy:gpu=1"]));
+    assert_eq!((found(&ordinary), ordinary.checks[&Kind::SlowGpu]), (vec![], Check::NotTested));
+}
+
+#[test]
+fn burn_models_mix_with_churn_and_are_checked_without_verify() {
+    for model in ["burn/bf16", "burn/pcie", "burn/nvlink"] {
+        for builder in
+            [usual().model(model, 40), usual().model(model, 1), ten_seconds().model(model, 40)]
+        {
+            let summary = stress(builder, simulator(2, &["jitter"]));
+            assert_eq!(found(&summary), [], "{model}\n{summary}");
+            assert_eq!(summary.checks[&Kind::CorruptOutput], Check::Passed, "{model}\n{summary}");
+        }
+    }
+    let summary = stress(usual().model("burn/bf16", 40), simulator(2, &["wrong-result:gpu=1"]));
+    assert_only(&summary, Kind::CorruptOutput, 1, NextAction::Replace, "SM 17");
+}
+
+#[test]
+fn a_card_that_is_no_longer_listed_is_named() {
+    let summary = stress(usual(), simulator(3, &["missing-gpu:gpu=1,from=3s"]));
+    assert_eq!(summary.findings[0].evidence["uuid"], Evidence::Text("GPU-sim-0-1".into()));
+}
+
+#[test]
+fn the_most_copies_that_can_be_asked_for_fit_a_worker() {
+    let builder = Controller::builder().model("resnet50_v2", 65_536).duration(SECOND);
+    let summary = simulate(builder, [simulator(1, &[])], Stress::default()).0;
+    assert_eq!((found(&summary), summary.verdict), (vec![], Verdict::Pass));
+}
