@@ -20,7 +20,7 @@ const MOST_MARKERS: usize = 40;
 const INK: RGBColor = RGBColor(0x22, 0x28, 0x30);
 const GRID: RGBColor = RGBColor(0xe4, 0xe7, 0xeb);
 /// Okabe and Ito's, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 8] = [
     RGBColor(0x00, 0x72, 0xb2),
     RGBColor(0xd5, 0x5e, 0x00),
     RGBColor(0x00, 0x9e, 0x73),
@@ -28,6 +28,7 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0xe6, 0x9f, 0x00),
     RGBColor(0x56, 0xb4, 0xe9),
     RGBColor(0x55, 0x55, 0x55),
+    RGBColor(0xf0, 0xe4, 0x42),
 ];
 
 type Drawn = Result<(), Box<dyn std::error::Error>>;

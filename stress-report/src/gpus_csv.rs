@@ -10,7 +10,7 @@ use stress_controller::{
     report::{GpuStatus, GpuSummary, Stats, Summary},
 };
 
-use crate::{Error, files};
+use crate::{Error, files, report::health::TESTS};
 
 const FACTS: [&str; 11] = [
     "host",
@@ -35,8 +35,19 @@ pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
         .into_iter()
         .chain(FACTS)
         .chain(["other_facts", "outputs_checked"]);
-    let mut rows =
-        vec![columns.map(String::from).chain(figures).chain(["not_tested".into()]).collect()];
+    let health = [
+        "not_tested",
+        "action",
+        "driver",
+        "vbios",
+        "peak_temperature_c",
+        "peak_power_w",
+        "started_at",
+    ];
+    let rates =
+        TESTS.into_iter().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
+    let columns = columns.map(String::from).chain(figures).chain(health.map(String::from));
+    let mut rows = vec![columns.chain(rates).collect()];
 
     let mut by_place = BTreeMap::<_, Vec<&Finding>>::new();
     for finding in &summary.findings {
@@ -49,14 +60,14 @@ pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
         let places = [(gpu.worker.as_str(), Some(gpu.gpu)), (gpu.worker.as_str(), None)];
         let findings: Vec<_> =
             places.iter().filter_map(|place| by_place.get(place)).flatten().copied().collect();
-        rows.push(row(places[0], gpu.status, &findings, Some(gpu)));
+        rows.push(row(places[0], gpu.status, &findings, Some(gpu), summary));
         listed.extend(places);
     }
     // Workers and GPUs that never came have nothing but their findings.
     for (&place, findings) in by_place.iter().filter(|(place, _)| !listed.contains(place)) {
         let has_failure = findings.iter().any(|finding| finding.severity == Severity::Failure);
         let status = if has_failure { GpuStatus::Fail } else { GpuStatus::Untested };
-        rows.push(row(place, status, findings, None));
+        rows.push(row(place, status, findings, None, summary));
     }
     files::replace_csv(path, rows)
 }
@@ -66,6 +77,7 @@ fn row(
     status: GpuStatus,
     findings: &[&Finding],
     gpu: Option<&GpuSummary>,
+    summary: &Summary,
 ) -> Vec<String> {
     let mut cells = vec![
         worker.into(),
@@ -83,6 +95,14 @@ fn row(
         cells.extend(stats.map(figures).unwrap_or_default());
     }
     cells.push(joined(gpu.iter().flat_map(|gpu| &gpu.not_tested).map(ToString::to_string)));
+    cells.push(or_blank(findings.iter().filter_map(|finding| finding.action).max()));
+    cells.extend(["driver", "vbios"].map(|key| or_blank(gpu.and_then(|gpu| gpu.facts.get(key)))));
+    cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_temperature_c)));
+    cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_power_w)));
+    cells.push(or_blank(summary.started_at.as_ref()));
+    for rate in TESTS.map(|test| gpu.and_then(|gpu| gpu.rates.get(test))) {
+        cells.extend([rate.and_then(|it| it.value), rate.and_then(|it| it.floor)].map(or_blank));
+    }
     cells
 }
 

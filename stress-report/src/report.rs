@@ -2,6 +2,7 @@
 
 pub mod charts;
 pub mod findings;
+pub(crate) mod health;
 mod heat_map;
 mod memory;
 pub mod page;
@@ -15,7 +16,7 @@ use stress_controller::{print::Nanos, report::Verdict};
 use self::page::{counted, text};
 use crate::{
     Error, StoredRun, files, json, search,
-    stored::{self, INTERVALS},
+    stored::{self, INTERVALS, timeline::Period},
 };
 
 pub const REPORT: &str = "report.html";
@@ -46,6 +47,8 @@ impl StoredRun {
             Some(summary) => summary.headline(),
             None => "INCOMPLETE".into(),
         };
+        let heat_map = heat_map::section(self, &totals, &gpus);
+        let is_check = self.settings["level"].is_string();
         let body = html! {
             @if self.verdict() == Verdict::Incomplete { (self.caveat()) }
             (findings::list(&findings))
@@ -53,22 +56,36 @@ impl StoredRun {
                 @for note in summary.notes.iter().take(100) { p.aside { "Note: " (text(note)) } }
                 (findings::checks(summary))
             }
-            (tables::key_figures(&totals))
+            @if let Some(summary) = summary.filter(|_| is_check) { (health::section(summary)) }
+            @if !is_check {
+                (self.performance(&totals, heat_map))
+                @if let Some(summary) = summary { (health::section(summary)) }
+            } @else if totals.load.count + totals.infer.count > 0 {
+                h2 { "All actions, tests and churn together" }
+                (self.performance(&totals, heat_map))
+            }
+            (page::settings(&self.settings))
+        };
+        page::document(if is_check { "check" } else { "run" }, &verdict, details, body)
+    }
+
+    fn performance(&self, totals: &Period, heat_map: Markup) -> Markup {
+        let summary = self.summary();
+        html! {
+            (tables::key_figures(totals))
             @if let Some(summary) = summary { (memory::section(&summary.memory)) }
             h2 { "Over time" }
             (charts::over_time(&self.timeline, self.slo_ns()))
             div.pair {
-                section { h2 { "Profiled, measured and end to end" } (tables::promised_and_delivered(&totals)) }
+                section { h2 { "Profiled, measured and end to end" } (tables::promised_and_delivered(totals)) }
                 section { h2 { "Where the time goes" } (tables::where_time_goes(summary)) }
             }
             h2 { "The latency tail" }
-            div.pair { (charts::tail(&totals, self.slo_ns())) (tables::percentiles(&totals)) }
+            div.pair { (charts::tail(totals, self.slo_ns())) (tables::percentiles(totals)) }
             h2 { "GPUs" }
-            (heat_map::section(self, &totals, &gpus))
+            (heat_map)
             @if let Some(summary) = summary.filter(|it| it.models.len() > 1) { (tables::models(&summary.models)) }
-            (page::settings(&self.settings))
-        };
-        page::document("run", &verdict, details, body)
+        }
     }
 
     fn slo_ns(&self) -> Option<f64> {

@@ -25,11 +25,12 @@ pub fn describe(finding: &Finding) -> String {
 pub fn list(findings: &[&Finding]) -> Markup {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &finding in findings {
-        groups.entry((Reverse(finding.severity), finding.kind)).or_default().push(finding);
+        let key = (Reverse(finding.severity), finding.kind, Reverse(finding.action));
+        groups.entry(key).or_default().push(finding);
     }
     html! {
         @if groups.is_empty() { p { "No findings." } }
-        @for ((Reverse(severity), kind), group) in groups {
+        @for ((Reverse(severity), kind, _), group) in groups {
             @let severity = if severity == Severity::Warning { "warning" } else { "failure" };
             section.finding.(severity) {
                 h3 { (kind) " (" (severity) ")" }
