@@ -4,6 +4,7 @@ use stress_controller::findings::{Kind, Severity};
 
 const EXAMPLES: &str = "\
 Examples:
+  stressctl check                              # are this machine's GPUs healthy?
   stressctl --duration 5s                      # try it on an embedded simulated worker
   stressctl --workers gpu1,gpu2 --duration 1h --verify --expect-gpus 8 --out burn-in
   stressctl --workers @fleet.txt --fail-on slow-gpu --require 'infer.e2e.p99<15ms'
@@ -11,6 +12,15 @@ Examples:
   stressctl --config burn-in/summary.json --verify=false --out again
   stressctl compare burn-in again
   stressctl search --workers gpu1 --slo 15ms";
+
+pub const CHECK: &str = "\
+Examples:
+  stressctl check                              # this machine's GPUs, in a minute
+  stressctl check --level passive              # no GPU work, as for a Slurm prolog
+  stressctl check --level long --duration 8h --workers gpu1,gpu2 --expect-gpus 8 --out burn-in
+
+A check also fails on link-degraded, below-spec, throttled and slow-gpu, unless they are allowed.
+Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start or found no GPU";
 
 pub fn closing_text() -> String {
     format!(

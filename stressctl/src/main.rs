@@ -1,5 +1,6 @@
 //! The `stressctl` command line: flags in, library calls, exit status out.
 
+mod check;
 mod config;
 mod console;
 mod flags;
@@ -35,6 +36,9 @@ enum Command {
     /// Stress workers and give a verdict, as with no subcommand
     #[command(after_help = help::closing_text())]
     Run(Box<RunFlags>),
+    /// Burn GPUs in, and say which part is bad and what to do
+    #[command(after_help = help::CHECK)]
+    Check(Box<check::CheckFlags>),
     /// Find the highest rate at which requests meet an SLO
     Search(Box<SearchFlags>),
     /// Write report.html again from stored results, also those of a run that was killed
@@ -87,6 +91,7 @@ fn main() -> ExitCode {
     });
     let ran = match command {
         Command::Run(flags) => run::run(*flags),
+        Command::Check(flags) => check::run(*flags),
         Command::Search(flags) => search::run(*flags),
         Command::Report { folder } => rewrite_report(folder),
         Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
@@ -108,6 +113,7 @@ fn report(failure: Failure) -> Status {
 fn check(matches: &ArgMatches) -> Result<(), Failure> {
     match Cli::from_arg_matches(matches).map_err(Failure::bad_input)?.into_command() {
         Command::Run(flags) => run::check(*flags),
+        Command::Check(flags) => check::refusals(*flags),
         Command::Search(flags) => search::check(*flags),
         Command::Sweep(sweep) => sweep::check(sweep),
         _ => Ok(()),

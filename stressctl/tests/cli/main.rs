@@ -1,5 +1,6 @@
 //! Tests of the `stressctl` binary, as its users run it.
 
+mod check;
 mod config;
 mod experiment_file;
 mod local_trial;

@@ -1,0 +1,88 @@
+//! A check's steps and new findings on stderr, and its results on stdout.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use indicatif::ProgressBar;
+use stress_controller::{
+    Observer,
+    policies::{HealthCheck, Level},
+    print::printable,
+    report::{Fleet, Interval, Summary},
+};
+use stress_launch::terminal::Stdout;
+
+use crate::console::progress_bar;
+
+/// The close lists them all.
+const MOST_LIVE_FINDINGS: usize = 20;
+
+pub struct Progress {
+    check: HealthCheck,
+    level: Level,
+    bar: ProgressBar,
+    step: &'static str,
+    findings_told: usize,
+}
+
+impl Progress {
+    pub fn new(check: &HealthCheck, level: Level) -> Self {
+        let bar =
+            progress_bar(Some(check.duration().as_millis() as u64)).with_message("connecting");
+        Self { check: check.clone(), level, bar, step: "", findings_told: 0 }
+    }
+
+    fn tell(&self, line: impl std::fmt::Display) {
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "{line}"));
+    }
+
+    /// Where there is no bar, as in a log, each step gets a line.
+    fn reach(&mut self, elapsed: Duration) {
+        self.bar.set_position(elapsed.as_millis() as u64);
+        let step = self.check.step_at(elapsed);
+        if std::mem::replace(&mut self.step, step) != step {
+            self.bar.set_message(step);
+            if self.bar.is_hidden() {
+                self.tell(format_args!("{:>5}s  {step}", elapsed.as_secs()));
+            }
+        }
+    }
+}
+
+impl Observer for Progress {
+    fn started(&mut self, fleet: &Fleet) {
+        let count: usize = fleet.workers.iter().map(|worker| worker.gpus.len()).sum();
+        let (level, gpus) = (self.level, if count == 1 { "GPU" } else { "GPUs" });
+        if level != Level::Passive {
+            let length = humantime::format_duration(self.check.duration());
+            self.tell(format_args!("a {level} check of {count} {gpus}, which takes {length}"));
+            self.reach(Duration::ZERO);
+        }
+    }
+
+    fn interval(&mut self, interval: &Interval) {
+        if self.level == Level::Passive {
+            return;
+        }
+        for finding in interval.findings.iter().take(MOST_LIVE_FINDINGS - self.findings_told) {
+            let worker = finding.worker.as_ref().map(|it| format!(" on {it}")).unwrap_or_default();
+            let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
+            let line = format!("found {}{worker}{gpu}: {}", finding.kind, finding.message);
+            self.tell(printable(&line, 600));
+            self.findings_told += 1;
+        }
+        self.reach(Duration::from_nanos(interval.end_ns));
+    }
+
+    fn finished(&mut self, summary: &Summary) {
+        self.bar.finish_and_clear();
+        let gap = if self.level == Level::Passive { "" } else { "\n" };
+        let _ = Stdout.write_all(format!("{gap}{}\n", summary.health_report()).as_bytes());
+    }
+
+    fn is_expendable(&self) -> bool {
+        true
+    }
+}
