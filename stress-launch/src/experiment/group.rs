@@ -30,6 +30,9 @@ pub struct Group {
     pub kind: WorkerKind,
     pub count: u32,
     pub gpus: Option<u32>,
+    /// Each worker has a whole node, and uses however many GPUs that has.
+    #[serde(default)]
+    pub takes_all_gpus: bool,
     pub gpu_type: Option<String>,
     /// The program and its first arguments, unless the kind's own is meant.
     pub command: Vec<String>,
@@ -58,11 +61,13 @@ impl Group {
         if let Some(key) = foreign_keys.iter().find(|key| table.get(key).is_some()) {
             return Err(table.error(key, format!("{key} is for kind = \"command\"")));
         }
+        let takes_all_gpus = table.get("gpus").and_then(|value| value.as_str()) == Some("all");
         let group = Self {
             name: super::name(table)?.unwrap_or(kind_name),
             kind,
             count: table.count("count", MAX_WORKERS)?.unwrap_or(1),
-            gpus: table.count("gpus", MAX_GPUS)?,
+            gpus: if takes_all_gpus { None } else { table.count("gpus", MAX_GPUS)? },
+            takes_all_gpus,
             gpu_type: table.text("gpu-type")?,
             command: words(table, "command")?,
             args: words(table, "args")?,
@@ -75,6 +80,12 @@ impl Group {
         };
         if kind == WorkerKind::Command && group.command.is_empty() {
             return Err(table.error("command", "kind = \"command\" needs a command"));
+        }
+        // Slurm has no way to ask for all GPUs, but gives them to a job that has the whole node.
+        if takes_all_gpus && !(kind == WorkerKind::Cuda && group.resources.exclusive) {
+            return Err(
+                table.error("gpus", "gpus = \"all\" needs kind = \"cuda\" and exclusive = true")
+            );
         }
         if kind != WorkerKind::Command {
             group.check_args(program).map_err(|failure| failure.about(table.place("args")))?;

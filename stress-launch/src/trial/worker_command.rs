@@ -53,7 +53,9 @@ pub fn template(plan: &Plan, group: &Group) -> Vec<String> {
 /// Slurm shares out the cards on a node. Locally, workers take them in order.
 pub fn local_devices(plan: &Plan, group: usize, index: u32) -> Option<(&'static str, String)> {
     let groups = &plan.experiment.groups;
-    let each = groups[group].real_gpus().filter(|_| plan.mode == Mode::Local)?;
+    let each = groups[group]
+        .real_gpus()
+        .filter(|_| plan.mode == Mode::Local && !groups[group].takes_all_gpus)?;
     let before = groups[..group].iter().map(|other| other.count * other.real_gpus().unwrap_or(0));
     let first = before.sum::<u32>() + index * each;
     let devices: Vec<_> = match std::env::var(VISIBLE_DEVICES) {
