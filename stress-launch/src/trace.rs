@@ -2,11 +2,20 @@
 
 mod columns;
 mod counts;
+mod delimited;
+mod header;
+mod json_lines;
+mod models;
+mod names;
 mod requests;
+mod row;
 mod rows;
+mod spread;
+mod text;
 mod timestamps;
+mod totals;
 
-use std::{path::Path, time::Duration};
+use std::{fmt::Display, path::Path, time::Duration};
 
 use stress_controller::{policies::Arrival, print::printable};
 
@@ -14,6 +23,9 @@ use self::{columns::Columns, rows::Rows};
 
 /// Seconds from the start, and the trace's number for the model.
 type Event = (f64, Option<u32>);
+
+/// The most columns that a message names.
+const MAX_LISTED: usize = 30;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
@@ -27,23 +39,48 @@ pub enum TraceError {
     Line(u64, String),
 }
 
+impl TraceError {
+    fn at(line: u64, problem: impl Display) -> Self {
+        Self::Line(line, problem.to_string())
+    }
+}
+
+/// What the user says of the columns. What is not said is guessed, and an empty name means none.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    /// One column, or the date's and then the time of day's.
+    pub time: Vec<String>,
+    /// Several are joined.
+    pub model: Vec<String>,
+    pub count: Option<String>,
+    /// With this, the time is when a request ended.
+    pub duration: Option<String>,
+    /// How long after its time a row's count is spread over.
+    pub count_interval: Option<Duration>,
+}
+
 pub struct Trace {
     /// From the first request to the last, or over all the minutes that are counted.
     pub seconds: f64,
     pub requests: u64,
+    pub models: usize,
     /// By number, for a trace that names its models.
     pub model_names: Vec<String>,
     /// Whether some requests leave their model open.
     pub has_unnamed: bool,
+    /// Clauses that say what was read from which column, and what was left out.
+    pub understood: Vec<String>,
     events: Box<dyn Iterator<Item = Event> + Send>,
 }
 
 impl Trace {
     /// The seed places requests that the file only counts.
-    pub fn read(path: &Path, seed: u64) -> Result<Self, TraceError> {
-        let (mut rows, columns) = Rows::open(path)?;
+    pub fn read(path: &Path, layout: &Layout, seed: u64) -> Result<Self, TraceError> {
+        let (mut rows, columns) = Rows::open(path, layout)?;
         let trace = match columns {
-            Columns::Requests(columns) => requests::read(&mut rows, &columns)?,
+            Columns::Requests(columns) => {
+                requests::read(&mut rows, &columns, layout.count_interval, seed)?
+            }
             Columns::Counts(columns) => counts::read(&mut rows, &columns, seed)?,
         };
         if trace.requests == 0 { Err(TraceError::NoRequests) } else { Ok(trace) }
@@ -62,8 +99,18 @@ pub fn replayed(seconds: f64, speed: f64) -> Duration {
 }
 
 /// A cell, for a message.
-fn quoted(cell: &[u8]) -> String {
-    format!("\"{}\"", printable(&String::from_utf8_lossy(cell), 60))
+fn quoted(cell: impl AsRef<[u8]>) -> String {
+    format!("\"{}\"", printable(&String::from_utf8_lossy(cell.as_ref()), 60))
+}
+
+/// Names of columns, for a message.
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let mut names = names.into_iter();
+    let shown = names.by_ref().take(MAX_LISTED).map(quoted).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
 }
 
 #[cfg(test)]

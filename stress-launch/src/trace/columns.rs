@@ -1,43 +1,6 @@
-//! What a trace's header says of its columns.
+//! Which column holds what, from the flags and the header.
 
-use csv::ByteRecord;
-
-use super::quoted;
-
-/// Names are compared in lower case, with only their letters and digits.
-const TIME_NAMES: [&str; 14] = [
-    "time",
-    "ts",
-    "date",
-    "datetime",
-    "arrival",
-    "arrivaltime",
-    "arrivedat",
-    "createdat",
-    "start",
-    "starttime",
-    "offset",
-    "epoch",
-    "unixtime",
-    "seconds",
-];
-const MODEL_NAMES: [&str; 6] = ["model", "modelname", "modelid", "modelpath", "function", "func"];
-/// What may follow a time's name, and how many of that make a second.
-const UNITS: [(&str, Option<f64>); 13] = [
-    ("", None),
-    ("utc", None),
-    ("s", Some(1.0)),
-    ("sec", Some(1.0)),
-    ("secs", Some(1.0)),
-    ("seconds", Some(1.0)),
-    ("ms", Some(1e3)),
-    ("millis", Some(1e3)),
-    ("milliseconds", Some(1e3)),
-    ("us", Some(1e6)),
-    ("µs", Some(1e6)),
-    ("ns", Some(1e9)),
-    ("nanos", Some(1e9)),
-];
+use super::{Layout, TraceError, listed, names, quoted, timestamps};
 
 #[derive(Debug, thiserror::Error)]
 pub enum HeaderError {
@@ -47,100 +10,282 @@ pub enum HeaderError {
     MissingMinute(u32, u32),
     #[error("it lists functions, but has no columns of counts for minutes 1, 2, 3 and so on")]
     NoMinutes,
-    #[error("both {0} and {1} could be the {2}; call only the one that is {2}")]
+    #[error("it has a column of counts for each minute, so only --model-column applies")]
+    StrayFlag,
+    #[error("both {0} and {1} could be the {2}; choose with --{2}-column")]
     TwoColumns(String, String, &'static str),
+    #[error(
+        "no column is known to be the time; name it with --time-column, and the model's with --model-column"
+    )]
+    NoTime,
+    #[error("--{0}-column {1} names no column")]
+    NoSuchColumn(&'static str, String),
+    #[error("--time-column can be given twice at most: for the date, and then the time of day")]
+    ManyTimes,
+    #[error(
+        "{0} is when requests ended; name how long they took with --duration-column, or take it for their arrival with --time-column"
+    )]
+    OnlyEnds(String),
+    #[error("--count-interval needs a column of counts; name it with --count-column")]
+    NothingToSpread,
 }
 
-pub struct RequestColumns {
-    pub time: usize,
-    /// How many of the time's unit make a second, if the header says.
+impl HeaderError {
+    pub fn no_time(layout: &Layout) -> Self {
+        layout.time.first().map_or(Self::NoTime, |name| Self::NoSuchColumn("time", quoted(name)))
+    }
+
+    pub fn is_about_minutes(&self) -> bool {
+        matches!(
+            self,
+            Self::GarbledMinute(_) | Self::MissingMinute(..) | Self::NoMinutes | Self::StrayFlag
+        )
+    }
+
+    pub fn at(self, line: u64, header: &[String]) -> TraceError {
+        match self.is_about_minutes() {
+            true => TraceError::at(line, self),
+            false => TraceError::at(line, format!("{self}. The columns are {}", listed(header))),
+        }
+    }
+}
+
+/// A column of times or durations.
+#[derive(Clone, Copy)]
+pub struct Timed {
+    pub column: usize,
+    /// How many of its unit make a second, if a flag or the header says.
     pub per_second: Option<f64>,
-    pub model: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct RequestColumns {
+    /// One column, or the date's and then the time of day's.
+    pub time: Vec<usize>,
+    /// How many of the time's unit make a second, if a flag or the header says.
+    pub per_second: Option<f64>,
+    pub is_time_guessed: bool,
+    pub duration: Option<Timed>,
+    pub model: Vec<usize>,
+    pub count: Option<usize>,
+}
+
+pub struct CountColumns {
+    /// Each minute's number and its column, in order of time.
+    pub minutes: Vec<(u32, usize)>,
+    /// Those before the counts, or all the others if the counts come first.
+    pub labels: Vec<usize>,
+    pub model: Vec<usize>,
 }
 
 pub enum Columns {
     Requests(RequestColumns),
-    /// Each minute's number and its column, in order of time.
-    Counts(Vec<(u32, usize)>),
+    Counts(CountColumns),
+}
+
+impl Layout {
+    pub(super) fn names_no_column(&self) -> bool {
+        self.time.is_empty() && self.model.is_empty() && !self.has_row_flags()
+    }
+
+    /// Whether it says something that only a row with its own time can have.
+    fn has_row_flags(&self) -> bool {
+        self.count.is_some() || self.duration.is_some() || self.count_interval.is_some()
+    }
 }
 
 impl Columns {
     /// For a file of nothing but times.
     pub fn bare() -> Self {
-        Self::Requests(RequestColumns { time: 0, per_second: None, model: None })
+        Self::Requests(RequestColumns { time: vec![0], ..Default::default() })
     }
 
-    /// `None` if the row is no header at all.
-    pub fn from_header(cells: &ByteRecord) -> Option<Result<Self, HeaderError>> {
-        let lower = |cell| String::from_utf8_lossy(cell).trim().to_lowercase();
-        let mut minutes: Vec<(u32, usize)> = cells
-            .iter()
-            .zip(0..)
-            .filter_map(|(cell, index)| Some((lower(cell).parse().ok()?, index)))
-            .collect();
-        minutes.sort_unstable();
-        let is_next = |pair: &[(u32, usize)]| pair[1].0 - pair[0].0 == 1;
-        let has_label = cells.iter().any(|cell| lower(cell).starts_with(char::is_alphabetic));
-        if minutes.len() >= 2 && has_label && minutes.windows(2).all(is_next) {
-            let garbled = garbled_minute(cells, minutes[0]).map(quoted);
+    /// `None` if the names are no header at all. `first` is the row under them.
+    pub fn from_header(
+        names: &[String],
+        first: &[String],
+        layout: &Layout,
+    ) -> Option<Result<Self, HeaderError>> {
+        let table = Table { names, first, layout };
+        if layout.time.is_empty()
+            && let Some(minutes) = table.minutes()
+        {
             return Some(
-                garbled.map(HeaderError::GarbledMinute).map_or(Ok(Self::Counts(minutes)), Err),
+                minutes.and_then(|minutes| table.count_columns(minutes)).map(Self::Counts),
             );
         }
-        if cells.iter().any(|cell| lower(cell) == "hashfunction") {
-            return Some(Err(match minutes.windows(2).find(|pair| !is_next(pair)) {
-                Some(pair) => HeaderError::MissingMinute(pair[0].0, pair[1].0),
-                None => HeaderError::NoMinutes,
-            }));
-        }
-
-        let names: Vec<_> = cells
-            .iter()
-            .map(|cell| lower(cell).replace(|c: char| !c.is_alphanumeric(), ""))
-            .collect();
-        let named = |is_name: &dyn Fn(&str) -> bool| -> Vec<_> {
-            let unit = |name: &str| {
-                UNITS.iter().find(|unit| name.strip_suffix(unit.0).is_some_and(is_name))
-            };
-            names.iter().zip(0..).filter_map(|(name, index)| Some((index, unit(name)?.1))).collect()
-        };
-        let mut times = named(&|name| name == "timestamp");
-        if times.is_empty() {
-            times = named(&|name| {
-                TIME_NAMES.contains(&name) || (name.ends_with("timestamp") && name.len() <= 20)
-            });
-        }
-        let models: Vec<_> = MODEL_NAMES
-            .iter()
-            .map(|wanted| (0..names.len()).filter(|&index| names[index] == *wanted).collect())
-            .find(|found: &Vec<_>| !found.is_empty())
-            .unwrap_or_default();
-        let either = |a: usize, b: usize, what| {
-            let [a, b] = [a, b].map(|index| quoted(cells[index].trim_ascii()));
-            Some(Err(HeaderError::TwoColumns(a, b, what)))
-        };
-        match (&*times, &*models) {
-            ([], _) => None,
-            ([a, b, ..], _) => either(a.0, b.0, "timestamp"),
-            (_, &[a, b, ..]) => either(a, b, "model"),
-            (&[(time, per_second)], _) => Some(Ok(Self::Requests(RequestColumns {
-                time,
-                per_second,
-                model: models.first().copied(),
-            }))),
-        }
+        let times = table.times().transpose()?;
+        Some(times.and_then(|times| table.request_columns(&times)).map(Self::Requests))
     }
 }
 
-/// A column that was surely meant as a minute, and that would otherwise be skipped as a label.
-fn garbled_minute(cells: &ByteRecord, (first, column): (u32, usize)) -> Option<&[u8]> {
-    let is_garbled = |&(index, cell): &(usize, &[u8])| {
-        let name = String::from_utf8_lossy(cell).trim().to_lowercase();
-        let is_label =
-            ["hash", "func", "trigger", "model", "name"].iter().any(|word| name.contains(word));
-        name.parse::<u32>().is_err()
-            && (name.starts_with(char::is_numeric)
-                || (first > 1 && index + 1 == column && !is_label))
-    };
-    cells.iter().enumerate().find(is_garbled).map(|(_, cell)| cell)
+/// The top of a table, and what the user says of it.
+struct Table<'a> {
+    names: &'a [String],
+    first: &'a [String],
+    layout: &'a Layout,
+}
+
+impl Table<'_> {
+    fn called(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<usize> {
+        (0..self.names.len()).filter(|&column| is_wanted(&self.names[column])).collect()
+    }
+
+    fn only(&self, found: &[usize], role: &'static str) -> Result<Option<usize>, HeaderError> {
+        match *found {
+            [a, b, ..] => {
+                Err(HeaderError::TwoColumns(quoted(&self.names[a]), quoted(&self.names[b]), role))
+            }
+            _ => Ok(found.first().copied()),
+        }
+    }
+
+    /// The column with the first of these names that any has.
+    fn usual(&self, usual: &[&str], role: &'static str) -> Result<Option<usize>, HeaderError> {
+        let mut found = usual.iter().map(|usual| self.called(|name| names::plain(name) == *usual));
+        self.only(&found.find(|found| !found.is_empty()).unwrap_or_default(), role)
+    }
+
+    /// The column that a flag names: exactly, or else in any case.
+    fn named(&self, wanted: &str, role: &'static str) -> Result<usize, HeaderError> {
+        let mut found = self.called(|name| name == wanted.trim());
+        if found.is_empty() {
+            found = self.called(|name| name.to_lowercase() == wanted.trim().to_lowercase());
+        }
+        self.only(&found, role)?.ok_or_else(|| HeaderError::NoSuchColumn(role, quoted(wanted)))
+    }
+
+    fn timed(&self, column: usize) -> Timed {
+        Timed { column, per_second: names::unit_in(&self.names[column]) }
+    }
+
+    /// `NAME` or `NAME:UNIT`.
+    fn named_with_unit(&self, wanted: &str, role: &'static str) -> Result<Timed, HeaderError> {
+        self.named(wanted, role).map(|column| self.timed(column)).or_else(|error| {
+            let parts =
+                wanted.rsplit_once(':').and_then(|(name, unit)| Some((name, names::unit(unit)?)));
+            let (name, per_second) = parts.ok_or(error)?;
+            Ok(Timed { column: self.named(name, role)?, per_second: Some(per_second) })
+        })
+    }
+
+    fn named_models(&self) -> Result<Vec<usize>, HeaderError> {
+        let wanted = self.layout.model.iter().filter(|name| !name.is_empty());
+        wanted.map(|name| self.named(name, "model")).collect()
+    }
+
+    /// `None` if no column is the time.
+    fn times(&self) -> Result<Option<Vec<Timed>>, HeaderError> {
+        if let Some(first) = self.layout.time.first() {
+            if matches!(self.named_with_unit(first, "time"), Err(HeaderError::NoSuchColumn(..))) {
+                return Ok(None);
+            }
+            let named = self.layout.time.iter().map(|name| self.named_with_unit(name, "time"));
+            return named.collect::<Result<_, _>>().map(Some);
+        }
+        let guesses = [names::is_timestamp, names::is_arrival, names::is_end];
+        let mut found = guesses.into_iter().map(|guess| self.called(guess));
+        let found = found.find(|found| !found.is_empty()).unwrap_or_default();
+        let columns = match self.date_and_time_of_day() {
+            Some(pair) if !found.is_empty() && found.iter().all(|it| pair.contains(it)) => {
+                pair.into()
+            }
+            _ => Vec::from_iter(self.only(&found, "time")?),
+        };
+        Ok((!columns.is_empty()).then(|| columns.into_iter().map(|it| self.timed(it)).collect()))
+    }
+
+    /// They are known by their first values, so their names do not matter.
+    fn date_and_time_of_day(&self) -> Option<[usize; 2]> {
+        let holding = |is_wanted: &dyn Fn(&str, &str) -> bool| {
+            let cells = self.names.iter().zip(self.first).enumerate();
+            let mut found = cells.filter(|(_, (name, cell))| is_wanted(name, cell)).map(|it| it.0);
+            found.next().filter(|_| found.next().is_none())
+        };
+        let is_date = |name: &str, cell: &str| match names::is_date(name) {
+            true => timestamps::is_day(timestamps::day(cell).as_bytes()),
+            false => timestamps::is_day(cell.as_bytes()) && cell.len() >= 8,
+        };
+        let is_time =
+            |name: &str, cell: &str| timestamps::is_time_of_day(cell) && !names::is_duration(name);
+        Some([holding(&is_date)?, holding(&is_time)?])
+    }
+
+    fn request_columns(&self, times: &[Timed]) -> Result<RequestColumns, HeaderError> {
+        let (layout, is_time_guessed) = (self.layout, self.layout.time.is_empty());
+        let (&[time] | &[_, time]) = times else { return Err(HeaderError::ManyTimes) };
+        let time_name = &self.names[time.column];
+        let duration = match layout.duration.as_deref() {
+            Some("") => None,
+            Some(name) => Some(self.named_with_unit(name, "duration")?),
+            None if names::is_end(time_name) => {
+                match self.only(&self.called(names::is_duration), "duration")? {
+                    None if is_time_guessed => {
+                        return Err(HeaderError::OnlyEnds(quoted(time_name)));
+                    }
+                    found => found.map(|column| self.timed(column)),
+                }
+            }
+            None => None,
+        };
+        let model = match layout.model.is_empty() {
+            true => Vec::from_iter(self.usual(&names::MODELS, "model")?),
+            false => self.named_models()?,
+        };
+        let count = match layout.count.as_deref() {
+            Some("") => None,
+            Some(name) => Some(self.named(name, "count")?),
+            None => self.usual(&names::COUNTS, "count")?,
+        };
+        if count.is_none() && layout.count_interval.is_some() {
+            return Err(HeaderError::NothingToSpread);
+        }
+        let (per_second, time) = (time.per_second, times.iter().map(|it| it.column).collect());
+        Ok(RequestColumns { time, per_second, is_time_guessed, duration, model, count })
+    }
+
+    /// `None` if this is no table of counts for each minute.
+    fn minutes(&self) -> Option<Result<Vec<(u32, usize)>, HeaderError>> {
+        let numbered = self.names.iter().zip(0..);
+        let mut minutes: Vec<(u32, usize)> =
+            numbered.filter_map(|(name, column)| Some((name.parse().ok()?, column))).collect();
+        minutes.sort_unstable();
+        let gap = minutes.windows(2).find(|pair| pair[1].0 - pair[0].0 != 1);
+        let has_label = self.names.iter().any(|name| name.starts_with(char::is_alphabetic));
+        if minutes.len() >= 2 && has_label && gap.is_none() {
+            let garbled = self.garbled_minute(minutes[0]).map(quoted);
+            return Some(garbled.map(HeaderError::GarbledMinute).map_or(Ok(minutes), Err));
+        }
+        let error = gap.map_or(HeaderError::NoMinutes, |pair| {
+            HeaderError::MissingMinute(pair[0].0, pair[1].0)
+        });
+        self.names
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case("hashfunction"))
+            .then_some(Err(error))
+    }
+
+    /// A column that was surely meant as a minute, and that would otherwise be skipped as a label.
+    fn garbled_minute(&self, (first, column): (u32, usize)) -> Option<&String> {
+        let is_garbled = |&(index, name): &(usize, &String)| {
+            let name = name.to_lowercase();
+            let is_label =
+                ["hash", "func", "trigger", "model", "name"].iter().any(|word| name.contains(word));
+            name.parse::<u32>().is_err()
+                && (name.starts_with(char::is_numeric)
+                    || (first > 1 && index + 1 == column && !is_label))
+        };
+        self.names.iter().enumerate().find(is_garbled).map(|(_, name)| name)
+    }
+
+    fn count_columns(&self, minutes: Vec<(u32, usize)>) -> Result<CountColumns, HeaderError> {
+        if self.layout.has_row_flags() {
+            return Err(HeaderError::StrayFlag);
+        }
+        let labels = match minutes.iter().map(|minute| minute.1).min() {
+            Some(first @ 1..) => (0..first).collect(),
+            _ => self.called(|name| name.parse::<u32>().is_err()),
+        };
+        Ok(CountColumns { minutes, labels, model: self.named_models()? })
+    }
 }

@@ -5,7 +5,15 @@
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Event, Trace, TraceError, quoted, rows::Rows};
+use super::{
+    Trace, TraceError,
+    columns::CountColumns,
+    models::Models,
+    quoted,
+    rows::Rows,
+    spread::earliest_of,
+    totals::{self, Totals},
+};
 
 /// Twenty of Azure's days.
 const MAX_CELLS: usize = 1_500_000_000;
@@ -28,6 +36,17 @@ impl Minute {
         }
     }
 
+    fn pop(&mut self) {
+        if self.small.pop() == Some(LARGE) {
+            self.large.pop();
+        }
+    }
+
+    fn ends_in_its_sum(&self) -> bool {
+        let counts = self.clone().counts();
+        counts.split_last().is_some_and(|(last, others)| *last == others.iter().sum::<u64>())
+    }
+
     fn counts(self) -> Vec<u64> {
         let mut large = self.large.into_iter();
         let count = |small: u8| {
@@ -38,7 +57,7 @@ impl Minute {
 }
 
 #[inline]
-fn parse_count(cell: &[u8]) -> Option<u32> {
+pub fn parse_count(cell: &[u8]) -> Option<u32> {
     if let [digit @ b'0'..=b'9'] = cell {
         return Some(u32::from(digit - b'0'));
     }
@@ -48,17 +67,27 @@ fn parse_count(cell: &[u8]) -> Option<u32> {
     whole.unwrap_or(text).parse().ok()
 }
 
-pub fn read(rows: &mut Rows, columns: &[(u32, usize)], seed: u64) -> Result<Trace, TraceError> {
-    let (mut minutes, mut requests) = (vec![Minute::default(); columns.len()], 0);
+pub fn read(rows: &mut Rows, columns: &CountColumns, seed: u64) -> Result<Trace, TraceError> {
+    let (mut minutes, mut requests) = (vec![Minute::default(); columns.minutes.len()], 0);
+    let (mut models, mut row_models) = (Models::default(), Vec::new());
+    let (mut totals, mut busy_rows) = (Totals::default(), 0);
+    let (mut last_line, mut last_requests, mut last_may_be_total) = (0, 0, false);
     while rows.advance()? {
         if minutes[0].small.len() * minutes.len() > MAX_CELLS {
             return Err(rows.problem("a trace can have 1.5 billion counts"));
         }
-        if rows.cell(0).eq_ignore_ascii_case(b"total") {
-            return Err(rows.problem("a row of totals would count every request twice; remove it"));
+        let labels = columns.labels.iter().map(|&column| rows.cell(column));
+        if totals::labels_say_so(labels.clone()) {
+            totals.leave_out(rows.line());
+            continue;
         }
-        for (minute, &(number, column)) in minutes.iter_mut().zip(columns) {
-            let cell = rows.row.get(column).unwrap_or_default();
+        (last_line, last_requests) = (rows.line(), 0);
+        last_may_be_total = totals::labels_allow_it(labels);
+        if !columns.model.is_empty() {
+            row_models.push(models.number(rows, &columns.model)?);
+        }
+        for (minute, &(number, column)) in minutes.iter_mut().zip(&columns.minutes) {
+            let cell = rows.row.get(column);
             let count = parse_count(cell).ok_or_else(|| {
                 rows.problem(match cell.trim_ascii() {
                     [] => format!("minute {number} has no count"),
@@ -70,9 +99,38 @@ pub fn read(rows: &mut Rows, columns: &[(u32, usize)], seed: u64) -> Result<Trac
                 })
             })?;
             minute.push(count);
-            requests += u64::from(count);
+            last_requests += u64::from(count);
+        }
+        requests += last_requests;
+        busy_rows += u64::from(last_requests > 0);
+    }
+
+    let [first, last] = [0, minutes.len() - 1].map(|index| columns.minutes[index].0);
+    let mut understood = vec![format!("counts from minutes {first} to {last}")];
+    understood.push(match &*columns.model {
+        [] => "a model for each row".into(),
+        model => format!("models from {}", rows.names(model)),
+    });
+    let used = columns.minutes.iter().map(|minute| minute.1).chain(columns.model.iter().copied());
+    understood.extend(rows.left_out(used).map(|names| format!("columns left out: {names}")));
+    if busy_rows > 1 && 2 * last_requests == requests && minutes.iter().all(Minute::ends_in_its_sum)
+    {
+        if last_may_be_total {
+            minutes.iter_mut().for_each(Minute::pop);
+            requests -= last_requests;
+            row_models.pop();
+            totals.leave_out(last_line);
+        } else if busy_rows > 2 {
+            understood.push(format!(
+                "line {last_line} is the sum of the rows above, and is replayed too: if it is a total, call it Total"
+            ));
         }
     }
+    understood.extend(totals.clause());
+
+    let (model_names, renumbered) = models.sorted();
+    let has_unnamed = row_models.iter().any(Option::is_none);
+    let models = if columns.model.is_empty() { minutes[0].small.len() } else { model_names.len() };
     let seconds = 60.0 * minutes.len() as f64;
     let events =
         minutes.into_iter().zip(0..).flat_map(move |(minute, index): (_, u32)| MinuteEvents {
@@ -81,11 +139,17 @@ pub fn read(rows: &mut Rows, columns: &[(u32, usize)], seed: u64) -> Result<Trac
             end: 60.0 * f64::from(index + 1),
             random: Xoshiro256PlusPlus::seed_from_u64(seed ^ (u64::from(index) << 32)),
         });
+    let events = events.map(move |(seconds, row): (f64, u32)| match row_models.get(row as usize) {
+        Some(model) => (seconds, model.map(|model| renumbered[model.index()].index() as u32)),
+        None => (seconds, Some(row)),
+    });
     Ok(Trace {
         seconds,
         requests,
-        model_names: Vec::new(),
-        has_unnamed: false,
+        models,
+        model_names,
+        has_unnamed,
+        understood,
         events: Box::new(events),
     })
 }
@@ -99,14 +163,13 @@ struct MinuteEvents {
 }
 
 impl Iterator for MinuteEvents {
-    type Item = Event;
+    /// The time, and the function's row.
+    type Item = (f64, u32);
 
-    fn next(&mut self) -> Option<Event> {
+    fn next(&mut self) -> Option<Self::Item> {
         let left = Some(self.remaining.total).filter(|&left| left > 0)?;
-        // The least of `left` uniform numbers.
-        let share = 1.0 - self.random.random::<f64>().powf(1.0 / left as f64);
-        self.now += (self.end - self.now) * share;
-        Some((self.now, Some(self.remaining.take(self.random.random_range(0..left)))))
+        self.now = earliest_of(left, self.now..self.end, &mut self.random);
+        Some((self.now, self.remaining.take(self.random.random_range(0..left))))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Times as ISO dates, epoch numbers or seconds from the start. A file must keep to one form.
 
-use std::ops::Range;
+use std::{ops::Range, sync::LazyLock};
 
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use regex_lite::Regex;
 
 use self::TimeError::{OtherForm, Unusable};
 use super::TraceError;
@@ -117,9 +118,37 @@ impl Clock {
             Some(per_second) => Ok((Form::Epoch { per_second }, number / per_second)),
             None if from_start.abs() < MOST_SECONDS_FROM_START => Ok((Form::Number, from_start)),
             None => Err(Unusable(
-                "is too large for seconds from the start, and is no epoch time; put its unit in the header, as in timestamp_us",
+                "is too large for seconds from the start, and is no epoch time; give its unit, as in --time-column NAME:us",
             )),
         }
+    }
+
+    /// How the times were read.
+    pub fn form(&self) -> &'static str {
+        match (self.form, self.per_second) {
+            (Some(Form::Zoned), _) => "dates with a time zone",
+            (Some(Form::Unzoned), _) => "dates",
+            (Some(epoch @ Form::Epoch { .. }), _) => epoch.name(),
+            (_, Some(1e3)) => "in milliseconds",
+            (_, Some(1e6)) => "in microseconds",
+            (_, Some(1e9)) => "in nanoseconds",
+            _ => "in seconds",
+        }
+    }
+
+    pub fn is_in_seconds(&self) -> bool {
+        match self.form {
+            Some(Form::Number) => self.per_second.unwrap_or(1.0) == 1.0,
+            form => form == Some(Form::Epoch { per_second: 1.0 }),
+        }
+    }
+
+    /// A length of time, in seconds.
+    pub fn length(&mut self, cell: &[u8], line: impl Fn() -> u64) -> Option<f64> {
+        let number = self.number(String::from_utf8_lossy(cell).trim(), line)?;
+        let has_two_marks = self.has_decimal_comma && self.has_decimal_point;
+        Some(number / self.per_second.unwrap_or(1.0))
+            .filter(|seconds| !has_two_marks && (0.0..MOST_SECONDS_FROM_START).contains(seconds))
     }
 
     /// Fails if the file as a whole is ambiguous.
@@ -133,7 +162,7 @@ impl Clock {
             ));
         }
         self.ambiguous_days.map_or(Ok(()), |(line, text)| {
-            Err(TraceError::Line(line, format!("\"{text}\" could be seconds or a spreadsheet's date; call the column timestamp_s, or save ISO dates")))
+            Err(TraceError::Line(line, format!("\"{text}\" could be seconds or a spreadsheet's date; pass --time-column NAME:s, or save ISO dates")))
         })
     }
 }
@@ -145,19 +174,74 @@ fn date(text: &str) -> Result<(Form, f64), TimeError> {
             && text.starts_with(|c: char| c.is_ascii_digit());
         return Err(Unusable(match text {
             "" => "is empty",
+            _ if is_time_of_day(text) => {
+                "is a time of day with no date; name both, as in --time-column date --time-column time"
+            }
             _ if has_date => {
                 "is no ISO date, and other dates leave the order of day and month open; save it as 2024-01-31 23:59:59.5"
             }
             _ => "is neither an ISO date nor a number",
         }));
     }
+    iso_date(text)
+        .or_else(|| iso_date(&padded(text)?))
+        .ok_or(Unusable("is neither a valid ISO date nor a number"))
+}
+
+fn iso_date(text: &str) -> Option<(Form, f64)> {
     let iso = text.replace('/', "-").replace(" UTC", "Z").replace(" +", "+").replace(" -", "-");
     let (form, time) = match iso.parse::<DateTime>() {
         _ if has_zone(&iso) => (Form::Zoned, iso.parse::<Timestamp>()),
         civil => (Form::Unzoned, civil.and_then(|civil| Offset::UTC.to_timestamp(civil))),
     };
-    let time = time.map_err(|_| Unusable("is neither a valid ISO date nor a number"))?;
-    Ok((form, time.as_duration().as_secs_f64()))
+    Some((form, time.ok()?.as_duration().as_secs_f64()))
+}
+
+/// The ISO form of a date as spreadsheets write it: with no leading zeros, or on a 12-hour clock.
+fn padded(text: &str) -> Option<String> {
+    static LOOSE_DATE: LazyLock<Regex> = LazyLock::new(|| {
+        let date = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)";
+        let time = r"(\d\d?)(:\d\d[\d:.,]*)(?:[ \x{a0}\x{202f}]?([AaPp][Mm]))?(.*)";
+        Regex::new(&format!(r"^{date}(?:[T, \x{{a0}}]+{time})?$")).expect("a valid pattern")
+    });
+    let parts = LOOSE_DATE.captures(text)?;
+    let part = |index| parts.get(index).map_or("", |part| part.as_str());
+    let date = format!("{}-{:0>2}-{:0>2}", part(1), part(2), part(3));
+    let Ok(hour) = part(4).parse::<u8>() else { return Some(date) };
+    let hour = match &*part(6).to_ascii_lowercase() {
+        "" => hour,
+        _ if !(1..=12).contains(&hour) => return None,
+        "am" => hour % 12,
+        _ => hour % 12 + 12,
+    };
+    Some(format!("{date}T{hour:02}{}{}", part(5), part(7)))
+}
+
+/// Such as `9:00` or `21:00:00.5`.
+pub fn is_time_of_day(text: &str) -> bool {
+    text.split_once(':').is_some_and(|(hour, rest)| {
+        hour.len() <= 2 && hour.parse::<u8>().is_ok() && rest.starts_with(char::is_numeric)
+    })
+}
+
+/// Whether it is a day with no time, such as `2024-03-01` or `1/3/2024`.
+pub fn is_day(cell: &[u8]) -> bool {
+    let is_mark = |byte: &u8| b"-/.".contains(byte);
+    cell.len() <= 10
+        && cell.split(is_mark).count() == 3
+        && cell.split(is_mark).all(|part| !part.is_empty() && part.iter().all(u8::is_ascii_digit))
+}
+
+/// A date's cell in the usual form, from `20240301` or `2024-03-01 00:00:00` too.
+pub fn day(cell: &str) -> String {
+    match cell.len() == 8 && cell.bytes().all(|byte| byte.is_ascii_digit()) {
+        true => format!("{}-{}-{}", &cell[..4], &cell[4..6], &cell[6..]),
+        false => cell
+            .split_once([' ', 'T'])
+            .filter(|(_, time)| time.bytes().all(|byte| b"0:.".contains(&byte)))
+            .map_or(cell, |(day, _)| day)
+            .into(),
+    }
 }
 
 /// Whether anything after the date's own ten characters gives an offset.

@@ -11,7 +11,7 @@ use stress_controller::{
 use stress_launch::{
     Failure,
     terminal::say,
-    trace::{self, Trace},
+    trace::{self, Layout, Trace},
 };
 
 use super::{
@@ -32,18 +32,55 @@ pub struct OpenLoopFlags {
     /// Offer N requests a second over the fleet, instead of keeping every GPU busy
     #[arg(long, value_name = "N", conflicts_with = "no_infer")]
     pub rate: Option<f64>,
-    /// Replay this CSV file's arrivals, with no warm-up and to its end unless told otherwise
+    /// Replay the arrivals in this CSV or JSON lines file, with no warm-up and to its end unless told otherwise
     #[arg(long, value_name = "FILE", conflicts_with_all = ["rate", "arrivals", "no_infer"])]
     pub trace: Option<String>,
     /// Replay the trace X times as fast [default: 1]
     #[arg(long, value_name = "X", requires = "trace", conflicts_with = "rate")]
     pub speed: Option<f64>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub columns: ColumnFlags,
     /// Load what fits before the first request
     #[arg(long)]
     pub preload: bool,
     #[command(flatten)]
     #[serde(flatten)]
     pub traffic: TrafficFlags,
+}
+
+/// What a trace's columns hold, where their names do not say.
+#[derive(Args, Clone, Debug, Serialize)]
+#[command(next_help_heading = "Open loop")]
+#[serde(rename_all = "kebab-case")]
+pub struct ColumnFlags {
+    /// The trace's times, in s, ms, us or ns if numbers. Twice for a date and a time of day
+    #[arg(long, value_name = "NAME[:UNIT]", requires = "trace", conflicts_with = "rate")]
+    pub time_column: Vec<String>,
+    /// The trace's models, or '' for none. Several are joined
+    #[arg(long, value_name = "NAME", requires = "trace", conflicts_with = "rate")]
+    pub model_column: Vec<String>,
+    /// How many requests each of the trace's rows stands for, or '' for one
+    #[arg(long, value_name = "NAME", requires = "trace", conflicts_with = "rate")]
+    pub count_column: Option<String>,
+    /// Spread each row's count over this long [default: the least gap between the trace's times]
+    #[arg(long, value_name = "T", requires = "trace", conflicts_with = "rate")]
+    pub count_interval: Option<Span>,
+    /// How long each request took, if the trace's times are ends, or '' if they are not
+    #[arg(long, value_name = "NAME[:UNIT]", requires = "trace", conflicts_with = "rate")]
+    pub duration_column: Option<String>,
+}
+
+impl ColumnFlags {
+    fn layout(&self) -> Layout {
+        Layout {
+            time: self.time_column.clone(),
+            model: self.model_column.clone(),
+            count: self.count_column.clone(),
+            duration: self.duration_column.clone(),
+            count_interval: self.count_interval.map(|span| span.0),
+        }
+    }
 }
 
 /// Unset ones stay unset in the stored settings, so that a closed loop's can be run again.
@@ -112,27 +149,51 @@ impl RunFlags {
             )));
         }
         let mut trace =
-            Trace::read(path.as_ref(), self.load.seed).map_err(|e| refuse(e.to_string()))?;
+            Trace::read(path.as_ref(), &self.open_loop.columns.layout(), self.load.seed)
+                .map_err(|e| refuse(e.to_string()))?;
         if self.open_loop.traffic.popularity.is_some() && !trace.has_unnamed {
             return Err(refuse(
                 "it gives each request's model, so --popularity has nothing to pick".into(),
             ));
         }
-        let length = trace::replayed(trace.seconds, speed);
-        let whole = Duration::from_millis(length.as_millis().try_into().unwrap_or(u64::MAX))
+        let whole = whole_milliseconds(trace::replayed(trace.seconds, speed))
             .saturating_add(PAST_THE_LAST)
             .max(SHORTEST_REPLAY);
+        say(describe(&trace, whole));
         let Some(measured) = whole.checked_sub(self.length.warmup.0).filter(|left| !left.is_zero())
         else {
             return Err(refuse(format!("it takes {}, all of it within --warmup", Span(whole))));
         };
-        let (requests, time) = (Count(trace.requests), Span(whole));
-        say(format!("the trace has {requests} requests, which take {time} at this speed"));
         self.length.duration.0 =
             Some(self.length.duration.0.map_or(measured, |asked| asked.min(measured)));
         let names = std::mem::take(&mut trace.model_names);
         Ok(OpenLoop::replaying(trace.arrivals(speed)).model_names(names))
     }
+}
+
+fn whole_milliseconds(time: Duration) -> Duration {
+    Duration::from_millis(time.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
+/// One line on what was understood, so that a misreading shows before its figures do.
+fn describe(trace: &Trace, replay: Duration) -> String {
+    let counted = |count: u64, noun: &str| {
+        format!("{} {noun}{}", Count(count), if count == 1 { "" } else { "s" })
+    };
+    let models = match (trace.models as u64, trace.has_unnamed) {
+        (0, _) => "no named model".into(),
+        (models, true) => counted(models, "model") + " and some unnamed",
+        (models, false) => counted(models, "model"),
+    };
+    // To the nearest millisecond.
+    let length = whole_milliseconds(trace::replayed(trace.seconds + 0.0005, 1.0));
+    format!(
+        "the trace has {} over {} for {models}, which take {} at this speed: {}",
+        counted(trace.requests, "request"),
+        Span(length),
+        Span(replay),
+        trace.understood.join("; ")
+    )
 }
 
 impl OpenLoopFlags {

@@ -39,6 +39,27 @@ fn a_trace_is_replayed_to_its_end_or_for_the_duration() {
 }
 
 #[test]
+fn named_columns_are_reported_and_stored() {
+    let folder = tempfile::tempdir().unwrap();
+    let rows = "gmt_create,svc,n,region\n2024-03-01 9:00:00,a,3,x\n2024-03-01 9:01:00,b,4,x\n";
+    std::fs::write(folder.path().join("t.csv"), rows).unwrap();
+    let refusal = stressctl(folder.path(), "--trace t.csv").expect(2).stderr;
+    assert!(refusal.contains("--time-column") && refusal.contains(r#""gmt_create", "svc", "n""#));
+
+    let config = "trace = 't.csv'\nspeed = 120\ntime-column = 'gmt_create'\nmodel-column = 'svc'\n";
+    std::fs::write(folder.path().join("t.toml"), config).unwrap();
+    let understood = "the trace has 7 requests over 2m for 2 models, which take 1s 1ms at this \
+        speed: times from \"gmt_create\" (dates); models from \"svc\"; counts from \"n\", each \
+        spread over 1m (--count-interval); columns left out: \"region\"\n";
+    for flags in ["t.toml --count-column n", "run/summary.json"] {
+        let ran =
+            stressctl(folder.path(), &format!("--config {flags} --out run --overwrite")).expect(0);
+        assert!(ran.stderr.contains(understood), "{}", ran.stderr);
+        assert_eq!(read_json(folder.path().join("run/summary.json"))["requests"]["offered"], 7);
+    }
+}
+
+#[test]
 fn mistakes_are_named_before_anything_starts() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("bad.csv"), "timestamp\n1\nlater\n").unwrap();
@@ -50,6 +71,7 @@ fn mistakes_are_named_before_anything_starts() {
         ("--rate 5 --slo 1m", "raise --timeout"),
         ("--rate 5 --max-resident 0", "--max-resident"),
         ("--rate 5 --speed 2", "--speed"),
+        ("--time-column at", "--trace"),
         ("--slo 15ms", "add --rate or --trace"),
         ("--trace bad.csv", "line 3: the timestamp \"later\""),
         ("--trace bad.csv --speed 0", "--speed must be"),
