@@ -11,6 +11,8 @@ use toml::{
 use crate::{Failure, small_file};
 
 const MAX_FILE_MIB: u64 = 4;
+/// Parsing takes about 100 bytes for each, even for a lone comma.
+const MAX_TOKENS: usize = 1_000_000;
 
 pub struct Document {
     /// What to call it in messages.
@@ -32,6 +34,10 @@ impl Document {
 
     /// The top-level table, once any `format` number is known to be one that we read.
     pub fn root(&self) -> Result<Table<'_>, Failure> {
+        if let Some(token) = toml_parser::Source::new(&self.text).lex().nth(MAX_TOKENS) {
+            let problem = "the file is over the limit of a million words, marks and spaces";
+            return Err(self.error(token.span().start(), problem));
+        }
         let entries = DeTable::parse(&self.text).map_err(|error| {
             self.error(error.span().map_or(0, |span| span.start), error.message())
         })?;
@@ -127,8 +133,14 @@ impl<'a> Table<'a> {
         self.parsed(key, &format!("a whole number from 1 to {most}"), parse)
     }
 
+    /// One of `choices` as it is spelled there, from any case.
     pub fn choice(&self, key: &str, choices: &[&str]) -> Result<Option<String>, Failure> {
-        let parse = |text: &str| choices.contains(&text).then(|| text.into());
+        let parse = |text: &str| {
+            choices
+                .iter()
+                .find(|choice| choice.eq_ignore_ascii_case(text.trim()))
+                .map(|&it| it.into())
+        };
         self.parsed(key, &format!("one of {choices:?}"), parse)
     }
 
@@ -173,4 +185,31 @@ pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&
         strsim::jaro_winkler(known, &word) + strsim::normalized_damerau_levenshtein(known, &word)
     };
     known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn document(text: String) -> Document {
+        Document { origin: "a.toml".into(), text }
+    }
+
+    #[test]
+    fn a_choice_is_taken_in_any_case_and_given_in_its_own() {
+        let choice = |word: &str| {
+            let document = document(format!("kind = {word:?}"));
+            document.root().unwrap().choice("kind", &["cuda", "sweep cpu"]).map_err(|it| it.message)
+        };
+        assert_eq!(choice("CUDA"), Ok(Some("cuda".into())));
+        assert_eq!(choice("Sweep CPU "), Ok(Some("sweep cpu".into())));
+        assert!(choice("cud").unwrap_err().contains("expected one of"));
+    }
+
+    #[test]
+    fn a_flood_of_commas_is_refused_before_it_is_parsed() {
+        let flood = document(format!("\nmodel = [{}]", ",".repeat(MAX_TOKENS)));
+        let problem = flood.root().err().unwrap().message;
+        assert!(problem.starts_with("a.toml, line 2: the file is over the limit"), "{problem}");
+    }
 }

@@ -1,10 +1,15 @@
 //! Turns `--workers` into addresses, reading any `@file`.
 
+use std::fmt::Display;
+
 use stress_controller::Endpoint;
 
 use crate::{Failure, small_file};
 
 const MAX_FILE_MIB: u64 = 16;
+/// As many as a controller takes. Each needs far more memory than its few bytes in the file.
+const MAX_WORKERS: usize = 100_000;
+const MAX_ADDRESS_BYTES: usize = 8192;
 
 pub fn resolve(arguments: &[String]) -> Result<Vec<Endpoint>, Failure> {
     let mut workers = Vec::new();
@@ -30,9 +35,12 @@ fn parse(text: &str) -> Result<Vec<Endpoint>, Failure> {
     let mut workers = Vec::new();
     for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
         let fields = line.split('#').next().unwrap_or_default().split([',', ';']);
-        let bad = |error| Failure::bad_input(format!("line {number}: {error}"));
+        let bad = |problem: &dyn Display| Failure::bad_input(format!("line {number}: {problem}"));
         for field in fields.map(|it| it.trim().trim_matches('"')).filter(|it| !it.is_empty()) {
-            workers.push(field.parse().map_err(bad)?);
+            if workers.len() == MAX_WORKERS || field.len() > MAX_ADDRESS_BYTES {
+                return Err(bad(&"a list can have 100,000 workers, and 8,192 bytes in an address"));
+            }
+            workers.push(field.parse().map_err(|error| bad(&error))?);
         }
     }
     if workers.is_empty() { Err(Failure::bad_input("it lists no worker")) } else { Ok(workers) }
@@ -48,6 +56,15 @@ mod tests {
     fn a_bad_line_is_named_and_an_empty_list_is_refused() {
         assert!(parse("a\r\n\r\nb:x").unwrap_err().message.starts_with("line 3: \"b:x\""));
         assert!(parse("# nobody\n").is_err() && resolve(&[String::new()]).is_err());
+    }
+
+    #[test]
+    fn a_list_is_refused_as_soon_as_it_is_too_large() {
+        let full = "a,".repeat(MAX_WORKERS);
+        assert_eq!(parse(&full).unwrap().len(), MAX_WORKERS);
+        for extra in [full + "\nb", format!("a\n{}", "b".repeat(MAX_ADDRESS_BYTES + 1))] {
+            assert!(parse(&extra).unwrap_err().message.starts_with("line 2: a list can have"));
+        }
     }
 
     proptest! {
