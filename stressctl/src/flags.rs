@@ -199,7 +199,7 @@ pub struct VerdictFlags {
 #[command(next_help_heading = "Output")]
 pub struct OutputFlags {
     /// How to print live statistics
-    #[arg(long, value_name = "F", default_value = "table")]
+    #[arg(long, value_name = "F", default_value = "table", ignore_case = true)]
     pub format: Format,
     /// Store the results in this folder
     #[arg(long, value_name = "DIR")]

@@ -112,7 +112,8 @@ impl FromStr for Kind {
     type Err = ConfigError;
 
     fn from_str(name: &str) -> Result<Self, ConfigError> {
-        Self::ALL.iter().copied().find(|kind| kind.name() == name.trim()).ok_or_else(|| {
+        let is_named = |kind: &Self| kind.name().eq_ignore_ascii_case(name.trim());
+        Self::ALL.iter().copied().find(is_named).ok_or_else(|| {
             let names: Vec<_> = Self::built_in().map(Self::name).collect();
             let nearest =
                 names.iter().min_by_key(|known| strsim::levenshtein(known, name)).unwrap_or(&"");

@@ -98,7 +98,7 @@ impl Case {
     }
 
     pub fn allows_missing_workers(&self) -> bool {
-        self.values("allow").any(|kind| kind.trim() == "missing-worker")
+        self.values("allow").any(|kind| kind.trim().eq_ignore_ascii_case("missing-worker"))
     }
 }
 

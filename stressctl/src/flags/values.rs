@@ -34,7 +34,7 @@ impl FromStr for RunLength {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim() {
-            "forever" => Ok(Self(None)),
+            word if word.eq_ignore_ascii_case("forever") => Ok(Self(None)),
             span => Ok(Self(Some(span.parse::<Span>().map_err(|why| why + ", or forever")?.0))),
         }
     }
@@ -112,7 +112,7 @@ impl FromStr for FailOn {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        let is_any = matches!(text.trim(), "warning" | "warnings");
+        let is_any = matches!(&*text.trim().to_lowercase(), "warning" | "warnings");
         (!is_any).then(|| text.parse()).transpose().map(Self)
     }
 }
@@ -141,6 +141,13 @@ mod tests {
             ("0.07".parse::<Share>().unwrap().to_string(), "forever".parse()),
             ("7%".into(), Ok(RunLength(None)))
         );
+    }
+
+    #[test]
+    fn a_choice_is_taken_in_any_case() {
+        assert_eq!("Forever".parse(), Ok(RunLength(None)));
+        let kind = |text: &str| text.parse::<FailOn>().unwrap().0.map(|kind| kind.to_string());
+        assert_eq!((kind("ECC"), kind("Warning")), (Some("ecc".into()), None));
     }
 
     proptest! {
