@@ -65,6 +65,7 @@ pub struct RequestColumns {
     /// How many of the time's unit make a second, if a flag or the header says.
     pub per_second: Option<f64>,
     pub is_time_guessed: bool,
+    pub is_called_date: bool,
     pub duration: Option<Timed>,
     pub model: Vec<usize>,
     pub count: Option<usize>,
@@ -202,10 +203,7 @@ impl Table<'_> {
             let mut found = cells.filter(|(_, (name, cell))| is_wanted(name, cell)).map(|it| it.0);
             found.next().filter(|_| found.next().is_none())
         };
-        let is_date = |name: &str, cell: &str| match names::is_date(name) {
-            true => timestamps::is_day(timestamps::day(cell).as_bytes()),
-            false => timestamps::is_day(cell.as_bytes()) && cell.len() >= 8,
-        };
+        let is_date = |name: &str, cell: &str| timestamps::is_day(cell, names::is_date(name));
         let is_time =
             |name: &str, cell: &str| timestamps::is_time_of_day(cell) && !names::is_duration(name);
         Some([holding(&is_date)?, holding(&is_time)?])
@@ -241,7 +239,16 @@ impl Table<'_> {
             return Err(HeaderError::NothingToSpread);
         }
         let (per_second, time) = (time.per_second, times.iter().map(|it| it.column).collect());
-        Ok(RequestColumns { time, per_second, is_time_guessed, duration, model, count })
+        let is_called_date = names::is_date(time_name);
+        Ok(RequestColumns {
+            time,
+            per_second,
+            is_time_guessed,
+            is_called_date,
+            duration,
+            model,
+            count,
+        })
     }
 
     /// `None` if this is no table of counts for each minute.

@@ -64,7 +64,14 @@ pub fn parse_count(cell: &[u8]) -> Option<u32> {
     let text = str::from_utf8(cell).ok()?.trim();
     // 5.0 is five, as pandas saves it, but 5.000 may be five thousand.
     let whole = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros));
-    whole.unwrap_or(text).parse().ok()
+    whole.unwrap_or(text).parse().ok().or_else(|| with_exponent(text))
+}
+
+/// R saves 100000 as `1e+05`.
+#[cold]
+fn with_exponent(text: &str) -> Option<u32> {
+    let number: f64 = text.parse().ok().filter(|_| text.contains(['e', 'E']))?;
+    Some(number as u32).filter(|&whole| f64::from(whole) == number)
 }
 
 pub fn read(rows: &mut Rows, columns: &CountColumns, seed: u64) -> Result<Trace, TraceError> {
@@ -92,7 +99,7 @@ pub fn read(rows: &mut Rows, columns: &CountColumns, seed: u64) -> Result<Trace,
                 rows.problem(match cell.trim_ascii() {
                     [] => format!("minute {number} has no count"),
                     cell => format!(
-                        "the count {} for minute {number} is no whole number from 0 to {}",
+                        "the count {} for minute {number} is no whole number from 0 to {} in plain digits",
                         quoted(cell),
                         u32::MAX
                     ),

@@ -44,6 +44,8 @@ impl Line<'_> {
 /// A line that names columns, as a title may too.
 struct Candidate<'a> {
     line: &'a Line<'a>,
+    /// Among the lines that are not blank.
+    index: usize,
     delimiter: u8,
     names: Vec<String>,
     columns: Result<Columns, HeaderError>,
@@ -59,13 +61,17 @@ impl Header {
         let is_whole = |index: &usize| !text.is_cut() || lines[*index].bytes.ends_with(b"\n");
         let mut candidates: Vec<Candidate> = Vec::new();
         for index in (0..lines.len()).filter(is_whole) {
+            let is_sure = |it: &Candidate| it.has_data && !it.holds_values && it.index + 1 < index;
+            if candidates.iter().any(is_sure) {
+                break;
+            }
             let Some(found) = candidate(&lines, index, layout) else { continue };
             if let Some(above) = candidates.last_mut()
                 && matches!(
                     (&above.columns, &found.columns),
                     (Ok(Columns::Requests(_)), Ok(Columns::Counts(_)))
                 )
-                && above.line.number == lines[index - 1].number
+                && above.index + 1 == index
             {
                 // What looked like its data is the numbers of the minutes.
                 above.has_data = false;
@@ -136,7 +142,7 @@ fn candidate<'a>(lines: &'a [Line<'a>], index: usize, layout: &Layout) -> Option
             return None;
         }
         let holds_values = !has_minutes && names.iter().any(|name| self::is_value(name));
-        Some(Candidate { line, delimiter, names, columns, has_data, holds_values })
+        Some(Candidate { line, index, delimiter, names, columns, has_data, holds_values })
     };
     DELIMITERS.into_iter().filter_map(with_delimiter).max_by_key(|found| found.names.len())
 }

@@ -93,18 +93,21 @@ pub fn read(
     })
 }
 
-/// A total has its label in place of a time, or among counts, in place of a model.
+/// A total has its label in place of a time, or of a model that has counts, or in a first column.
 fn is_total(rows: &Rows, columns: &RequestColumns) -> bool {
     let is_label = |column: usize| totals::is_label(rows.cell(column));
+    let has_no_model = || columns.model.iter().all(|&it| it == 0 || rows.cell(it).is_empty());
     is_label(columns.time[0])
         || (rows.cell(columns.time[0]).is_empty() && (0..rows.row.width).any(is_label))
         || (columns.count.is_some() && columns.model.iter().copied().any(is_label))
+        // In lower case it is more likely a name.
+        || (is_label(0) && rows.cell(0)[0].is_ascii_uppercase() && has_no_model())
 }
 
 fn count(rows: &Rows, column: usize) -> Result<u32, TraceError> {
     parse_count(rows.cell(column)).ok_or_else(|| {
         rows.problem(format!(
-            "the count {} is no whole number from 0 to {}; if {} does not count requests, pass --count-column ''",
+            "the count {} is no whole number from 0 to {} in plain digits; if {} does not count requests, pass --count-column ''",
             quoted(rows.cell(column)),
             u32::MAX,
             rows.names(&[column])
@@ -153,7 +156,8 @@ impl<'a> Times<'a> {
             _ => Cow::Borrowed(rows.cell(self.columns.time[0])),
         };
         self.first_line.get_or_insert(rows.line());
-        self.has_only_days = self.has_only_days && timestamps::is_day(&cell);
+        self.has_only_days = self.has_only_days
+            && timestamps::is_day(&String::from_utf8_lossy(&cell), self.columns.is_called_date);
         let seconds = self.clock.seconds(&cell, || rows.line()).map_err(|problem| {
             rows.problem(format!("the timestamp {} {problem}", quoted(&cell)))
         })?;

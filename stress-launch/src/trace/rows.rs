@@ -69,8 +69,7 @@ impl Rows {
     /// Files that were joined end to end do, each with its byte-order mark.
     fn repeats_header(&self) -> bool {
         self.header.iter().enumerate().all(|(column, name)| {
-            let cell = self.cell(column);
-            cell.strip_prefix("\u{feff}".as_bytes()).unwrap_or(cell) == name.as_bytes()
+            String::from_utf8_lossy(self.cell(column)).trim_start_matches('\u{feff}').trim() == name
         }) && !self.header.iter().all(String::is_empty)
     }
 

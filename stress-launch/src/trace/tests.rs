@@ -143,6 +143,7 @@ fn times_are_read_however_they_are_split_spelled_or_titled() {
         "timestamp,model\n2024-3-1 9:00Z,a\n2024-3-1 10:00:00.25 +0100,b\n2024-3-1 9:01:01.5 UTC,a\n",
         "app,func,end_timestamp,duration\nx,b,10.5,0.25\nx,a,40,30\nx,a,71.5,0\n",
         "model,finished_at,latency_ms\na,2024-03-01 09:00:02,2000\nb,2024-03-01 09:00:01,750\na,2024-03-01 09:01:02,500\n",
+        "app,func,end_timestamp,duration\ntotal,b,1.25,1\nTotal,a,1,1\nx,a,62.5,1\nTotal,,64.75,3\n",
         "start_timestamp,end_timestamp,duration,model\n0,9,9,a\n0.25,1,0.75,b\n61.5,62,0.5,a\n",
         "send_timestamp,duration,model\n0,9,a\n0.25,1,b\n61.5,3,a\n",
         "timestamp,model,event,x,y\n0,a,start,1,2\n0.25,b,time,1,2\n61.5,a,end,1,2\nTotal,,,3,6\n",
@@ -209,6 +210,9 @@ fn a_doubtful_column_is_refused_with_the_flag_that_settles_it() {
         ("", "end_timestamp,model\n1,a\n", "\"end_timestamp\" is when requests ended"),
         ("", "end_time,duration\n2024-03-01 09:00,5\n", "line 2: \"duration\" has no unit"),
         ("", "end_time,duration\n1,5\n2,-1\n", "line 3: the duration \"-1\""),
+        ("", "date,hour\n20240301,9\n20240301,10\n", "\"date\" has days with no time"),
+        ("", "timestamp,count\n1,\"1,200\"\n", "in plain digits"),
+        ("", "timestamp,count\n1,2.5e0\n", "the count \"2.5e0\""),
         ("", "date,hour\n2024-03-01,9\n2024-03-01,10\n", "\"date\" has days with no time"),
         ("", "date,time\n2024-03-01,9:00\n2024-03-01,\n", "line 3: \"\" is no time of day"),
         ("", "date,time\n1/3/2024,9:00\n", "the order of day and month"),
@@ -227,7 +231,7 @@ fn a_doubtful_column_is_refused_with_the_flag_that_settles_it() {
 
 #[test]
 fn a_rows_count_is_spread_over_its_interval() {
-    let text = "timestamp,model,count\n0,a,300\n180,a,300\n60,b,300\n60,Total,300\n";
+    let text = "timestamp,model,count\n0,a,300\n180,a,3e+02\n60,b,300\n60,Total,300\n";
     let within = |flags: &str, from: u64, until: u64| {
         let trace = open(text, &layout(flags)).unwrap();
         assert_eq!(trace.requests, 900);

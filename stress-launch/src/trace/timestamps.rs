@@ -224,12 +224,13 @@ pub fn is_time_of_day(text: &str) -> bool {
     })
 }
 
-/// Whether it is a day with no time, such as `2024-03-01` or `1/3/2024`.
-pub fn is_day(cell: &[u8]) -> bool {
-    let is_mark = |byte: &u8| b"-/.".contains(byte);
-    cell.len() <= 10
-        && cell.split(is_mark).count() == 3
-        && cell.split(is_mark).all(|part| !part.is_empty() && part.iter().all(u8::is_ascii_digit))
+/// Whether it is a day with no time, such as `2024-03-01` or `1/3/2024`. In a column that is called
+/// a date, so are `20240301` and a midnight.
+pub fn is_day(cell: &str, is_called_date: bool) -> bool {
+    let cell = if is_called_date { &day(cell) } else { cell };
+    let parts = || cell.split(['-', '/', '.']);
+    let is_number = |part: &str| part.parse::<u16>().is_ok();
+    cell.len() <= 10 && parts().count() == 3 && parts().all(is_number)
 }
 
 /// A date's cell in the usual form, from `20240301` or `2024-03-01 00:00:00` too.

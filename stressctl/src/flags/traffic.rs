@@ -188,7 +188,7 @@ fn describe(trace: &Trace, replay: Duration) -> String {
     // To the nearest millisecond.
     let length = whole_milliseconds(trace::replayed(trace.seconds + 0.0005, 1.0));
     format!(
-        "the trace has {} over {} for {models}, which take {} at this speed: {}",
+        "the trace has {} for {models} over {}, and takes {} at this speed: {}",
         counted(trace.requests, "request"),
         Span(length),
         Span(replay),

@@ -48,7 +48,7 @@ fn named_columns_are_reported_and_stored() {
 
     let config = "trace = 't.csv'\nspeed = 120\ntime-column = 'gmt_create'\nmodel-column = 'svc'\n";
     std::fs::write(folder.path().join("t.toml"), config).unwrap();
-    let understood = "the trace has 7 requests over 2m for 2 models, which take 1s 1ms at this \
+    let understood = "the trace has 7 requests for 2 models over 2m, and takes 1s 1ms at this \
         speed: times from \"gmt_create\" (dates); models from \"svc\"; counts from \"n\", each \
         spread over 1m (--count-interval); columns left out: \"region\"\n";
     for flags in ["t.toml --count-column n", "run/summary.json"] {
