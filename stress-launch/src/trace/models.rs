@@ -24,27 +24,29 @@ impl Model {
 #[derive(Default)]
 pub struct Models {
     numbers: HashMap<Vec<u8>, Model>,
-    name: Vec<u8>,
 }
 
 impl Models {
     /// That of the row, whose name is these columns joined by `/`. `None` if they are empty.
     pub fn number(&mut self, rows: &Rows, columns: &[usize]) -> Result<Option<Model>, TraceError> {
-        self.name.clear();
-        for &column in columns {
-            self.name.extend((!self.name.is_empty()).then_some(b'/'));
-            self.name.extend(rows.cell(column));
-        }
-        let known = self.numbers.get(&self.name).copied();
-        if known.is_some() || self.name.is_empty() {
+        let name = match *columns {
+            [] => return Ok(None),
+            [only] => rows.cell(only),
+            _ => {
+                let cells = columns.iter().map(|&column| rows.cell(column));
+                &cells.filter(|cell| !cell.is_empty()).collect::<Vec<_>>().join(&b'/')
+            }
+        };
+        let known = self.numbers.get(name).copied();
+        if known.is_some() || name.is_empty() {
             return Ok(known);
         }
-        if self.numbers.len() == MAX_MODELS || self.name.len() > MAX_NAME_BYTES {
+        if self.numbers.len() == MAX_MODELS || name.len() > MAX_NAME_BYTES {
             return Err(rows
                 .problem("a trace can have a million models, and 4,096 bytes in a model's name"));
         }
         let next = Model::new(self.numbers.len());
-        self.numbers.insert(self.name.clone(), next);
+        self.numbers.insert(name.into(), next);
         Ok(Some(next))
     }
 

@@ -97,11 +97,14 @@ pub fn read(
 fn is_total(rows: &Rows, columns: &RequestColumns) -> bool {
     let is_label = |column: usize| totals::is_label(rows.cell(column));
     let has_no_model = || columns.model.iter().all(|&it| it == 0 || rows.cell(it).is_empty());
-    is_label(columns.time[0])
-        || (rows.cell(columns.time[0]).is_empty() && (0..rows.row.width).any(is_label))
+    let has_label_for_time = match rows.cell(columns.time[0]) {
+        [] => (0..rows.row.width).any(is_label),
+        time => totals::is_label(time),
+    };
+    has_label_for_time
         || (columns.count.is_some() && columns.model.iter().copied().any(is_label))
         // In lower case it is more likely a name.
-        || (is_label(0) && rows.cell(0)[0].is_ascii_uppercase() && has_no_model())
+        || (matches!(rows.cell(0), [b'A'..=b'Z', ..]) && is_label(0) && has_no_model())
 }
 
 fn count(rows: &Rows, column: usize) -> Result<u32, TraceError> {

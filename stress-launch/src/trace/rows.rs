@@ -68,9 +68,14 @@ impl Rows {
 
     /// Files that were joined end to end do, each with its byte-order mark.
     fn repeats_header(&self) -> bool {
-        self.header.iter().enumerate().all(|(column, name)| {
-            String::from_utf8_lossy(self.cell(column)).trim_start_matches('\u{feff}').trim() == name
-        }) && !self.header.iter().all(String::is_empty)
+        // Most rows start with a digit, and most headers do not.
+        let is_digit = |first: Option<&u8>| first.is_some_and(u8::is_ascii_digit);
+        is_digit(self.cell(0).first()) == is_digit(self.header[0].as_bytes().first())
+            && self.header.iter().enumerate().all(|(column, name)| {
+                String::from_utf8_lossy(self.cell(column)).trim_start_matches('\u{feff}').trim()
+                    == name
+            })
+            && !self.header.iter().all(String::is_empty)
     }
 
     /// Empty if the row is short.

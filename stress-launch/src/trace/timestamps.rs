@@ -107,9 +107,14 @@ impl Clock {
     }
 
     fn scale(&self, text: &str, number: f64) -> Result<(Form, f64), TimeError> {
-        let units = self.per_second.map_or(vec![1.0, 1e3, 1e6, 1e9], |per_second| vec![per_second]);
+        let units =
+            self.per_second.as_ref().map_or(&[1.0, 1e3, 1e6, 1e9][..], std::slice::from_ref);
         let from_start = number / units[0];
-        match units.into_iter().find(|per_second| EPOCH_SECONDS.contains(&(number / per_second))) {
+        match units
+            .iter()
+            .copied()
+            .find(|per_second| EPOCH_SECONDS.contains(&(number / per_second)))
+        {
             Some(_) if text.split_once(['e', 'E']).is_some_and(|(digits, _)| digits.len() <= 7) => {
                 Err(Unusable(
                     "has lost its last digits, as a spreadsheet does; save the column in full",
