@@ -19,7 +19,7 @@ const TIMES: [&str; 14] = [
 const ENDS: [&str; 9] =
     ["end", "ended", "finish", "finished", "completion", "completed", "stop", "done", "response"];
 const DURATIONS: [&str; 3] = ["duration", "latency", "elapsed"];
-/// These two are in order of preference.
+/// This and the next are in order of preference.
 pub const MODELS: [&str; 6] = ["model", "modelname", "modelid", "modelpath", "function", "func"];
 pub const COUNTS: [&str; 5] = ["count", "requests", "requestcount", "numrequests", "invocations"];
 /// What may follow a time's name, and how many of that make a second.
@@ -38,6 +38,7 @@ const UNITS: [(&str, Option<f64>); 13] = [
     ("ns", Some(1e9)),
     ("nanos", Some(1e9)),
 ];
+pub const MINUTES_PER_SECOND: f64 = 1.0 / 60.0;
 
 pub fn plain(name: &str) -> String {
     name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
@@ -95,7 +96,9 @@ pub fn is_label(name: &str) -> bool {
 
 /// How many of this unit make a second.
 pub fn unit(word: &str) -> Option<f64> {
-    after_stem(word, str::is_empty).flatten()
+    // Not among the usual units, since `timestamp_min` may be a minimum.
+    let is_minutes = ["min", "minute", "minutes"].contains(&&*plain(word));
+    after_stem(word, str::is_empty).flatten().or(is_minutes.then_some(MINUTES_PER_SECOND))
 }
 
 /// The same, for the unit that ends a column's name.

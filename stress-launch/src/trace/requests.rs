@@ -59,6 +59,8 @@ pub fn read(
 
     if !columns.model.is_empty() {
         understood.push(format!("models from {}", rows.names(&columns.model)));
+    } else if left_out.is_some() {
+        understood.push("no column of models (--model-column)".into());
     }
     understood.push(columns.count.map_or("a request for each row".into(), |column| {
         let placed = match replayed(interval, 1.0) {

@@ -181,7 +181,10 @@ fn flags_name_columns_and_overrule_guesses() {
     ] {
         assert_eq!(open(text, &layout(flags)).map(events), Ok(THREE.into()), "{flags}");
     }
+    let minutes = open("minute,count\n0,3\n2,4\n1,0\n", &layout("time=minute")).unwrap();
+    assert_eq!((minutes.requests, minutes.seconds), (7, 180.0));
     let unnamed = open("timestamp,model\n1,a\n", &layout("model=")).unwrap();
+    assert!(unnamed.understood.join("; ").contains("no column of models (--model-column)"));
     assert_eq!(events(unnamed), [(0, None)]);
     let named = open("name,1,2\nz,1,0\ny,0,1\nz,0,0\n", &layout("model=name")).unwrap();
     assert_eq!(named.model_names, ["y", "z"]);

@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use regex_lite::Regex;
 
 use self::TimeError::{OtherForm, Unusable};
-use super::TraceError;
+use super::{TraceError, names::MINUTES_PER_SECOND};
 
 /// From 1998 to 2103. With only these years, a number's size tells its unit.
 const EPOCH_SECONDS: Range<f64> = 0.9e9..4.2e9;
@@ -40,6 +40,7 @@ impl Form {
             Self::Epoch { per_second: 1.0 } => "in epoch seconds",
             Self::Epoch { per_second: 1e3 } => "in epoch milliseconds",
             Self::Epoch { per_second: 1e6 } => "in epoch microseconds",
+            Self::Epoch { per_second: MINUTES_PER_SECOND } => "in epoch minutes",
             Self::Epoch { .. } => "in epoch nanoseconds",
             Self::Number => "a count from the start",
         }
@@ -134,6 +135,7 @@ impl Clock {
             (Some(Form::Zoned), _) => "dates with a time zone",
             (Some(Form::Unzoned), _) => "dates",
             (Some(epoch @ Form::Epoch { .. }), _) => epoch.name(),
+            (_, Some(MINUTES_PER_SECOND)) => "in minutes",
             (_, Some(1e3)) => "in milliseconds",
             (_, Some(1e6)) => "in microseconds",
             (_, Some(1e9)) => "in nanoseconds",

@@ -54,7 +54,7 @@ pub struct OpenLoopFlags {
 #[command(next_help_heading = "Open loop")]
 #[serde(rename_all = "kebab-case")]
 pub struct ColumnFlags {
-    /// The trace's times, in s, ms, us or ns if numbers. Twice for a date and a time of day
+    /// The trace's times, in min, s, ms, us or ns if numbers. Twice for a date and a time of day
     #[arg(long, value_name = "NAME[:UNIT]", requires = "trace", conflicts_with = "rate")]
     pub time_column: Vec<String>,
     /// The trace's models, or '' for none. Several are joined
