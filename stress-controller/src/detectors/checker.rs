@@ -9,7 +9,7 @@ use crate::{
     report::{Summary, finding::Finding, kind::Kind},
     settings::Settings,
     stats::Sample,
-    types::{Capabilities, GpuId, Readings},
+    types::{Capabilities, Counted, GpuId, Readings},
 };
 
 /// Checks look at the run in steps of this length, whatever the reporting interval.
@@ -106,6 +106,17 @@ pub(crate) enum News<'a> {
         gpu: GpuId,
         entry: u32,
         ns: f64,
+    },
+    /// All that the server counted for those Infers.
+    Counted {
+        gpu: GpuId,
+        entry: u32,
+        counted: &'a Counted,
+    },
+    /// A server turned an Infer away under load.
+    Shed {
+        gpu: GpuId,
+        entry: u32,
     },
     LoadEnded {
         gpu: GpuId,
