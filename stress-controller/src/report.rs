@@ -100,6 +100,9 @@ pub struct ActionCounts {
     pub lost: u64,
     /// Results that came after their action had timed out or been lost.
     pub late: u64,
+    /// Of the `failed`, those that a server turned away under load. They are not errors.
+    #[serde(default)]
+    pub shed: u64,
 }
 
 /// One kind of action over some GPUs and some period.
@@ -120,6 +123,9 @@ pub struct Stats {
     pub exec_ns: Option<Distribution>,
     /// From submission to result, on the controller's clock.
     pub e2e_ns: Option<Distribution>,
+    /// The share of Infers that a server's response cache answered, where it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_hit_rate: Option<f64>,
 }
 
 /// Some durations. Percentiles are within 0.1% for the fleet and its models, and within 2% for one

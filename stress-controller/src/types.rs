@@ -7,6 +7,8 @@ mod error;
 mod fleet;
 #[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod gauges;
+#[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+pub(crate) mod grpc_code;
 mod lanes;
 #[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod link;
@@ -26,7 +28,7 @@ pub use self::{
 };
 #[cfg_attr(not(feature = "http"), allow(unused_imports))]
 pub(crate) use self::{
-    gauges::{Counted, Gauge, GaugeError, Readings},
+    gauges::{Cache, Counted, Gauge, GaugeError, Readings},
     lanes::{ByLane, LANES, lane_name},
     link::{
         Answer, Capabilities, Digest, Ending, Extras, Inventory, Job, LinkCommand, LinkFailure,

@@ -53,7 +53,7 @@ pub struct FleetFlags {
         long,
         value_name = "A,B,...",
         value_delimiter = ',',
-        help = "host:port, [::1]:port, host (port 12345), http://host:port for an inference server, or @file with one a line [default: an embedded simulated worker]"
+        help = "host:port, [::1]:port, host (port 12345), http://host:port or grpc://host:port for an inference server, or @file with one a line [default: an embedded simulated worker]"
     )]
     pub workers: Vec<String>,
     /// Use only the first N GPUs of each worker

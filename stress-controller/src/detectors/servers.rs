@@ -9,6 +9,7 @@ pub(super) mod interference;
 pub(super) mod memory;
 pub(super) mod slow;
 pub(super) mod stall;
+pub(super) mod unrun;
 
 use super::{
     records::{GpuRecord, Records},

@@ -43,6 +43,10 @@ impl Engine {
         is_done: bool,
         extras: Extras,
     ) {
+        extras.notes.iter().for_each(|note| self.reporter.note(note));
+        let state = &mut self.gpus[work.gpu.index()];
+        state.models_overlap |= extras.models_overlap;
+        state.slots[work.model.index()].takes_no_infers |= extras.takes_no_infers;
         let (entry, records) = (self.models[work.model.index()], &mut self.judge.records);
         if let (Some(digest), Some(verifier)) = (extras.digest, &mut records.verifier) {
             records.has_news |= verifier.observe_digest(work.gpu, entry, work.batch, digest);
@@ -82,8 +86,11 @@ impl Engine {
         let gpu = self.workers[worker as usize].gpus.values().next();
         if let (Phase::Measuring, Some(&gpu)) = (self.schedule.phase, gpu) {
             self.recorder.counted(gpu, entry, counted);
-            self.judge
-                .tell(&News::DeviceMean { gpu, entry, ns: counted.device_mean_ns() }, self.now);
+            self.judge.tell(&News::Counted { gpu, entry, counted }, self.now);
+            if counted.count > 0 {
+                let ns = counted.device_mean_ns();
+                self.judge.tell(&News::DeviceMean { gpu, entry, ns }, self.now);
+            }
         }
     }
 

@@ -57,6 +57,17 @@ impl<'a> Gpu<'a> {
         self.worker.capabilities.can_load
     }
 
+    /// Whether some of the run's models have turned out to share parts on a server, as an ensemble
+    /// and its step do. An evict then frees only what no other resident model needs.
+    pub fn models_overlap(self) -> bool {
+        self.state.models_overlap
+    }
+
+    /// False once a load has shown that a server's model cannot be sent Infers.
+    pub fn can_infer(self, model: ModelId) -> bool {
+        !self.state.slots[model.index()].takes_no_infers
+    }
+
     /// Whether it holds the model.
     #[inline]
     pub fn residency(self, model: ModelId) -> Residency {

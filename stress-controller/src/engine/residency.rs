@@ -29,6 +29,7 @@ pub(crate) struct Slot {
     pub(super) moves: u32,
     is_loading: bool,
     pub infers: u32,
+    pub(super) takes_no_infers: bool,
 }
 
 impl Slot {
@@ -76,6 +77,7 @@ pub(crate) struct GpuState {
     pub worker: u32,
     pub number: u32,
     pub is_ready: bool,
+    pub(super) models_overlap: bool,
     pub loads: u32,
     pub lanes: ByLane<Lane>,
     pub pause: Pause,

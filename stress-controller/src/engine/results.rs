@@ -56,7 +56,30 @@ impl Engine {
                 let message = printable(&message, MESSAGE_CHARS);
                 self.complete(&action, Outcome::Failed(status), message, None)
             }
+            (Ending::Shed(status, message), _) => self.shed(&action, status, &message),
             (ending, _) => self.complete(&action, Outcome::Succeeded, String::new(), Some(ending)),
+        }
+    }
+
+    /// Where requests are counted, one that is shed is a miss. Elsewhere it has only failed.
+    #[cold]
+    fn shed(&mut self, action: &Pending, status: Status, message: &str) {
+        let (outcome, message) = (Outcome::Failed(status), printable(message, MESSAGE_CHARS));
+        if !self.judge.records.is_open_loop {
+            return self.complete(action, outcome, message, None);
+        }
+        self.reporter.counts.shed += 1;
+        match action.purpose {
+            Purpose::Work(work @ Work { gpu, model, .. }) => {
+                self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
+                self.judge.tell(&News::Shed { gpu, entry: self.models[model.index()] }, self.now);
+                self.deliver(action, work, outcome, None, message.into());
+            }
+            Purpose::Probe => {
+                self.count(action, outcome, None);
+                self.probe_ended(action, outcome, None);
+            }
+            Purpose::Handshake(_) => self.complete(action, outcome, message, None),
         }
     }
 

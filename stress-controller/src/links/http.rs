@@ -4,6 +4,9 @@
 pub(super) mod client;
 pub(super) mod connections;
 pub(super) mod gauges;
+#[cfg(feature = "grpc")]
+pub(super) mod grpc;
+mod headers;
 pub(super) mod options;
 pub(super) mod samples;
 

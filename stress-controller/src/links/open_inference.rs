@@ -1,9 +1,12 @@
-//! The Open Inference Protocol, as Triton, MLServer and KServe speak it over HTTP.
+//! The Open Inference Protocol, as Triton, MLServer and KServe speak it over HTTP or gRPC.
 
+mod api;
+mod config;
 mod discovery;
 mod model;
 mod outputs;
 mod repository;
+mod request;
 mod server;
 mod tensors;
 
@@ -12,7 +15,7 @@ use std::sync::Arc;
 use clockwork_io::reserve_open_files;
 use parking_lot::Mutex;
 
-use self::{discovery::common_models, repository::Repository, server::Server};
+use self::{api::Api, discovery::common_models, repository::Repository, server::Server};
 use super::http::{
     Backend, Servers,
     client::Client,
@@ -27,37 +30,46 @@ use crate::{
 /// Infers to one server beyond this many wait for a connection.
 pub(super) const MAX_CONNECTIONS: usize = 4096;
 
-/// Fills in the settings' models if there are none, and then may have something to note.
+/// Fills in the settings' models if there are none, and then may have things to note.
 pub(crate) async fn open_servers(
     workers: &[Endpoint],
     options: &Servers,
     settings: &mut Settings,
-) -> Result<(Vec<impl Backend + use<>>, Option<String>), StartError> {
+) -> Result<(Vec<impl Backend + use<>>, Vec<String>), StartError> {
     // Few runs come near the limit, so a system that allows fewer files is no reason to refuse.
     let _ = [MAX_CONNECTIONS, MAX_CONNECTIONS / 8, 8]
         .into_iter()
         .find(|each| reserve_open_files(each * workers.len()).is_ok());
     let needs_tls = workers.iter().chain(&options.metrics).any(Endpoint::is_secure);
-    let connecting = connector(needs_tls).map_err(StartError::System)?;
+    let connecting = connector(needs_tls, b"http/1.1").map_err(StartError::System)?;
+    #[cfg(feature = "grpc")]
+    let multiplexing = connector(workers.iter().any(|it| it.is_grpc() && it.is_secure()), b"h2")
+        .map_err(StartError::System)?;
     let named: Vec<_> = settings.models.iter().map(|spec| spec.path.clone()).collect();
-    let repository = |worker| {
-        let client = Client::new(&connecting, worker, options.token.as_ref());
-        Arc::new(Repository::new(client, named.clone()))
+    let repository = |worker: &Endpoint| {
+        let client = Client::new(&connecting, worker, options.all_headers());
+        let api = Api {
+            #[cfg(feature = "grpc")]
+            channel: (worker.is_grpc())
+                .then(|| super::http::grpc::Channel::new(&multiplexing, worker, &client)),
+            client,
+        };
+        Arc::new(Repository::new(api, named.clone(), options.can_reload))
     };
     let repositories: Vec<_> = workers.iter().map(repository).collect();
-    let mut note = None;
+    let mut notes = Vec::new();
     if named.is_empty() {
         let names;
-        (names, note) = common_models(workers, &repositories, settings, options.may_load).await?;
+        (names, notes) = common_models(workers, &repositories, settings, options.may_load).await?;
         settings.models = names.into_iter().map(|path| ModelSpec { path, copies: 1 }).collect();
     }
 
     let (settings, cache) = (Arc::new(settings.clone()), Arc::default());
     let server = |(index, repository): (usize, Arc<Repository>)| {
         let page = options.metrics.get(index).map(|page| {
-            // The token is for the server, and another port may be anybody's.
-            let token = options.token.as_ref().filter(|_| page.shares_origin(&workers[index]));
-            Client::new(&connecting, page, token)
+            // Secrets are for the server, and another port may be anybody's.
+            let headers = page.shares_origin(&workers[index]).then(|| options.all_headers());
+            Client::new(&connecting, page, headers.unwrap_or_default())
         });
         let tree = options.pids.get(index).map(|&pid| Mutex::new(ProcessTree::new(pid)).into());
         Server::new(
@@ -68,5 +80,5 @@ pub(crate) async fn open_servers(
             Arc::clone(&cache),
         )
     };
-    Ok((repositories.into_iter().enumerate().map(server).collect(), note))
+    Ok((repositories.into_iter().enumerate().map(server).collect(), notes))
 }

@@ -98,13 +98,21 @@ impl Summary {
     }
 
     fn totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ActionCounts { sent, succeeded, failed, timed_out, lost, late } = self.actions;
+        let ActionCounts { sent, succeeded, failed, timed_out, lost, late, shed } = self.actions;
         let [sent, succeeded, failed, timed_out, lost, late] =
             [sent, succeeded, failed, timed_out, lost, late].map(Count);
         writeln!(
             f,
             "\nactions: {sent} sent; {succeeded} succeeded, {failed} failed, {timed_out} timed out, {lost} lost; {late} late results"
         )?;
+        if shed > 0 {
+            writeln!(f, "shed: {} of the failed were turned away under load", Count(shed))?;
+        }
+        let cached = self.models.iter().filter_map(|it| Some((&it.name, it.infer.cache_hit_rate?)));
+        for (name, share) in cached.take(LISTED_MODELS) {
+            let (name, percent) = (printable(name, 60), 100.0 * share);
+            writeln!(f, "response cache: it answered {percent:.1}% of the Infers of {name}")?;
+        }
         if let Some(requests) = &self.requests {
             writeln!(f, "{}", requests_line(requests))?;
             if requests.offered > 0 {

@@ -57,7 +57,10 @@ fn figures() -> Vec<(String, bool)> {
         }
     }
     add("gpu", &["outputs_checked"], false);
-    add("actions", &["sent", "succeeded", "failed", "timed_out", "lost", "late"], false);
+    add("actions", &["sent", "succeeded", "failed", "timed_out", "lost", "late", "shed"], false);
+    for stats in ["infer", "gpu.infer", "model.infer"] {
+        add(stats, &["cache_hit_rate"], false);
+    }
     add("requests", &["offered", "met", "missed", "dropped", "served", "cold_starts"], false);
     add("requests.latency", &PERCENTILES, true);
     add("requests.lag", &PERCENTILES, true);
@@ -72,7 +75,7 @@ fn figures() -> Vec<(String, bool)> {
 fn total_of(figure: &str) -> Option<&'static [&'static str]> {
     match figure.rsplit_once('.')? {
         ("figures", _) | (_, "offered" | "sent") => None,
-        (_, "efficiency") => Some(&[]),
+        (_, "efficiency" | "cache_hit_rate") => Some(&[]),
         (_, "count" | "errors") => Some(&["count", "errors"]),
         ("requests", _) => Some(&["offered"]),
         ("actions", _) => Some(&["sent"]),

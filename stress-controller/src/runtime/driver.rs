@@ -56,12 +56,12 @@ impl<P: Policy> Driver<P> {
         // Only servers are asked anything before the engine runs. Other runs end with a summary.
         let interrupt = if capabilities.has_profile { Default::default() } else { stop.clone() };
         let opened = interrupt.run_until_cancelled(open_links(&mut builder, clock)).await;
-        let (links, note) = opened.unwrap_or_else(|| {
+        let (links, notes) = opened.unwrap_or_else(|| {
             let stopped = |name: &String| (name.clone(), "the run was told to stop".into());
             Err(StartError::Unreachable { workers: names.iter().map(stopped).collect() })
         })?;
         let mut engine = builder.engine(names, capabilities, clock.started_ns());
-        note.iter().for_each(|note| engine.reporter.note(note));
+        notes.iter().for_each(|note| engine.reporter.note(note));
         Ok(Self {
             session: Arc::new(Mutex::new(Session::new(engine, policy))),
             clock,
@@ -158,22 +158,22 @@ impl<P: Policy> Driver<P> {
     }
 }
 
-/// Servers may be asked for their models, which then join the settings, with a note.
+/// Servers may be asked for their models, which then join the settings, with notes.
 async fn open_links<P: Policy>(
     builder: &mut Builder,
     clock: Clock,
-) -> Result<(Box<dyn Links<P>>, Option<String>), StartError> {
+) -> Result<(Box<dyn Links<P>>, Vec<String>), StartError> {
     #[cfg(feature = "http")]
     if builder.workers.iter().any(crate::types::Endpoint::is_server) {
         let Builder { workers, servers, settings, .. } = builder;
-        let (servers, note) =
+        let (servers, notes) =
             crate::links::open_inference::open_servers(workers, servers, settings).await?;
         return Ok((
             Box::new(crate::links::http::HttpLinks::new(servers, settings.clone(), clock)),
-            note,
+            notes,
         ));
     }
-    Ok((Box::new(TcpLinks::new(builder.workers.clone(), clock)), None))
+    Ok((Box::new(TcpLinks::new(builder.workers.clone(), clock)), Vec::new()))
 }
 
 fn publish(observers: &mut [ObserverThread], mut report: Report, usage_before: Option<&Usage>) {

@@ -5,7 +5,7 @@ use hdrhistogram::Histogram;
 use super::sample::Sample;
 use crate::{
     report::{Distribution, Stats},
-    types::Counted,
+    types::{Cache, Counted},
 };
 
 const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
@@ -41,8 +41,10 @@ impl Spread {
 
     /// Durations of which only the sum is known, so that their mean stands for each.
     pub fn add_sum(&mut self, count: u64, sum: f64) {
-        let mean = sum / count as f64;
-        self.merge(&Self { count, sum, min: mean as u64, max: mean.ceil() as u64 });
+        if count > 0 {
+            let mean = sum / count as f64;
+            self.merge(&Self { count, sum, min: mean as u64, max: mean.ceil() as u64 });
+        }
     }
 
     pub fn mean(&self) -> Option<f64> {
@@ -66,6 +68,8 @@ pub(super) struct Tally {
     e2e: Spread,
     /// Set if `exec` is from a server's counters: the time for which those Infers kept it busy.
     counted_busy_ns: Option<f64>,
+    /// Set if a cache could answer: how many it did.
+    cache_hits: Option<u64>,
 }
 
 impl Tally {
@@ -82,6 +86,9 @@ impl Tally {
     pub fn add_counted(&mut self, counted: &Counted) {
         self.exec.add_sum(counted.count, counted.parts_ns[2]);
         *self.counted_busy_ns.get_or_insert(0.0) += counted.busy_ns;
+        if counted.cache == Cache::Own || counted.cache_hits > 0 {
+            *self.cache_hits.get_or_insert(0) += counted.cache_hits;
+        }
     }
 
     pub fn is_counted(&self) -> bool {
@@ -91,6 +98,9 @@ impl Tally {
     pub fn merged(mut self, other: &Self) -> Self {
         if let Some(busy_ns) = other.counted_busy_ns {
             *self.counted_busy_ns.get_or_insert(0.0) += busy_ns;
+        }
+        if let Some(hits) = other.cache_hits {
+            *self.cache_hits.get_or_insert(0) += hits;
         }
         self.errors += other.errors;
         self.profiled_count += other.profiled_count;
@@ -109,9 +119,10 @@ impl Tally {
     ) -> Stats {
         let period_ns = (period_ns > 0).then_some(period_ns as f64);
         // Counters are not read at the very ends of a period, so only their mean belongs to it.
-        let busy_ns = self.counted_busy_ns.map_or(self.exec.sum, |busy_ns| {
-            busy_ns / self.exec.count as f64 * self.e2e.count as f64
-        });
+        let counted = (self.exec.count + self.cache_hits.unwrap_or(0)) as f64;
+        let busy_ns = self
+            .counted_busy_ns
+            .map_or(self.exec.sum, |busy_ns| busy_ns / counted * self.e2e.count as f64);
         Stats {
             count: self.e2e.count,
             errors: self.errors,
@@ -126,6 +137,7 @@ impl Tally {
                 .exec
                 .distribution(|share| quantile(0, share).filter(|_| !self.is_counted())),
             e2e_ns: self.e2e.distribution(|share| quantile(1, share)),
+            cache_hit_rate: self.cache_hits.map(|hits| hits as f64 / counted),
         }
     }
 }

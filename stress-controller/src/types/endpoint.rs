@@ -9,7 +9,8 @@ use clockwork_proto::DEFAULT_PORT;
 use super::error::ConfigError;
 
 /// Where a worker is: `host:port`, `[::1]:port`, or `host` for port 12345. An inference
-/// server is `http://host:port` or `https://host:port`, with any path that comes before `/v2`.
+/// server is `http://host:port` or `https://host:port`, with any path that comes before `/v2`;
+/// over gRPC it is `grpc://host:port` or `grpcs://host:port`.
 ///
 /// It prints as it was spelled, and reports name the worker that way.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +24,7 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Url {
     is_secure: bool,
+    is_grpc: bool,
     path: String,
 }
 
@@ -39,24 +41,30 @@ impl Endpoint {
     pub(crate) fn from_url(text: &str, setting: &'static str) -> Result<Self, ConfigError> {
         // Not repeated in the error, since these are where a secret would be.
         if text.contains(['@', '?']) {
-            let problem = "a URL may hold no password and no query; use a bearer token";
+            let problem = "a URL may hold no password and no query; use a bearer token or a header";
             return Err(ConfigError::new(setting, problem));
         }
         let bad = |problem| {
             ConfigError::new(setting, format!("{text:?} is not a server's URL: {problem}"))
         };
         let (scheme, rest) = text.split_once("://").unwrap_or_default();
-        let (is_secure, usual_port) = match scheme.to_ascii_lowercase().as_str() {
-            "http" => (false, 80),
-            "https" => (true, 443),
-            _ => return Err(bad("it must begin with http:// or https://")),
+        let (is_secure, is_grpc) = match scheme.to_ascii_lowercase().as_str() {
+            "http" => (false, false),
+            "https" => (true, false),
+            "grpc" => (false, true),
+            "grpcs" => (true, true),
+            _ => return Err(bad("it must begin with http://, https://, grpc:// or grpcs://")),
         };
+        if is_grpc && !cfg!(feature = "grpc") {
+            return Err(bad("it needs stress-controller's `grpc` feature"));
+        }
+        let usual_port = if is_secure { 443 } else { 80 };
         let (address, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         if !path.chars().all(|c| c.is_ascii_alphanumeric() || "/-._~%:+=".contains(c)) {
             return Err(bad("its path has a character that must be escaped"));
         }
         let (host, port) = host_and_port(address, usual_port).map_err(bad)?;
-        let url = Some(Url { is_secure, path: path.into() });
+        let url = Some(Url { is_secure, is_grpc, path: path.into() });
         Ok(Self { spelled: text.into(), host, port, url })
     }
 }
@@ -65,6 +73,10 @@ impl Endpoint {
 impl Endpoint {
     pub(crate) fn is_secure(&self) -> bool {
         self.url.as_ref().is_some_and(|url| url.is_secure)
+    }
+
+    pub(crate) fn is_grpc(&self) -> bool {
+        self.url.as_ref().is_some_and(|url| url.is_grpc)
     }
 
     pub(crate) fn shares_origin(&self, other: &Self) -> bool {

@@ -8,17 +8,35 @@ pub(crate) struct Counted {
     pub parts_ns: [f64; 4],
     /// Execution, with a batch of Infers counted once.
     pub busy_ns: f64,
+    /// Infers that a cache answered, which are in none of the above.
+    pub cache_hits: u64,
+    pub cache: Cache,
+}
+
+/// Where a model has a response cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Cache {
+    #[default]
+    None,
+    Own,
+    /// In a step, whose hits are not counted. Every request is new to it.
+    InStep,
+    /// The same, but requests come round again.
+    InStepWithRepeats,
 }
 
 impl Counted {
     /// `None` if nothing was counted, or the counters started again.
     pub fn since(&self, earlier: &Self) -> Option<Self> {
         let parts_ns = std::array::from_fn(|part| self.parts_ns[part] - earlier.parts_ns[part]);
-        let count = self.count.checked_sub(earlier.count).filter(|&count| count > 0)?;
-        let since = Self { count, parts_ns, busy_ns: self.busy_ns - earlier.busy_ns };
+        let count = self.count.checked_sub(earlier.count)?;
+        let cache_hits = self.cache_hits.checked_sub(earlier.cache_hits)?;
+        let busy_ns = self.busy_ns - earlier.busy_ns;
+        let since = Self { count, parts_ns, busy_ns, cache_hits, ..*self };
         let is_sound = parts_ns.iter().chain([&since.busy_ns]).all(|ns| (0.0..1e18).contains(ns));
         // No real Infer takes under a nanosecond, and no real server runs this many between two looks.
-        (is_sound && since.device_mean_ns() >= 1.0 && count < 1 << 32).then_some(since)
+        let has_news = if count > 0 { since.device_mean_ns() >= 1.0 } else { cache_hits > 0 };
+        (is_sound && has_news && count.max(cache_hits) < 1 << 32).then_some(since)
     }
 
     pub fn device_mean_ns(&self) -> f64 {
@@ -68,4 +86,6 @@ pub(crate) enum GaugeError {
     NoProcess(u32),
     #[error("the processes cannot be listed: {0}")]
     Processes(String),
+    #[error("{0:?} stayed loaded, since another model needed it")]
+    StillLoaded(String),
 }

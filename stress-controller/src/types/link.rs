@@ -9,6 +9,7 @@ use clockwork_proto::{ActionKind, Status};
 use super::{
     fleet::Profile,
     gauges::{Counted, GaugeError, Readings},
+    grpc_code,
     time::Time,
 };
 
@@ -37,6 +38,7 @@ impl Capabilities {
         has_profile: false,
         // Lower numbers are the link's own, for requests that got no response.
         status_name: |Status(code)| match code {
+            grpc_code::FIRST_STATUS.. => grpc_code::name((code - grpc_code::FIRST_STATUS) as u8),
             100.. => format!("HTTP {code}"),
             _ => "no response".into(),
         },
@@ -145,6 +147,8 @@ pub(crate) enum Ending {
     Described(Box<Inventory>),
     Registered(Box<Profile>),
     Failed(Status, String),
+    /// It was turned away for want of room, by a worker that is otherwise well.
+    Shed(Status, String),
     /// How the response breaks the protocol.
     Malformed(String),
 }
@@ -172,6 +176,11 @@ pub(crate) struct Extras {
     /// For an unload: the last of the model's counters, and memory before and after.
     pub counted: Option<Counted>,
     pub memory: Option<Result<[Readings; 2], GaugeError>>,
+    /// Some of the run's models have parts in common, which stay while any of them does.
+    pub models_overlap: bool,
+    /// For a load: the model turns out to be one that the link cannot run.
+    pub takes_no_infers: bool,
+    pub notes: Vec<String>,
 }
 
 /// An output of typed tensors, for an input that the link chose.

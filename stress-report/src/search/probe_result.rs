@@ -27,6 +27,9 @@ pub struct ProbeResult {
     pub measured_ns: u64,
     pub cap_ns: u64,
     pub requests: Requests,
+    /// Actions that a server turned away under load, the warm-up's included.
+    #[serde(default)]
+    pub shed: u64,
     pub findings: Vec<Finding>,
 }
 
@@ -40,6 +43,10 @@ impl ProbeResult {
         let misses = requests.offered - requests.met;
         let (outcome, reason) = match plan.test.decide(requests.offered, misses) {
             _ if backlog_grows => (Fail, "the backlog grew".into()),
+            Fail if summary.actions.shed > 0 => (
+                Fail,
+                format!("too many missed, and the server shed {}", Count(summary.actions.shed)),
+            ),
             Fail => (Fail, "too many missed".into()),
             _ if requests.dropped > 0 => (Fail, "the backlog overflowed".into()),
             _ if is_overloaded(summary, &requests) => {
@@ -60,6 +67,7 @@ impl ProbeResult {
             measured_ns: summary.measured_ns,
             cap_ns: cap.as_nanos().try_into().unwrap_or(u64::MAX),
             requests,
+            shed: summary.actions.shed,
             findings: summary.findings.iter().take(KEPT_FINDINGS).cloned().collect(),
         }
     }
@@ -113,5 +121,8 @@ fn controller_bound(plan: &Plan, summary: &Summary, requests: &Requests) -> Opti
             )
         })
     };
-    finding.map(|finding| finding.message.clone()).or_else(lateness).or_else(round_trip)
+    let cause =
+        finding.map(|finding| finding.message.clone()).or_else(lateness).or_else(round_trip);
+    // A server that turns load away has reached its own limit.
+    cause.filter(|_| summary.actions.shed == 0)
 }

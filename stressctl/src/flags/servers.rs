@@ -11,13 +11,16 @@ const TOKEN_VARIABLE: &str = "STRESSCTL_TOKEN";
 const MAX_FILE_MIB: u64 = 256;
 
 #[derive(Args, Clone, Debug, Serialize)]
-#[command(next_help_heading = "Inference servers (--workers http://...)")]
+#[command(next_help_heading = "Inference servers (--workers http://... or grpc://...)")]
 #[serde(rename_all = "kebab-case")]
 pub struct ServerFlags {
     /// Load and unload every model that the server lists [default: with no --model, only send
     /// Infers to what is loaded]
     #[arg(long, conflicts_with = "model")]
     pub all_models: bool,
+    /// Unload models even on a server that has no repository index, since it can load them again
+    #[arg(long)]
+    pub can_reload: bool,
     /// Watch memory on this Prometheus page; one for each worker
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     pub metrics: Vec<String>,
@@ -34,11 +37,20 @@ pub struct ServerFlags {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub token_file: Option<PathBuf>,
+    /// Send 'Name: value' with every request; may be repeated. @FILE has one a line, and keeps
+    /// secrets off the command line
+    #[arg(long, value_name = "HEADER")]
+    #[serde(skip)]
+    pub header: Vec<String>,
 }
 
 impl ServerFlags {
     pub fn servers(&self, names_models: bool) -> Result<Servers, Failure> {
         let mut servers = Servers::default().load_and_unload(names_models || self.all_models);
+        servers = servers.can_reload(self.can_reload);
+        let with_given = |servers, given: &String| with_headers(servers, given);
+        let with_all = self.header.iter().try_fold(servers, with_given);
+        servers = with_all.map_err(|failure| failure.about("--header"))?;
         servers = self.dim_size.into_iter().fold(servers, Servers::dim_size);
         servers = self.pid.iter().copied().fold(servers, Servers::pid);
         servers = self.metrics.iter().try_fold(servers, |servers, url| servers.metrics(url))?;
@@ -59,6 +71,8 @@ impl ServerFlags {
     pub fn refuse_strays(&self) -> Result<(), Failure> {
         let given = [
             ("all-models", self.all_models),
+            ("can-reload", self.can_reload),
+            ("header", !self.header.is_empty()),
             ("metrics", !self.metrics.is_empty()),
             ("pid", !self.pid.is_empty()),
             ("dim-size", self.dim_size.is_some()),
@@ -66,6 +80,23 @@ impl ServerFlags {
             ("token-file", self.token_file.is_some()),
         ];
         super::refuse_given(&given, "inference servers, as in --workers http://host:8000")
+    }
+}
+
+/// No error repeats what was given, since any part of it may be a secret.
+fn with_headers(servers: Servers, given: &str) -> Result<Servers, Failure> {
+    let add = |servers: Servers, line: &str| {
+        let (name, value) = (line.split_once(':')).ok_or_else(|| {
+            Failure::bad_input("expected 'Name: value', or @FILE with one a line")
+        })?;
+        servers.header(name.trim(), value.trim()).map_err(Failure::bad_input)
+    };
+    match given.strip_prefix('@') {
+        Some(path) => read(path.as_ref())?
+            .lines()
+            .filter(|line| !line.trim().is_empty())
+            .try_fold(servers, add),
+        None => add(servers, given),
     }
 }
 

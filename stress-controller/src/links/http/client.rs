@@ -6,15 +6,14 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::{
     Method, Request, StatusCode, Uri,
-    header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, HeaderValue},
+    header::{CONTENT_TYPE, HOST, HeaderName, HeaderValue},
 };
-use serde::de::DeserializeOwned;
 
 use super::{
     connections::{Connections, Connector},
-    options::Token,
+    headers::Headers,
 };
-use crate::types::{Endpoint, printable};
+use crate::types::{Endpoint, grpc_code, printable};
 
 const MESSAGE_CHARS: usize = 300;
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
@@ -40,6 +39,9 @@ pub(crate) enum HttpError {
     Transport(String),
     #[error("HTTP {0}: {1}")]
     Status(StatusCode, String),
+    #[error("{name}: {1}", name = grpc_code::name(*.0))]
+    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+    Grpc(u8, String),
     /// The response is not what the protocol says.
     #[error("{0}")]
     Malformed(String),
@@ -49,36 +51,70 @@ pub(crate) enum HttpError {
 }
 
 impl HttpError {
-    /// Whether the server may simply not have that part of the protocol.
+    /// The server's own words, if it answered with an error.
+    pub fn said(&self) -> Option<&str> {
+        match self {
+            Self::Status(_, text) | Self::Grpc(_, text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// As HTTP would have it.
+    fn status(&self) -> Option<u16> {
+        match self {
+            Self::Status(status, _) => Some(status.as_u16()),
+            // gRPC has one code for too many requests and for too large a one.
+            Self::Grpc(_, text) if text.contains("larger than max") => Some(413),
+            Self::Grpc(code, _) => Some(grpc_code::as_http(*code)),
+            _ => None,
+        }
+    }
+
+    /// Whether the server may simply not have that part of the protocol. OpenVINO's says so with 400.
     pub fn is_unsupported(&self) -> bool {
-        matches!(self, Self::Status(status, _) if matches!(status.as_u16(), 404 | 405 | 501))
+        matches!(self.status(), Some(404 | 405 | 501))
+            || self.is_bad_request()
+                && self.said().is_some_and(|it| it.contains("Invalid request URL"))
+    }
+
+    pub fn is_bad_request(&self) -> bool {
+        self.status() == Some(400)
+    }
+
+    /// A model that raises on what it is given shows as the server's own error.
+    pub fn may_be_the_inputs(&self) -> bool {
+        matches!(self.status(), Some(400 | 422 | 500))
     }
 
     pub fn is_denied(&self) -> bool {
-        matches!(self, Self::Status(status, _) if matches!(status.as_u16(), 401 | 403))
+        matches!(self.status(), Some(401 | 403))
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        // Triton and KServe also use the status for a model that is not loaded.
+        let is_of_a_model =
+            |text: &str| text.contains("unknown model") || text.contains("not ready");
+        self.status() == Some(503) && !self.said().is_some_and(is_of_a_model)
+    }
+
+    /// Whether it was turned away for want of room, and might be served another time.
+    pub fn is_shedding(&self) -> bool {
+        self.status() == Some(429) || self.is_unavailable()
     }
 }
 
 pub(crate) struct Client {
     connections: Connections,
-    host: HeaderValue,
     base_path: String,
-    token: Option<(Token, HeaderValue)>,
+    pub(super) headers: Headers,
 }
 
 impl Client {
-    pub fn new(connector: &Connector, endpoint: &Endpoint, token: Option<&Token>) -> Self {
-        let token = token.and_then(|token| {
-            let mut header = HeaderValue::try_from(format!("Bearer {}", token.0)).ok()?;
-            header.set_sensitive(true);
-            Some((token.clone(), header))
-        });
-        Self {
-            connections: Connections::new(connector, endpoint.url()),
-            host: endpoint.authority().try_into().expect("a host has only plain characters"),
-            base_path: endpoint.path().into(),
-            token,
-        }
+    pub fn new(connector: &Connector, endpoint: &Endpoint, mut headers: Headers) -> Self {
+        let host = endpoint.authority().try_into().expect("a host has only plain characters");
+        headers.map.entry(HOST).or_insert(host);
+        let connections = Connections::new(connector, endpoint.url());
+        Self { connections, base_path: endpoint.path().into(), headers }
     }
 
     pub fn uri(&self, path: &str) -> Result<Uri, HttpError> {
@@ -91,10 +127,7 @@ impl Client {
     pub async fn send(&self, uri: Uri, body: Option<Body>) -> Result<Body, HttpError> {
         let mut request = Request::new(Full::default());
         *request.uri_mut() = uri;
-        request.headers_mut().insert(HOST, self.host.clone());
-        if let Some((_, header)) = &self.token {
-            request.headers_mut().insert(AUTHORIZATION, header.clone());
-        }
+        *request.headers_mut() = self.headers.map.clone();
         if let Some(Body { bytes, json_len }) = body {
             (*request.method_mut(), *request.body_mut()) = (Method::POST, Full::new(bytes));
             let kind = json_len.map_or("application/json", |_| "application/octet-stream");
@@ -115,31 +148,12 @@ impl Client {
         Ok(self.send(self.uri(path)?, None).await?.bytes)
     }
 
-    pub async fn post(&self, path: &str) -> Result<Bytes, HttpError> {
-        Ok(self.send(self.uri(path)?, Some(Body::json("{}"))).await?.bytes)
-    }
-
-    pub async fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<T, HttpError> {
-        self.parse(path, &self.get(path).await?)
-    }
-
-    pub fn parse<T: DeserializeOwned>(&self, path: &str, json: &[u8]) -> Result<T, HttpError> {
-        serde_json::from_slice(json).map_err(|error| {
-            let error = self.fit_to_show(&error.to_string());
-            HttpError::Malformed(format!("its answer to {path} is not the protocol's: {error}"))
-        })
-    }
-
-    /// A server may repeat a request's headers in what it says.
     pub fn fit_to_show(&self, text: &str) -> String {
-        match &self.token {
-            Some((Token(token), _)) => printable(&text.replace(token, "[token]"), MESSAGE_CHARS),
-            None => printable(text, MESSAGE_CHARS),
-        }
+        printable(&self.headers.hidden_in(text), MESSAGE_CHARS)
     }
 
-    fn complaint(&self, body: &[u8]) -> String {
-        // Parsed and written again, so that the token is not hidden behind escapes.
+    pub(super) fn complaint(&self, body: &[u8]) -> String {
+        // Parsed and written again, so that a secret is not hidden behind escapes.
         let text = match serde_json::from_slice::<serde_json::Value>(body) {
             Ok(json) => json["error"].as_str().map_or_else(|| json.to_string(), str::to_owned),
             Err(_) => String::from_utf8_lossy(body).into(),
@@ -149,7 +163,7 @@ impl Client {
 }
 
 /// The innermost cause is the one that says something.
-fn transport(mut error: &(dyn Error + 'static)) -> HttpError {
+pub(super) fn transport(mut error: &(dyn Error + 'static)) -> HttpError {
     while let Some(source) = error.source() {
         error = source;
     }

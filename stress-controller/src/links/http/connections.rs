@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Request, Response, Uri, client::conn::http1};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -23,14 +23,15 @@ use tower_service::Service;
 
 /// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
 const IDLE_FOR: Duration = Duration::from_secs(2);
-const MAX_RESPONSE_BYTES: usize = 256 << 20;
+pub(super) const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 pub(crate) type Connector = HttpsConnector<HttpConnector>;
 type Stream = <Connector as Service<Uri>>::Response;
-type Failure = Box<dyn Error + Send + Sync>;
+pub(super) type Failure = Box<dyn Error + Send + Sync>;
 
-/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names.
-pub(crate) fn connector(needs_tls: bool) -> io::Result<Connector> {
+/// Certificates are checked against the system's, or those that `SSL_CERT_FILE` names. `protocol`
+/// is what TLS asks the server for.
+pub(crate) fn connector(needs_tls: bool, protocol: &[u8]) -> io::Result<Connector> {
     let mut roots = rustls::RootCertStore::empty();
     if needs_tls {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -42,7 +43,7 @@ pub(crate) fn connector(needs_tls: bool) -> io::Result<Connector> {
     }
     #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = rustls::ClientConfig::builder_with_provider(provider)
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?
         .with_root_certificates(roots)
@@ -50,8 +51,8 @@ pub(crate) fn connector(needs_tls: bool) -> io::Result<Connector> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    let schemes = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-    Ok(schemes.enable_http1().wrap_connector(tcp))
+    tls.alpn_protocols = vec![protocol.into()];
+    Ok((tcp, tls).into())
 }
 
 struct Connection {
@@ -154,7 +155,7 @@ mod tests {
                 }
             }
         });
-        Connections::new(&connector(false).unwrap(), url)
+        Connections::new(&connector(false, b"http/1.1").unwrap(), url)
     }
 
     async fn get(connections: &Connections) -> Option<Bytes> {

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::samples::Samples;
+use super::{headers::Headers, samples::Samples};
 use crate::types::{ConfigError, Endpoint};
 
 const USUAL_DIM_SIZE: u32 = 16;
@@ -12,7 +12,9 @@ const USUAL_DIM_SIZE: u32 = 16;
 #[must_use]
 pub struct Servers {
     pub(crate) may_load: bool,
-    pub(crate) token: Option<Token>,
+    pub(crate) can_reload: bool,
+    token: Option<Token>,
+    headers: Headers,
     pub(crate) dim_size: u32,
     pub(crate) samples: Arc<Samples>,
     pub(crate) metrics: Vec<Endpoint>,
@@ -21,7 +23,7 @@ pub struct Servers {
 
 /// A secret, which does not print.
 #[derive(Clone)]
-pub(crate) struct Token(pub String);
+struct Token(String);
 
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -33,7 +35,9 @@ impl Default for Servers {
     fn default() -> Self {
         Self {
             may_load: false,
+            can_reload: false,
             token: None,
+            headers: Headers::default(),
             dim_size: USUAL_DIM_SIZE,
             samples: Arc::default(),
             metrics: Vec::new(),
@@ -49,6 +53,19 @@ impl Servers {
     pub fn load_and_unload(mut self, is_allowed: bool) -> Self {
         self.may_load = is_allowed;
         self
+    }
+
+    /// Says that a server with no repository index can load again what is unloaded. By default such
+    /// a server gets Infers only, since on KServe's an unload may be for good.
+    pub fn can_reload(mut self, can: bool) -> Self {
+        self.can_reload = can;
+        self
+    }
+
+    /// Adds a header to every request. Its value appears in no log, error or report.
+    pub fn header(mut self, name: &str, value: &str) -> Result<Self, ConfigError> {
+        self.headers.add(name, value)?;
+        Ok(self)
     }
 
     /// Sends this in an `Authorization` header. It appears in no log, error or report.
@@ -72,7 +89,14 @@ impl Servers {
 
     /// Adds a Prometheus page on which to watch memory: one for each worker, in their order.
     pub fn metrics(mut self, url: &str) -> Result<Self, ConfigError> {
-        self.metrics.push(Endpoint::from_url(url.trim(), "metrics")?);
+        let page = Endpoint::from_url(url.trim(), "metrics")?;
+        if page.is_grpc() {
+            return Err(ConfigError::new(
+                "metrics",
+                "a page's URL begins with http:// or https://",
+            ));
+        }
+        self.metrics.push(page);
         Ok(self)
     }
 
@@ -81,6 +105,10 @@ impl Servers {
     pub fn pid(mut self, pid: u32) -> Self {
         self.pids.push(pid);
         self
+    }
+
+    pub(crate) fn all_headers(&self) -> Headers {
+        self.token.iter().fold(self.headers.clone(), |all, Token(token)| all.with_bearer(token))
     }
 
     pub(crate) fn check(&self, workers: usize) -> Result<(), ConfigError> {

@@ -18,13 +18,13 @@ use crate::{
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
-/// The models that every server can run, and a note if that leaves any out.
+/// The models that every server can run, and notes on any that are left out.
 pub(super) async fn common_models(
     workers: &[Endpoint],
     repositories: &[Arc<Repository>],
     settings: &Settings,
     may_load: bool,
-) -> Result<(BTreeSet<String>, Option<String>), StartError> {
+) -> Result<(BTreeSet<String>, Vec<String>), StartError> {
     let deadline = Instant::now() + settings.connect_timeout;
     let mut asking = JoinSet::new();
     for (index, repository) in repositories.iter().cloned().enumerate() {
@@ -55,7 +55,8 @@ pub(super) async fn common_models(
         return Err(StartError::Refused { worker: workers[0].to_string(), reason });
     }
     let note = format!("models that only some of the servers have are left out: {partial:?}");
-    Ok((common, (!partial.is_empty()).then_some(note)))
+    let notes = repositories.iter().flat_map(|each| std::mem::take(&mut *each.notes.lock()));
+    Ok((common, notes.chain((!partial.is_empty()).then_some(note)).collect()))
 }
 
 async fn usable_models(
@@ -76,10 +77,14 @@ async fn usable_models(
         sleep(RETRY_AFTER).await;
     };
     let (listed, can_load) = (survey.index.len(), may_load && survey.refusal.is_none());
-    let usable = survey.index.into_iter().filter(|&(_, state)| can_load || state == State::Ready);
-    let usable: BTreeSet<_> = usable.map(|(name, _)| name).collect();
+    let usable = survey.index.into_iter().filter(|(_, it)| can_load || it.state == State::Ready);
+    let (decoupled, usable): (BTreeSet<_>, _) =
+        usable.map(|(name, _)| name).partition(|name| repository.habits(name).is_decoupled);
+    let note = format!("decoupled models answer only on a stream, and are left out: {decoupled:?}");
+    repository.notes.lock().extend((!decoupled.is_empty()).then_some(note));
     let reason = match survey.refusal {
         _ if !usable.is_empty() => return Ok(usable),
+        _ if !decoupled.is_empty() => "has only decoupled models, which need a stream".into(),
         _ if listed == 0 => "lists no model; name one with --model".into(),
         Some(refusal) => format!("has no model loaded, and does not load any: {refusal}"),
         None => format!(

@@ -3,115 +3,135 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use hyper::Uri;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
 use super::{
-    repository::model_path,
-    tensors::{Recipe, Tensor},
+    api::{Api, Call, Route, Target},
+    config::{Habits, is_optional},
+    repository::Repository,
+    tensors::{Built, ModelShape, Recipe, Tensor},
 };
 use crate::{
-    links::http::client::{Body, Client, HttpError},
-    types::Counted,
+    links::http::client::HttpError,
+    types::{Cache, Counted},
 };
 
 /// Requests that are built already, for all the models that are alike.
-pub(super) type RequestCache = Mutex<HashMap<Recipe, Weak<[Body]>>>;
+pub(super) type RequestCache = Mutex<HashMap<Recipe, Weak<[Built]>>>;
 
 #[derive(Default)]
 struct Prepared {
-    /// From its metadata: its inputs, and whether their first dimension is the batch.
-    inputs: Option<(Vec<Tensor>, Option<bool>)>,
+    shape: Option<ModelShape>,
     /// By batch size.
-    requests: HashMap<u32, Arc<[Body]>>,
+    requests: HashMap<u32, Arc<[Built]>>,
 }
 
+#[derive(Default)]
 pub(super) struct Model {
+    /// As the run spells it, with any version.
     pub name: String,
-    pub infer_uri: Result<Uri, HttpError>,
-    samples: Option<Arc<[Body]>>,
+    target: OnceLock<Target>,
+    route: OnceLock<Result<Route, HttpError>>,
     prepared: Mutex<Prepared>,
+    habits: parking_lot::Mutex<Habits>,
     /// As its metadata declares them.
     pub outputs: parking_lot::Mutex<Vec<Tensor>>,
     sent: AtomicUsize,
+    /// The policy has it loaded, or is loading it.
+    pub is_held: AtomicBool,
     /// Since it was loaded.
     pub has_served: AtomicBool,
     /// Since its counters were read.
     pub has_news: AtomicBool,
     counters: Mutex<Option<Counted>>,
     lacks_counters: AtomicBool,
+    has_own_cache: AtomicBool,
+    has_samples: AtomicBool,
 }
 
 impl Model {
-    pub fn new(client: &Client, name: &str, samples: &[bytes::Bytes]) -> Self {
-        Self {
-            name: name.into(),
-            infer_uri: client.uri(&model_path(name, "/infer")),
-            samples: (!samples.is_empty())
-                .then(|| samples.iter().cloned().map(Body::json).collect()),
-            prepared: Mutex::default(),
-            outputs: Default::default(),
-            sent: AtomicUsize::new(0),
-            has_served: AtomicBool::new(false),
-            has_news: AtomicBool::new(false),
-            counters: Mutex::default(),
-            lacks_counters: AtomicBool::new(false),
-        }
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), ..Default::default() }
     }
 
-    /// Reads its tensors, which a reload may have changed. Only Triton has a configuration.
-    pub async fn describe(&self, client: &Client, has_config: bool) -> Result<(), HttpError> {
+    /// The first that it is given holds for the whole run.
+    pub fn aim_at(&self, target: Target) -> &Target {
+        self.target.get_or_init(|| target)
+    }
+
+    pub fn target(&self) -> &Target {
+        self.target.get_or_init(|| Target::whole(&self.name))
+    }
+
+    pub fn route(&self, api: &Api) -> Result<&Route, HttpError> {
+        self.route.get_or_init(|| api.route(self.target())).as_ref().map_err(Clone::clone)
+    }
+
+    pub fn habits(&self) -> Habits {
+        *self.habits.lock()
+    }
+
+    /// Reads its tensors, which a reload may have changed. Its parts must have been read.
+    pub async fn describe(&self, repository: &Repository) -> Result<(), HttpError> {
         #[derive(Deserialize)]
         struct Metadata {
             inputs: Option<Vec<Tensor>>,
             #[serde(default)]
             outputs: Value,
         }
-        let Metadata { inputs, outputs } = client.get_json(&model_path(&self.name, "")).await?;
+        let name = &self.target().name;
+        let Metadata { inputs, outputs } =
+            repository.api.ask(Call::Metadata(self.target())).await?;
         *self.outputs.lock() = serde_json::from_value(outputs).unwrap_or_default();
-        let mut batches = None;
-        if has_config {
-            let config = client.get_json::<Value>(&model_path(&self.name, "/config")).await;
-            batches = config.ok().and_then(|config| Some(config["max_batch_size"].as_u64()? > 0));
+        let (config, mut inputs) =
+            (repository.config(name).unwrap_or_default(), inputs.unwrap_or_default());
+        // A request needs at least one.
+        if !inputs.iter().all(|input| is_optional(&config, &input.name)) {
+            inputs.retain(|input| !is_optional(&config, &input.name));
         }
-        let inputs = Some((inputs.unwrap_or_default(), batches));
+        let batches = config["max_batch_size"].as_u64().map(|most| most > 0);
+        let shape = ModelShape { inputs, batches, habits: repository.habits(name) };
+        *self.habits.lock() = shape.habits;
+        self.has_own_cache.store(Habits::of([&*config]).is_cached, Relaxed);
         let mut prepared = self.prepared.lock().await;
-        if prepared.inputs != inputs {
-            *prepared = Prepared { inputs, requests: HashMap::new() };
+        if prepared.shape.as_ref() != Some(&shape) {
+            *prepared = Prepared { shape: Some(shape), requests: HashMap::new() };
         }
         Ok(())
     }
 
     pub async fn is_described(&self) -> bool {
-        self.prepared.lock().await.inputs.is_some()
+        self.prepared.lock().await.shape.is_some()
     }
 
     /// Its [`requests`](Self::requests), if they can be had without waiting.
-    pub fn built_requests(&self, batch: u32) -> Option<Arc<[Body]>> {
-        self.samples
-            .clone()
-            .or_else(|| self.prepared.try_lock().ok()?.requests.get(&batch).cloned())
+    pub fn built_requests(&self, batch: u32) -> Option<Arc<[Built]>> {
+        self.prepared.try_lock().ok()?.requests.get(&batch).cloned()
     }
 
-    /// `recipe` lacks only what comes from the metadata.
+    /// `recipe` lacks only the model's shape.
     pub async fn requests(
         &self,
         recipe: Recipe,
         cache: &RequestCache,
-    ) -> Result<Arc<[Body]>, HttpError> {
+    ) -> Result<Arc<[Built]>, HttpError> {
         let (mut prepared, batch) = (self.prepared.lock().await, recipe.batch);
-        if let Some(requests) = self.samples.as_ref().or(prepared.requests.get(&batch)) {
+        if let Some(requests) = prepared.requests.get(&batch) {
             return Ok(requests.clone());
         }
-        let (inputs, batches) = prepared.inputs.clone().unwrap_or_default();
-        let (recipe, mut cache) = (Recipe { inputs, batches, ..recipe }, cache.lock().await);
+        self.has_samples.store(!recipe.samples.is_empty(), Relaxed);
+        // Samples are the same at any batch size, so they are built once.
+        let size = if recipe.samples.is_empty() { batch } else { 1 };
+        let recipe =
+            Recipe { shape: prepared.shape.clone().unwrap_or_default(), batch: size, ..recipe };
+        let mut cache = cache.lock().await;
         let requests = match cache.get(&recipe).and_then(Weak::upgrade) {
             Some(requests) => requests,
             None => {
@@ -132,16 +152,25 @@ impl Model {
         self.sent.fetch_add(1, Relaxed) % of
     }
 
+    fn cache(&self) -> Cache {
+        match self.habits().is_cached {
+            false => Cache::None,
+            true if self.has_own_cache.load(Relaxed) => Cache::Own,
+            true if self.has_samples.load(Relaxed) => Cache::InStepWithRepeats,
+            true => Cache::InStep,
+        }
+    }
+
     /// What the server has counted since this was last called, if it counts at all.
-    pub async fn read_counters(&self, client: &Client) -> Option<Counted> {
+    pub async fn read_counters(&self, api: &Api) -> Option<Counted> {
         if self.lacks_counters.load(Relaxed) {
             return None;
         }
         let mut last = self.counters.lock().await;
-        let statistics = client.get_json::<Value>(&model_path(&self.name, "/stats")).await;
+        let statistics = api.ask_once(Call::Statistics(self.target())).await;
         self.lacks_counters
             .store(statistics.as_ref().is_err_and(HttpError::is_unsupported), Relaxed);
-        let now = total(&statistics.ok()?)?;
+        let now = Counted { cache: self.cache(), ..total(&statistics.ok()?)? };
         now.since(&last.replace(now)?)
     }
 }
@@ -153,6 +182,8 @@ fn total(statistics: &Value) -> Option<Counted> {
         let ns = |of: &Value, part: &str| of[part]["ns"].as_f64().unwrap_or(0.0);
         let requests = &version["inference_stats"];
         total.count = total.count.checked_add(requests["compute_infer"]["count"].as_u64()?)?;
+        let hits = requests["cache_hit"]["count"].as_u64().unwrap_or(0);
+        total.cache_hits = total.cache_hits.checked_add(hits)?;
         let parts = ["queue", "compute_input", "compute_infer", "compute_output"];
         for (sum, part) in total.parts_ns.iter_mut().zip(parts) {
             *sum += ns(requests, part);

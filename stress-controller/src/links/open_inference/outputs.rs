@@ -1,67 +1,40 @@
-//! Reads an Infer's response, and reduces it to what is compared when verifying.
+//! Reduces an Infer's response to what is compared when verifying.
 
+use bytes::Bytes;
 use half::{bf16, f16};
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 use twox_hash::XxHash3_64;
 
 use super::tensors::{Tensor, element_bytes};
 use crate::{
     detectors::{EMPTY, float_flaw},
-    links::http::client::{Body, HttpError},
+    links::http::client::HttpError,
     types::Digest,
 };
 
-#[derive(Deserialize)]
-struct Response<'a> {
-    #[serde(borrow)]
-    outputs: Vec<Head<'a>>,
+pub(super) enum Data<'a> {
+    Json(&'a [u8]),
+    Raw(Bytes),
 }
 
-#[derive(Deserialize)]
-struct Head<'a> {
-    name: String,
-    datatype: String,
-    #[serde(default)]
-    shape: Vec<i64>,
-    parameters: Option<Parameters>,
-    #[serde(borrow)]
-    data: Option<&'a RawValue>,
+pub(super) struct Output<'a> {
+    pub name: String,
+    pub datatype: String,
+    pub shape: Vec<i64>,
+    pub data: Data<'a>,
 }
 
-#[derive(Deserialize)]
-struct Parameters {
-    binary_data_size: Option<usize>,
-}
+/// Each tensor, by name. The rest of a response, such as its id, differs every time.
+pub(super) struct Outputs<'a>(Vec<Output<'a>>);
 
-/// Each tensor with its data, by name. The rest of a response, such as its id, differs every time.
-pub(super) struct Outputs<'a>(Vec<(Head<'a>, &'a [u8])>);
-
-fn malformed(flaw: &str) -> HttpError {
+pub(super) fn malformed(flaw: &str) -> HttpError {
     HttpError::Malformed(format!("an Infer's response {flaw}"))
 }
 
 impl<'a> Outputs<'a> {
-    pub fn read(body: &'a Body) -> Result<Self, HttpError> {
-        let (json, mut binary) = (body.bytes)
-            .split_at_checked(body.json_len.unwrap_or(body.bytes.len()))
-            .ok_or_else(|| malformed("is shorter than its header says"))?;
-        let response: Response = serde_json::from_slice(json)
-            .map_err(|error| malformed(&format!("is not the protocol's: {error}")))?;
-        let mut tensors = Vec::with_capacity(response.outputs.len());
-        for head in response.outputs {
-            let size = head.parameters.as_ref().and_then(|given| given.binary_data_size);
-            let data = match (head.data, size) {
-                (Some(data), _) => Some(data.get().as_bytes()),
-                (None, Some(size)) => binary.split_off(..size),
-                (None, None) => head.shape.contains(&0).then_some(&[][..]),
-            };
-            let data =
-                data.ok_or_else(|| malformed(&format!("lacks the data of {:?}", head.name)))?;
-            tensors.push((head, data));
-        }
-        tensors.sort_by(|a, b| a.0.name.cmp(&b.0.name));
-        Ok(Self(tensors))
+    pub fn new(mut tensors: Vec<Output<'a>>) -> Self {
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        Self(tensors)
     }
 
     /// Also holds each tensor to its own shape, and to the one that the model `declared`.
@@ -73,7 +46,11 @@ impl<'a> Outputs<'a> {
     ) -> Result<Digest, HttpError> {
         let (mut digest, mut all_elements) =
             (Digest { input, hash: 0, floats: Vec::new(), flaw: None }, 0);
-        for (head, data) in &self.0 {
+        for head in &self.0 {
+            let data = match &head.data {
+                Data::Json(text) => *text,
+                Data::Raw(bytes) => bytes,
+            };
             let (elements, floats) = read_elements(head, data);
             // Some servers write -1 for a dimension that varies.
             let promised = head
@@ -105,7 +82,7 @@ impl<'a> Outputs<'a> {
                 head.name.as_bytes(),
                 head.datatype.as_bytes(),
                 &shape,
-                if is_loose { &[] } else { *data },
+                if is_loose { &[] } else { data },
             ] {
                 digest.hash = XxHash3_64::oneshot_with_seed(digest.hash, part);
             }
@@ -117,11 +94,11 @@ impl<'a> Outputs<'a> {
 }
 
 /// How many elements a tensor has, where its bytes tell, and their values if they are floats.
-fn read_elements(head: &Head<'_>, data: &[u8]) -> (Option<u64>, Vec<f32>) {
+fn read_elements(head: &Output<'_>, data: &[u8]) -> (Option<u64>, Vec<f32>) {
     fn each<const N: usize>(data: &[u8], read: fn([u8; N]) -> f32) -> Vec<f32> {
         data.as_chunks().0.iter().copied().map(read).collect()
     }
-    if head.data.is_some() {
+    if matches!(head.data, Data::Json(_)) {
         let mut values = Vec::new();
         flatten(&serde_json::from_slice(data).unwrap_or_default(), &mut values);
         // Servers differ in how they count strings.

@@ -1,16 +1,23 @@
-//! Builds requests with seeded inputs from a model's metadata.
+//! Builds a model's requests: from the user's samples, or with seeded inputs from its metadata.
 
+use bytes::Bytes;
 use clockwork_proto::MAX_BODY_BYTES;
 use half::{bf16, f16};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde::Deserialize;
-use serde_json::{Value, json};
 
+use super::{
+    api::Encoding,
+    config::Habits,
+    request::{Input, Request},
+};
 use crate::{
     links::http::client::{Body, HttpError},
     types::SEEDED_INPUTS,
 };
 
+/// Of each tensor, for a request that must miss a cache.
+const REFRESHED_ELEMENTS: usize = 64;
 const WORD_BYTES: usize = 8;
 /// No element is longer as JSON: "-0.0078125," or a quoted word.
 const JSON_ELEMENT_BYTES: usize = 11;
@@ -22,13 +29,28 @@ pub(super) struct Tensor {
     pub shape: Vec<i64>,
 }
 
-/// All that a model's requests follow from, so that models alike can share them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Recipe {
+/// What the server says of a model.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct ModelShape {
     pub inputs: Vec<Tensor>,
     /// Whether a variable first dimension is the batch, if the server says.
     pub batches: Option<bool>,
-    pub is_binary: bool,
+    pub habits: Habits,
+}
+
+#[derive(Debug)]
+pub(super) enum Built {
+    Encoded(Body),
+    /// It is changed and encoded for each Infer.
+    Varying(Box<Request>),
+}
+
+/// All that a model's requests follow from, so that models alike can share them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Recipe {
+    pub shape: ModelShape,
+    pub samples: Vec<Bytes>,
+    pub encoding: Encoding,
     pub batch: u32,
     pub dim_size: u32,
     pub seed: u64,
@@ -106,16 +128,58 @@ pub(super) fn element_bytes(datatype: &str) -> Option<usize> {
         .map(Element::binary_bytes)
 }
 
+/// Gives a seeded request other values, so that a cache does not hold its answer.
+pub(super) fn refresh(request: &mut Request, seed: u64) {
+    let random = &mut Xoshiro256PlusPlus::seed_from_u64(seed);
+    for (input, tensor) in request.head.inputs.iter().zip(&mut request.tensors) {
+        let Some(element) = Element::of(&input.datatype) else { continue };
+        let mut fresh = Vec::with_capacity(tensor.len());
+        for _ in 0..REFRESHED_ELEMENTS.min(tensor.len() / element.binary_bytes()) {
+            match element {
+                // With all its bits, one element is enough.
+                Element::Single => fresh.extend(random.random_range(-1f32..1.0).to_le_bytes()),
+                Element::Double => fresh.extend(random.random_range(-1f64..1.0).to_le_bytes()),
+                _ => element.write(random, true, &mut fresh),
+            }
+        }
+        fresh.extend_from_slice(&tensor[fresh.len()..]);
+        *tensor = fresh.into();
+    }
+}
+
 impl Recipe {
-    pub fn requests(&self) -> Result<Vec<Body>, HttpError> {
-        if self.inputs.is_empty() {
+    pub fn requests(&self) -> Result<Vec<Built>, HttpError> {
+        if self.shape.habits.is_decoupled {
+            return Err(HttpError::Unfit("it is decoupled, and answers only on a stream".into()));
+        }
+        if self.samples.is_empty() {
+            return self.seeded();
+        }
+        let build = |json: &Bytes| match self.encoding {
+            Encoding::Json => Ok(Built::Encoded(Body::json(json.clone()))),
+            _ => self.finish(Request::from_json(json)?),
+        };
+        self.samples.iter().map(build).collect()
+    }
+
+    fn finish(&self, request: Request) -> Result<Built, HttpError> {
+        let body = self.encoding.encode(&request)?;
+        Ok(if self.shape.habits.vary() {
+            Built::Varying(request.into())
+        } else {
+            Built::Encoded(body)
+        })
+    }
+
+    fn seeded(&self) -> Result<Vec<Built>, HttpError> {
+        if self.shape.inputs.is_empty() {
             return Err(HttpError::Unfit(
-                "its metadata names no input, so it needs sample requests".into(),
+                "its metadata names no input, so it needs sample requests: use --input".into(),
             ));
         }
-        let mut tensors = Vec::new();
-        let mut bytes = 0u64;
-        for input in &self.inputs {
+        let (mut tensors, mut bytes) = (Vec::new(), 0u64);
+        let is_binary = self.encoding != Encoding::Json;
+        for input in &self.shape.inputs {
             let element = Element::of(&input.datatype).ok_or_else(|| {
                 HttpError::Unfit(format!(
                     "its input {:?} has the unknown datatype {:?}",
@@ -124,9 +188,14 @@ impl Recipe {
             })?;
             let shape = self.shape(input)?;
             let count = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size));
-            let each = if self.is_binary { element.binary_bytes() } else { JSON_ELEMENT_BYTES };
+            let each = if is_binary { element.binary_bytes() } else { JSON_ELEMENT_BYTES };
             bytes = bytes.saturating_add(count.saturating_mul(each as u64));
-            let head = json!({"name": input.name, "shape": shape, "datatype": input.datatype});
+            let head = Input {
+                name: input.name.clone(),
+                shape: shape.into_iter().map(u64::cast_signed).collect(),
+                datatype: input.datatype.clone(),
+                ..Default::default()
+            };
             tensors.push((head, element, count));
         }
         if bytes > MAX_BODY_BYTES as u64 {
@@ -135,15 +204,18 @@ impl Recipe {
             )));
         }
         let random = &mut Xoshiro256PlusPlus::seed_from_u64(!self.seed);
-        let build = if self.is_binary { binary } else { textual };
-        Ok((0..SEEDED_INPUTS).map(|_| build(&tensors, random)).collect())
+        let build = |_| match is_binary {
+            true => self.finish(binary(&tensors, random)),
+            false => Ok(Built::Encoded(textual(&tensors, random))),
+        };
+        (0..SEEDED_INPUTS).map(build).collect()
     }
 
     fn shape(&self, input: &Tensor) -> Result<Vec<u64>, HttpError> {
         let size = |&size: &i64| u64::try_from(size).unwrap_or(self.dim_size.into());
         let mut shape: Vec<_> = input.shape.iter().map(size).collect();
         let batch = u64::from(self.batch);
-        match (input.shape.as_slice(), self.batches) {
+        match (input.shape.as_slice(), self.shape.batches) {
             // A plain list may be one item or a batch of scalars, and this suits both.
             ([..0], None) => shape[0] *= batch,
             ([..0, ..], None | Some(true)) => shape[0] = batch,
@@ -159,24 +231,23 @@ impl Recipe {
     }
 }
 
-fn binary(tensors: &[(Value, Element, u64)], random: &mut Xoshiro256PlusPlus) -> Body {
-    let (mut heads, mut data) = (Vec::new(), Vec::new());
+fn binary(tensors: &[(Input, Element, u64)], random: &mut Xoshiro256PlusPlus) -> Request {
+    let mut request = Request::default();
     for (head, element, count) in tensors {
-        let (mut head, start) = (head.clone(), data.len());
+        let mut data = Vec::new();
         (0..*count).for_each(|_| element.write(random, true, &mut data));
-        head["parameters"] = json!({"binary_data_size": data.len() - start});
-        heads.push(head);
+        request.head.inputs.push(head.clone());
+        request.tensors.push(data.into());
     }
-    let json = json!({"inputs": heads, "parameters": {"binary_data_output": true}}).to_string();
-    Body { json_len: Some(json.len()), bytes: [json.as_bytes(), &data].concat().into() }
+    request
 }
 
 /// Written as text, since a tree of values would take several times the room.
-fn textual(tensors: &[(Value, Element, u64)], random: &mut Xoshiro256PlusPlus) -> Body {
+fn textual(tensors: &[(Input, Element, u64)], random: &mut Xoshiro256PlusPlus) -> Body {
     let mut out = br#"{"inputs":["#.to_vec();
     for (index, (head, element, count)) in tensors.iter().enumerate() {
         out.extend((index > 0).then_some(b','));
-        out.extend(head.to_string().bytes());
+        out.extend(serde_json::to_vec(head).expect("its keys are all strings"));
         out.pop();
         out.extend(br#","data":["#);
         for index in 0..*count {
@@ -191,11 +262,20 @@ fn textual(tensors: &[(Value, Element, u64)], random: &mut Xoshiro256PlusPlus) -
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
-    fn recipe(datatype: &str, shape: &[i64], is_binary: bool) -> Recipe {
+    fn bodies(datatype: &str, shape: &[i64], encoding: Encoding) -> Result<Vec<Body>, HttpError> {
         let input = Tensor { name: "x\"".into(), datatype: datatype.into(), shape: shape.into() };
-        Recipe { inputs: vec![input], batches: None, is_binary, batch: 2, dim_size: 5, seed: 1 }
+        let shape = ModelShape { inputs: vec![input], ..Default::default() };
+        let recipe =
+            Recipe { shape, samples: Vec::new(), encoding, batch: 2, dim_size: 5, seed: 1 };
+        let body = |built| match built {
+            Built::Encoded(body) => body,
+            Built::Varying(_) => panic!("a plain model's requests do not vary"),
+        };
+        Ok(recipe.requests()?.into_iter().map(body).collect())
     }
 
     #[test]
@@ -203,8 +283,8 @@ mod tests {
         let widths = "BOOL 1,INT8 1,UINT8 1,INT16 2,UINT16 2,INT32 4,UINT32 4,INT64 8,UINT64 8,\
                       FP16 2,BF16 2,FP32 4,FP64 8,BYTES 12";
         for (datatype, width) in widths.split(',').filter_map(|pair| pair.split_once(' ')) {
-            let [text, binary] = [false, true]
-                .map(|is_binary| recipe(datatype, &[-1, 3, -1], is_binary).requests().unwrap());
+            let [text, binary] = [Encoding::Json, Encoding::Binary]
+                .map(|encoding| bodies(datatype, &[-1, 3, -1], encoding).unwrap());
             let input = &serde_json::from_slice::<Value>(&text[0].bytes).unwrap()["inputs"][0];
             assert_eq!(input["shape"], json!([2, 3, 5]));
             assert_eq!(input["data"].as_array().unwrap().len(), 30, "{datatype}");
@@ -222,7 +302,7 @@ mod tests {
             ("FP32", &[-1, i64::MAX, i64::MAX], "the limit is 256 MiB"),
         ] {
             assert!(
-                recipe(datatype, shape, true).requests().unwrap_err().to_string().contains(cause)
+                bodies(datatype, shape, Encoding::Binary).unwrap_err().to_string().contains(cause)
             );
         }
     }

@@ -34,6 +34,7 @@ pub(super) struct Rounds {
     loads: u64,
     churns: bool,
     wanted: usize,
+    max_loads: usize,
     is_evicting: bool,
     dwell_until: Time,
     next_infer: usize,
@@ -58,6 +59,7 @@ impl Rounds {
             loads: 0,
             churns,
             wanted: wanted as usize,
+            max_loads: options.max_loads as usize,
             is_evicting: false,
             dwell_until: Time::ZERO,
             next_infer: 0,
@@ -121,6 +123,13 @@ impl Rounds {
         if !cx.gpu(self.gpu).is_ready() {
             return Ok(());
         }
+        if self.churns
+            && cx.gpu(self.gpu).models_overlap()
+            && (self.wanted, self.max_loads) != (0, 1)
+        {
+            cx.note("some models share parts, as an ensemble and its steps do, so they are loaded one at a time for each to be unloaded whole");
+            (self.wanted, self.max_loads) = (0, 1);
+        }
         let working = cx.models().len() - self.failing.len();
         let limit =
             if self.churns { self.wanted.min(working.saturating_sub(1)) } else { self.wanted };
@@ -131,7 +140,7 @@ impl Rounds {
         while options.infers
             && cx.now() >= self.infer_backoff.until
             && cx.gpu(self.gpu).infers_outstanding() < options.max_infers
-            && let Some(index) = self.next_to_run(cx.now(), options, limit)
+            && let Some(index) = self.next_to_run(cx, options, limit)
         {
             let (model, sent) = &mut self.resident[index];
             *sent = sent.saturating_add(1);
@@ -143,7 +152,7 @@ impl Rounds {
     fn move_models(&mut self, cx: Cx, options: &Options, limit: usize) -> Result<(), Refused> {
         let gpu = cx.gpu(self.gpu);
         let (loading, held) = (gpu.loads_outstanding() as usize, self.resident.len());
-        let max_loads = options.max_loads as usize;
+        let max_loads = self.max_loads;
         let room = if held < limit || !self.churns {
             limit.saturating_sub(held).min(max_loads).saturating_sub(loading)
         } else if loading > 0 {
@@ -151,7 +160,10 @@ impl Rounds {
         } else if held == limit {
             max_loads
         } else {
-            let have_served = self.resident.iter().all(|&(_, sent)| sent >= turn(options));
+            let have_served = self
+                .resident
+                .iter()
+                .all(|&(model, sent)| sent >= turn(options) || !gpu.can_infer(model));
             let (oldest, _) = self.resident[0];
             if have_served && cx.now() >= self.dwell_until && gpu.infers_outstanding_of(oldest) == 0
             {
@@ -170,13 +182,14 @@ impl Rounds {
     }
 
     /// Each model in turn, but for those that are about to go and have served.
-    fn next_to_run(&mut self, now: Time, options: &Options, limit: usize) -> Option<usize> {
-        let count = self.resident.len();
+    fn next_to_run(&mut self, cx: Cx, options: &Options, limit: usize) -> Option<usize> {
+        let (count, now) = (self.resident.len(), cx.now());
         let is_dwelling_alone = limit == 0 && now < self.dwell_until;
         let leaving =
             if self.churns && !is_dwelling_alone { count.saturating_sub(limit) } else { 0 };
         self.next_infer = (1..=count)
             .map(|step| (self.next_infer + step) % count)
+            .filter(|&index| cx.gpu(self.gpu).can_infer(self.resident[index].0))
             .find(|&index| index >= leaving || self.resident[index].1 < turn(options))?;
         Some(self.next_infer)
     }
