@@ -60,7 +60,7 @@ use self::{
     row_remap::RowRemap,
     servers::{
         drift::ServerDrift, interference::ServerInterference, memory::MemoryGrowth,
-        slow::SlowServer, stall::ServerStall,
+        slow::SlowServer, stall::ServerStall, unrun::UnrunModel,
     },
     slow_burn::SlowBurn,
     slow_gpu::SlowGpu,
@@ -116,5 +116,6 @@ fn checkers() -> Vec<Box<dyn Checker>> {
         Box::new(ServerDrift::default()),
         Box::new(ServerInterference::default()),
         Box::new(SlowServer::default()),
+        Box::new(UnrunModel::default()),
     ]
 }
