@@ -7,6 +7,7 @@ rounds. CPU is the whole process's, over all the requests that Triton counted fr
 """
 
 import csv
+import itertools
 import json
 import os
 import resource
@@ -18,7 +19,9 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-URL = os.environ["TRITON_FIXED_URL"]
+URL = os.environ["TRITON_URL"]
+URLS = {"http": URL, "grpc": os.environ["TRITON_GRPC"]}
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 MODEL = "healthy"
 ROUNDS = 3
 SECONDS = 3
@@ -31,8 +34,7 @@ class Figures(NamedTuple):
 
 
 def served() -> int:
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"{URL}/v2/models/{MODEL}/stats") as response:
+    with OPENER.open(f"{URL}/v2/models/{MODEL}/stats") as response:
         return json.load(response)["model_stats"][0]["inference_count"]
 
 
@@ -47,16 +49,18 @@ def cpu_us_per_request(command: list[str]) -> float:
     return 1e6 * (children_cpu() - cpu) / (served() - requests)
 
 
-def ours(concurrency: int, folder: Path) -> Figures:
-    flags = f"--workers {URL} --max-infers {concurrency} --warmup 1s --duration {SECONDS}s"
+def ours(protocol: str, concurrency: int, folder: Path) -> Figures:
+    flags = f"--workers {URLS[protocol]} --max-infers {concurrency}"
+    flags += f" --warmup 1s --duration {SECONDS}s"
     cpu = cpu_us_per_request([sys.argv[1], *flags.split(), "--overwrite", "--out", str(folder)])
     infer = json.loads((folder / "summary.json").read_text())["infer"]
     return Figures(infer["per_second"], infer["e2e_ns"]["p50"] / 1e3, cpu)
 
 
-def theirs(concurrency: int, folder: Path) -> Figures:
+def theirs(protocol: str, concurrency: int, folder: Path) -> Figures:
     # It measures three windows, each a fifth longer than it is told, and would go on if they differed.
-    flags = f"-m {MODEL} -u {URL.removeprefix('http://')} --concurrency-range {concurrency}"
+    address = URLS[protocol].removeprefix(f"{protocol}://")
+    flags = f"-m {MODEL} -i {protocol} -u {address} --concurrency-range {concurrency}"
     flags += f" --measurement-interval {1000 * SECONDS // 3} --stability-percentage 999"
     table = folder / "perf.csv"
     cpu = cpu_us_per_request([os.environ["PERF_ANALYZER"], *flags.split(), "-f", str(table)])
@@ -65,17 +69,19 @@ def theirs(concurrency: int, folder: Path) -> Figures:
 
 
 def main() -> None:
-    print(f"{'':28}{'Infers/s':>10}{'p50 us':>10}{'CPU us':>10}")
-    for concurrency in [1, 16]:
+    OPENER.open(f"{URL}/v2/repository/models/{MODEL}/load", b"{}").close()
+    print(f"{'':33}{'Infers/s':>10}{'p50 us':>10}{'CPU us':>10}")
+    for protocol, concurrency in itertools.product(URLS, [1, 16]):
         with tempfile.TemporaryDirectory() as folder:
             rounds = [
-                [tool(concurrency, Path(folder)) for tool in (ours, theirs)] for _ in range(ROUNDS)
+                [tool(protocol, concurrency, Path(folder)) for tool in (ours, theirs)]
+                for _ in range(ROUNDS)
             ]
         medians = [[statistics.median(figure) for figure in zip(*runs)] for runs in zip(*rounds)]
         ratios = [a / b for a, b in zip(*medians)]
         for name, row in zip(["stressctl", "perf_analyzer", "ratio"], [*medians, ratios]):
             cells = "".join(f"{figure:10.2f}" for figure in row)
-            print(f"concurrency {concurrency:<2} {name:13}{cells}", flush=True)
+            print(f"{protocol} concurrency {concurrency:<2} {name:13}{cells}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ LEAK_BYTES = 16 << 20
 LEVELS_OFF_AFTER = 3
 SLOWER_BY_SECONDS = 0.004
 WRONG_EVERY = 23
+CACHED_SECONDS = 0.02
 
 kept: list[bytes] = []
 
@@ -42,12 +43,16 @@ class Planted:
         self.name = name
         self.loads = count_load(name)
         self.calls = 0
-        self.leaks = name == "leaky" or (name == "levels-off" and self.loads <= LEVELS_OFF_AFTER)
+        self.leaks = name.startswith("leaky") or (
+            name == "levels-off" and self.loads <= LEVELS_OFF_AFTER
+        )
 
     def run(self, values: np.ndarray) -> np.ndarray:
         self.calls += 1
         if self.name == "slowing":
             time.sleep(self.loads * SLOWER_BY_SECONDS)
+        if self.name == "cached":
+            time.sleep(CACHED_SECONDS)
         if self.name == "wrong" and self.calls % WRONG_EVERY == 0:
             return values + 1
         return values

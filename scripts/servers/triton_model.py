@@ -19,5 +19,7 @@ class TritonPythonModel:
         ]
 
     def answer(self, tensor: Any) -> Any:
+        if tensor.name() == "unwanted":
+            raise ValueError("an optional input was sent")
         name = tensor.name().replace("in_", "out_")
         return triton.Tensor(name, self.planted.run(tensor.as_numpy()))

@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# Installs Triton and MLServer, starts both on 127.0.0.1, runs a command, and stops them again.
+# Installs Triton, MLServer and KServe, starts them on 127.0.0.1, runs a command, and stops them.
 #
 #     scripts/servers/with-servers.sh COMMAND...
 #
-# The command gets TRITON_ and MLSERVER_ URL, METRICS and PID; TRITON_FIXED_URL, a Triton that
-# cannot load or unload; and PERF_ANALYZER. Needs Python 3.11 with its shared library, on x86-64.
+# The command gets TRITON_, MLSERVER_ and KSERVE_ URL and GRPC; for the first two also METRICS and
+# PID; TRITON_MODELS, its repository; TRITON_FIXED_ URL, GRPC and CERTIFICATE, of a Triton that
+# cannot load or unload, has TLS, and retires a gRPC connection every second as gateways do; and
+# PERF_ANALYZER. Needs openssl, and Python 3.11 with its shared library, on x86-64.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 tools=${SERVER_TOOLS:-$here/../../target/servers}
@@ -19,6 +21,11 @@ if [ ! -e "$tools/installed" ]; then
     "$tools/triton/bin/pip" install --quiet 'numpy<2'
     "$tools/triton/bin/pip" install --quiet --no-compile --no-deps nvidia-pytriton==0.7.0 tritonclient==2.51.0
     touch "$tools/installed"
+fi
+if [ ! -e "$tools/kserve/installed" ]; then
+    python3.11 -m venv "$tools/kserve"
+    "$tools/kserve/bin/pip" install --quiet --no-compile kserve==0.21.0
+    touch "$tools/kserve/installed"
 fi
 cp -u "$triton/python_backend_stubs/3.11/triton_python_backend_stub" "$triton/backends/python/"
 mkdir -p "$tools/lib"
@@ -42,10 +49,10 @@ start() {
 }
 start_triton() {
     start "$1" env PATH="$tools/triton/bin:$PATH" LD_LIBRARY_PATH="$libraries" "$triton/bin/tritonserver" \
-        --model-repository "$work/$1" --backend-directory "$triton/backends" --allow-grpc=false \
+        --model-repository "$work/$1" --backend-directory "$triton/backends" \
         --disable-auto-complete-config \
         --backend-config="python,shm-region-prefix-name=stressctl_$$_$1" \
-        --http-address 127.0.0.1 --http-port "$2" "${@:3}"
+        --http-address 127.0.0.1 --http-port "$2" --grpc-address 127.0.0.1 --grpc-port "$3" "${@:4}"
 }
 wait_for() {
     for _ in $(seq 600); do
@@ -57,14 +64,28 @@ wait_for() {
     return 1
 }
 
-read -r triton_port triton_metrics fixed_port mlserver_port mlserver_metrics < <(python3.11 "$here/repositories.py" "$work")
-start_triton triton "$triton_port" --model-control-mode=explicit --metrics-address 127.0.0.1 --metrics-port "$triton_metrics"
-start_triton fixed "$fixed_port" --allow-metrics=false
+read -r mlserver_port mlserver_grpc mlserver_metrics triton_port triton_grpc triton_metrics \
+    fixed_port fixed_grpc kserve_port kserve_grpc < <(python3.11 "$here/repositories.py" "$work")
+openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=127.0.0.1 \
+    -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
+    -keyout "$work/key.pem" -out "$work/certificate.pem" 2>"$work/openssl.log"
+start_triton triton "$triton_port" "$triton_grpc" --model-control-mode=explicit \
+    --metrics-address 127.0.0.1 --metrics-port "$triton_metrics" \
+    --cache-directory "$triton/caches" --cache-config local,size=16777216
+start_triton fixed "$fixed_port" "$fixed_grpc" --allow-metrics=false --grpc-use-ssl=true \
+    --grpc-max-connection-age 1000 \
+    --grpc-server-cert "$work/certificate.pem" --grpc-server-key "$work/key.pem"
 start mlserver env --chdir "$work" "$tools/mlserver/bin/mlserver" start "$work/mlserver"
+start kserve "$tools/kserve/bin/python" "$here/kserve_server.py" --http_port "$kserve_port" \
+    --grpc_port "$kserve_grpc" --enable_latency_logging false
 
 export TRITON_URL=http://127.0.0.1:$triton_port TRITON_PID=${servers[0]}
 export TRITON_METRICS=http://127.0.0.1:$triton_metrics/metrics
-export TRITON_FIXED_URL=http://127.0.0.1:$fixed_port
+export TRITON_GRPC=grpc://127.0.0.1:$triton_grpc TRITON_MODELS=$work/triton
+export TRITON_FIXED_URL=http://127.0.0.1:$fixed_port TRITON_FIXED_GRPC=grpcs://127.0.0.1:$fixed_grpc
+export TRITON_FIXED_CERTIFICATE=$work/certificate.pem
+export KSERVE_URL=http://127.0.0.1:$kserve_port KSERVE_GRPC=grpc://127.0.0.1:$kserve_grpc
+export MLSERVER_GRPC=grpc://127.0.0.1:$mlserver_grpc
 export MLSERVER_URL=http://127.0.0.1:$mlserver_port MLSERVER_PID=${servers[2]}
 export MLSERVER_METRICS=http://127.0.0.1:$mlserver_metrics/metrics
 export PERF_ANALYZER=$work/perf_analyzer
@@ -73,4 +94,5 @@ chmod +x "$PERF_ANALYZER"
 wait_for triton "$TRITON_URL"
 wait_for fixed "$TRITON_FIXED_URL"
 wait_for mlserver "$MLSERVER_URL"
+wait_for kserve "$KSERVE_URL"
 "$@"

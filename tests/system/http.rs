@@ -1,5 +1,6 @@
 //! The HTTP link, against a mock. Runs end on a count of actions, never on the clock.
 
+mod gateways;
 mod mock;
 
 use std::time::Duration;
@@ -187,6 +188,31 @@ async fn verifying_names_each_model_whose_outputs_differ_beyond_the_tolerance() 
             named.iter().map(|&name| (Kind::CorruptOutput, Some(name))).collect();
         assert_eq!(failures(&summary), expected);
     }
+}
+
+#[tokio::test]
+async fn verifying_names_outputs_that_are_wrong_however_alike_they_are() {
+    for (name, kind, cause) in [
+        ("nan*", Kind::CorruptOutput, "NaN"),
+        ("empty*", Kind::CorruptOutput, "empty"),
+        ("short*", Kind::Protocol, "has 1 elements of \"y\", whose shape is [2]"),
+        ("undersized*", Kind::Protocol, "the shape [1], and its model declares [2]"),
+    ] {
+        let mock = Mock::start(Like::MlServer, &[name]);
+        let builder = controller(&mock, Servers::default()).verify(Verify::default());
+        let summary = infer(builder, 32, 1).await;
+        let finding = &summary.findings[0];
+        assert!(finding.kind == kind && finding.message.contains(cause), "{summary}");
+        assert_eq!(summary.verdict, Verdict::Fail);
+    }
+}
+
+#[tokio::test]
+async fn a_decoupled_model_that_shows_only_once_loaded_is_sent_no_infers() {
+    let mock = Mock::start(Like::Triton, &["a", "decoupled"]);
+    let summary = cycle(controller(&mock, churning()), 2).await;
+    assert_eq!((summary.verdict, summary.models[1].infer.count), (Verdict::Pass, 0), "{summary}");
+    assert!(summary.notes.iter().any(|note| note.contains("\"decoupled\" is decoupled")));
 }
 
 #[tokio::test]

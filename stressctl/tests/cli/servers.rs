@@ -1,4 +1,4 @@
-//! HTTPS, the bearer token, and the flags for inference servers.
+//! HTTPS, the bearer token, headers, and the flags for inference servers.
 
 use std::{
     fs,
@@ -19,9 +19,10 @@ use crate::{
 const TOKEN: &str = "s3cr3t-t0k3n";
 
 /// Serves a model `good`, and a model `echo` whose errors repeat the request's headers. Under
-/// `/odd` it serves one model, whose name has control characters.
+/// `/odd` it serves one model, whose name has control characters. With the header `x-sheds` it
+/// turns away every eighth Infer on a connection.
 fn serve(stream: impl Read + Write) -> io::Result<()> {
-    let mut stream = BufReader::new(stream);
+    let (mut stream, mut infers) = (BufReader::new(stream), 0);
     loop {
         let lines = (&mut stream).lines().map_while(Result::ok);
         let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
@@ -29,6 +30,7 @@ fn serve(stream: impl Read + Write) -> io::Result<()> {
         let length = head.split("; ").find_map(|line| line.strip_prefix("content-length: "));
         stream.read_exact(&mut vec![0; length.map_or(0, |length| length.parse().unwrap())])?;
         let odd = path.replace("odd/v2/models/a%09b%0Ac%1B%5B2J", "team/v2/models/good");
+        infers += u32::from(path.ends_with("/infer"));
         let (status, body) =
             match odd.replace("/odd", "/team").strip_prefix("/team/v2").unwrap_or("unknown") {
                 _ if path == "/odd/v2/repository/index" => {
@@ -43,6 +45,7 @@ fn serve(stream: impl Read + Write) -> io::Result<()> {
                 "/models/good" | "/models/echo" => {
                     (200, r#"{"inputs": [{"name": "x", "datatype": "INT8", "shape": [1]}]}"#)
                 }
+                "/models/good/infer" if head.contains("x-sheds") && infers % 8 == 0 => (429, ""),
                 "/models/good/infer" => (200, r#"{"outputs": []}"#),
                 _ => (500, head.as_str()),
             };
@@ -102,6 +105,38 @@ fn the_token_is_sent_over_https_and_appears_nowhere_even_if_the_server_repeats_i
 }
 
 #[test]
+fn headers_are_sent_and_their_values_appear_nowhere() {
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, url) = (folder.path(), https_server(folder.path()));
+    let lines = format!("Authorization: Bearer {TOKEN}\r\n\r\nHost: inner.example\r\n");
+    fs::write(folder.join("headers"), lines).unwrap();
+    let output = "--out out --log-actions out/actions.tsv --log-level trace";
+    let flags = "--header @headers --header X-Key:k3y-k3y --warmup 0s --duration 2s";
+    let (code, mut all) = run(folder, "outranked", &format!("--workers {url} {flags} {output}"));
+    assert_eq!(code, Some(1), "{all}");
+    for name in ["authorization", "host", "x-key"] {
+        assert!(all.contains(&format!("{name}: [header]")), "{name}: {all}");
+    }
+    for file in fs::read_dir(folder.join("out")).unwrap() {
+        all += &fs::read_to_string(file.unwrap().path()).unwrap();
+    }
+    assert!([TOKEN, "inner.example", "k3y-k3y"].iter().all(|secret| !all.contains(secret)));
+}
+
+#[test]
+fn a_search_counts_shed_load_as_misses_and_not_as_errors() {
+    let folder = tempfile::tempdir().unwrap();
+    let url = https_server(folder.path());
+    let flags =
+        "--model good --slo 100ms --percentile 50 --start-rate 40 --max-rate 40 --out found";
+    let flags = format!("search --workers {url} --header x-sheds:yes {flags}");
+    let (code, printed) = run(folder.path(), TOKEN, &flags);
+    assert_eq!(code, Some(0), "{printed}");
+    let probe = &read_json(folder.path().join("found/search.json"))["probes"][0];
+    assert!(probe["shed"].as_u64() > Some(0) && probe["requests"]["missed"].as_u64() > Some(0));
+}
+
+#[test]
 fn a_models_name_stays_in_its_cell_of_the_action_log() {
     let folder = tempfile::tempdir().unwrap();
     let url = https_server(folder.path()).replace("team", "odd");
@@ -153,10 +188,16 @@ fn flags_that_cannot_apply_are_refused_before_anything_is_sent() {
         ("SERVER --pid 1,2", "one for each worker"),
         ("SERVER --metrics localhost:8002", "must begin with http://"),
         ("SERVER --input bad.json", "no list of \"inputs\""),
+        ("SERVER --header s3cr3t", "expected 'Name: value'"),
+        ("SERVER --header s3cr3t/:x", "a header's name"),
+        ("SERVER --header Host:s3cr3t/x", "one Host header"),
+        ("SERVER --header Content-Length:1", "set by the protocol"),
+        ("SERVER --metrics grpc://127.0.0.1:1", "begins with http://"),
         ("SERVER --token-file bad.json", "one word"),
     ] {
         let ran = stressctl(folder.path(), &flags.replace("SERVER", &server)).expect(2);
         assert!(ran.stderr.contains(cause), "{flags}: {}", ran.stderr);
+        assert!(!ran.stderr.contains("s3cr3t"));
     }
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err());

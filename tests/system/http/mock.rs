@@ -21,6 +21,10 @@ pub enum Like {
     MlServer,
     /// It has no index, and no load or unload.
     Bare,
+    /// It has no index, but loads and unloads.
+    KServe,
+    /// It is bare, and answers an unknown URL with 400.
+    OpenVino,
 }
 
 #[derive(Clone, Default)]
@@ -49,6 +53,8 @@ pub struct State {
     all_infers: u64,
     /// Loads are not answered while this is set, and model `disturbed` is slow.
     pub holds_loads: bool,
+    /// How the models `half-shed` and `all-shed` turn Infers away.
+    pub shed_status: u16,
 }
 
 pub struct Mock {
@@ -109,6 +115,10 @@ fn serve(mut stream: &TcpStream, like: Like, state: &Mutex<State>) -> io::Result
         if holds_loads() && path.ends_with("/disturbed/infer") {
             thread::sleep(Duration::from_millis(150));
         }
+        // So that 200 of them, two at a time, outlast the stall threshold.
+        if status == 503 && path.ends_with("/all-shed/infer") {
+            thread::sleep(Duration::from_millis(15));
+        }
         let response =
             format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{text}", text.len());
         stream.write_all(response.as_bytes())?;
@@ -124,16 +134,27 @@ impl State {
         let (status, json) = match path.split('/').skip(1).collect::<Vec<_>>()[..] {
             ["metrics" | ""] => return Some((200, self.metrics())),
             ["v2"] => {
-                let extensions = (like == Like::Triton).then_some(["binary_tensor_data"]);
+                let extensions =
+                    (like == Like::Triton).then_some(["binary_tensor_data", "model_configuration"]);
                 (200, json!({"name": "mock", "version": "1", "extensions": extensions}))
             }
-            ["v2", "repository", "index"] if like != Like::Bare => (200, self.index()),
-            ["v2", "repository", "models", name, verb] if like != Like::Bare => {
+            ["v2", "repository", "index"] if matches!(like, Like::Triton | Like::MlServer) => {
+                (200, self.index())
+            }
+            ["v2", "repository", "models", name, verb]
+                if !matches!(like, Like::Bare | Like::OpenVino) =>
+            {
                 self.command(like, name, verb)
             }
             ["v2", "models", name] | ["v2", "models", name, "ready"] if is_loaded(name) => {
                 let input = json!({"name": "x", "datatype": "FP32", "shape": [-1, 3, -1]});
-                (200, json!({"inputs": if name == "shapeless" { vec![] } else { vec![input] }}))
+                let inputs = if name == "shapeless" { vec![] } else { vec![input] };
+                let size = if name == "undersized" { 2 } else { -1 };
+                let output = json!({"name": "y", "datatype": "FP32", "shape": [size]});
+                (200, json!({"inputs": inputs, "outputs": [output]}))
+            }
+            ["v2", "models", name, "config"] if like == Like::Triton && is_loaded(name) => {
+                (200, json!({"model_transaction_policy": {"decoupled": name == "decoupled"}}))
             }
             ["v2", "models", name, "stats"] if like == Like::Triton && is_loaded(name) => {
                 let count = self.models[name].infers;
@@ -145,6 +166,7 @@ impl State {
                 self.abuses.push(path.into());
                 (404, json!({"error": "it is not loaded"}))
             }
+            _ if like == Like::OpenVino => (400, json!({"error": "Invalid request URL"})),
             _ => (404, json!({"detail": "Not Found"})),
         };
         Some((status, json.to_string()))
@@ -199,6 +221,12 @@ impl State {
         let model = self.models.get_mut(name).unwrap();
         (model.infers, self.all_infers) = (model.infers + 1, self.all_infers + 1);
         self.leaked += self.leak_per_infer;
+        match name {
+            "half-shed" if model.infers.is_multiple_of(2) => return (self.shed_status, json!({})),
+            "all-shed" => return (self.shed_status, json!({})),
+            "picky" => return (400, json!({"error": "that will not do"})),
+            _ => {}
+        }
         let sum: f64 = body.iter().copied().map(f64::from).sum();
         let value = match name {
             "wrong" if model.infers.is_multiple_of(7) => sum * 2.0,
@@ -208,7 +236,13 @@ impl State {
             _ => sum,
         };
         self.last_infer = body;
-        let output = json!({"name": "y", "datatype": "FP32", "shape": [1], "data": [value]});
+        let (size, data) = match name {
+            "nan" => (1, json!([null])),
+            "empty" => (0, json!([])),
+            "short" => (2, json!([value])),
+            _ => (1, json!([value])),
+        };
+        let output = json!({"name": "y", "datatype": "FP32", "shape": [size], "data": data});
         (200, json!({"id": self.all_infers.to_string(), "outputs": [output]}))
     }
 }
