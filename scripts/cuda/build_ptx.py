@@ -16,7 +16,18 @@ from pathlib import Path
 PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.1.105"
 KERNELS = Path(__file__).resolve().parents[2] / "worker-cuda" / "kernels"
 # Only the source's own fmaf calls fuse, so that no card's compiler rounds differently.
-OPTIONS = [b"--gpu-architecture=compute_50", b"--std=c++17", b"--fmad=false"]
+OPTIONS = ["--std=c++17", "--fmad=false", f"--include-path={KERNELS}"]
+# No one target uses every function of arithmetic.cu.
+OPTIONS += ["--diag-suppress=177"]
+# Each PTX file's source, and the oldest architecture that runs it.
+TARGETS = {
+    "kernels.ptx": ("kernels.cu", "50"),
+    "patterns.ptx": ("patterns.cu", "50"),
+    "scalar.ptx": ("arithmetic.cu", "50"),
+    "mma.ptx": ("arithmetic.cu", "80"),
+    "mma_fp8.ptx": ("arithmetic.cu", "89"),
+    "wgmma.ptx": ("arithmetic.cu", "90a"),
+}
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -31,7 +42,7 @@ def load_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(str(folder / "libnvrtc.so.12"))
 
 
-def compile_to_ptx(source: bytes) -> bytes:
+def compile_to_ptx(name: str, architecture: str) -> bytes:
     nvrtc, program = load_nvrtc(), ctypes.c_void_p()
 
     def text(kind: str) -> bytes:
@@ -41,13 +52,14 @@ def compile_to_ptx(source: bytes) -> bytes:
         getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer)
         return buffer.value
 
-    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None):
+    source = (KERNELS / name).read_bytes()
+    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, name.encode(), 0, None, None):
         sys.exit("error: NVRTC could not create a program")
-    options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
-    failed = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
+    flags = [flag.encode() for flag in (f"--gpu-architecture=compute_{architecture}", *OPTIONS)]
+    failed = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     sys.stderr.write(text("ProgramLog").decode())
     if failed:
-        sys.exit("error: kernels.cu does not compile")
+        sys.exit(f"error: {name} does not compile")
     return text("PTX")
 
 
@@ -57,11 +69,15 @@ def main() -> None:
     )
     parser.add_argument("--check", action="store_true", help="fail if the PTX is out of date")
     check = parser.parse_args().check
-    ptx, target = compile_to_ptx((KERNELS / "kernels.cu").read_bytes()), KERNELS / "kernels.ptx"
-    if not check:
-        target.write_bytes(ptx)
-    elif target.read_bytes() != ptx:
-        sys.exit(f"error: {target} is out of date; run scripts/cuda/build_ptx.py")
+    for name, (source, architecture) in TARGETS.items():
+        ptx, target = compile_to_ptx(source, architecture), KERNELS / name
+        if name == "mma_fp8.ptx":
+            # NVRTC passes the instruction through, but it came with PTX 8.4.
+            ptx = ptx.replace(b".version 8.1", b".version 8.4")
+        if not check:
+            target.write_bytes(ptx)
+        elif target.read_bytes() != ptx:
+            sys.exit(f"error: {target} is out of date; run scripts/cuda/build_ptx.py")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-//! What the threads of one GPU share.
+//! What the threads of one GPU's process share.
 
-use std::sync::OnceLock;
+use std::{os::unix::net::UnixStream, sync::OnceLock};
 
 use clockwork_proto::Status;
 use parking_lot::Mutex;
-use worker_core::{Failure, PAGE_BYTES};
+use worker_core::PAGE_BYTES;
 
 use crate::{
-    driver::{self, Address, Context},
-    health::Health,
+    driver::{self, Address, Attributes, Context, Device, Stream},
     kernels::MAX_PAGES,
+    messages::{self, Fault, Report, SharedClock},
+    pages::Pages,
 };
 
 /// Pages after the cache's own, in which a new model is profiled.
@@ -17,57 +18,67 @@ pub const PROFILING_PAGES: u32 = MAX_PAGES as u32;
 
 pub struct Card {
     pub id: u32,
+    pub device: Device,
+    pub attributes: Attributes,
     pub context: Context,
-    pub health: Health,
+    /// Runs every workload, so that none overlaps another.
+    pub stream: Stream,
+    pub clock: SharedClock,
     pub cache_pages: u32,
-    arena: Address,
+    pub arena: Address,
+    pub pages: Pages,
+    pub supervisor: Mutex<UnixStream>,
     /// The first CUDA error. What was queued before it is in an unknown state, so it is final.
-    breakdown: OnceLock<Failure>,
+    pub breakdown: OnceLock<Fault>,
     /// A fault that no action could be failed for when it was found.
-    unreported: Mutex<Option<Failure>>,
+    pub unreported: Mutex<Option<Fault>>,
 }
 
 impl Card {
-    /// Allocates the arena.
-    pub fn new(
-        id: u32,
-        context: Context,
-        health: Health,
-        cache_pages: u32,
-    ) -> driver::Result<Self> {
-        let arena = context.allocate(u64::from(cache_pages + PROFILING_PAGES) * PAGE_BYTES)?;
-        let (breakdown, unreported) = Default::default();
-        Ok(Self { id, context, health, cache_pages, arena, breakdown, unreported })
-    }
-
     pub fn page_address(&self, page: u32) -> Address {
         self.arena + u64::from(page) * PAGE_BYTES
     }
 
+    pub fn report(&self, report: &Report) {
+        // If the supervisor has gone, this process is about to follow it.
+        let _ = messages::send(&*self.supervisor.lock(), report);
+    }
+
+    pub fn state_fact(&self, key: &str, value: impl ToString) {
+        self.report(&Report::Fact { key: key.into(), value: value.to_string() });
+    }
+
     /// Makes CUDA calls for this GPU, unless earlier ones have failed.
-    pub fn attempt<T>(&self, calls: impl FnOnce() -> driver::Result<T>) -> Result<T, Failure> {
-        if let Some(failure) = self.breakdown.get() {
-            return Err(failure.clone());
+    pub fn attempt<T>(&self, calls: impl FnOnce() -> driver::Result<T>) -> Result<T, Fault> {
+        self.attempt_while("", calls)
+    }
+
+    /// `activity` is added to the words for an error.
+    pub fn attempt_while<T>(
+        &self,
+        activity: &str,
+        calls: impl FnOnce() -> driver::Result<T>,
+    ) -> Result<T, Fault> {
+        if let Some(fault) = self.breakdown.get() {
+            return Err(fault.clone());
         }
         self.context.enter().and_then(|()| calls()).map_err(|error| {
-            let cause = || format!("{error}; it takes no more work until the worker is restarted");
-            self.breakdown.get_or_init(|| self.fault(&cause())).clone()
+            let break_down = || {
+                let cause = format!("{error} {activity}").trim_end().to_owned();
+                self.report(&Report::Broken(cause.clone()));
+                Fault::new(Status::RUNTIME_ERROR, cause)
+            };
+            self.breakdown.get_or_init(break_down).clone()
         })
     }
 
-    /// Logs a fault of this GPU, and words it for the controller.
-    pub fn fault(&self, cause: &str) -> Failure {
-        let message = format!("GPU {}: {cause}", self.id);
-        tracing::error!("{message}");
-        Failure::new(Status::RUNTIME_ERROR, message)
-    }
-
     /// Has the next load or Infer to finish fail with this.
-    pub fn report_later(&self, failure: Failure) {
-        self.unreported.lock().get_or_insert(failure);
+    pub fn report_later(&self, fault: Fault) {
+        self.unreported.lock().get_or_insert(fault);
     }
 
-    pub fn take_unreported(&self) -> Option<Failure> {
-        self.unreported.lock().take()
+    /// An action's outcome, or in its place a fault that is still to be reported.
+    pub fn or_unreported<T>(&self, outcome: Result<T, Fault>) -> Result<T, Fault> {
+        outcome.and_then(|done| self.unreported.lock().take().map_or(Ok(done), Err))
     }
 }

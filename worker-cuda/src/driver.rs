@@ -1,4 +1,4 @@
-//! The part of the CUDA driver that the worker uses, and its only `unsafe` code.
+//! The part of the CUDA driver that the worker uses.
 //!
 //! Nothing here is ever freed: the worker allocates at start and at registration, and nothing
 //! unregisters a model. So every handle stays valid, and queued work cannot outlive its memory.
@@ -9,11 +9,14 @@
 
 use std::{
     ffi::{CStr, CString},
+    marker::PhantomData,
     ptr,
 };
 
 use bytemuck::NoUninit;
 use cudarc::driver::{DriverError, result, sys};
+
+pub use self::stream::Stream;
 
 /// Where the device finds memory: its own, or pinned memory on the host.
 pub type Address = u64;
@@ -58,6 +61,9 @@ macro_rules! call {
     };
 }
 
+// After the macro, which it uses.
+mod stream;
+
 /// A driver's handle.
 #[derive(Debug)]
 struct Handle<T>(*mut T);
@@ -96,42 +102,41 @@ impl Driver {
         call!(cuDriverGetVersion(&mut version)).map(|()| (version / 1000, version % 1000 / 10))
     }
 
-    /// Initialises the driver, and counts the GPUs.
-    pub fn start(self) -> Result<u32> {
+    /// Initialises the driver, and lists the GPUs. This makes no context.
+    pub fn start(self) -> Result<Vec<Device>> {
         let mut count = 0;
         call!(cuInit(0))?;
-        call!(cuDeviceGetCount(&mut count)).map(|()| count as u32)
-    }
-
-    /// Opens a GPU, and enters its context.
-    pub fn open(self, ordinal: u32) -> Result<Context> {
-        let mut device = 0;
-        call!(cuDeviceGet(&mut device, ordinal as i32))?;
-        let handle = create(|context| call!(cuDevicePrimaryCtxRetain(context, device)))?;
-        let context = Context { handle, device };
-        context.enter().map(|()| context)
+        call!(cuDeviceGetCount(&mut count))?;
+        let get = |ordinal| {
+            let mut device = 0;
+            call!(cuDeviceGet(&mut device, ordinal)).map(|()| Device(device))
+        };
+        (0..count).map(get).collect()
     }
 }
 
-/// One GPU. A thread must [`enter`](Self::enter) it before using it, or what was made from it.
+/// What sets the size of a card's tests.
 #[derive(Clone, Copy, Debug)]
-pub struct Context {
-    handle: Handle<sys::CUctx_st>,
-    device: sys::CUdevice,
+pub struct Attributes {
+    pub compute_capability: (u32, u32),
+    pub sm_count: u32,
+    pub clock_mhz: u32,
+    pub memory_bytes_per_second: u64,
+    pub l2_bytes: u64,
+    pub fp32_to_fp64_ratio: u32,
 }
 
-impl Context {
-    pub fn enter(self) -> Result<()> {
-        call!(cuCtxSetCurrent(self.handle.0))
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Device(sys::CUdevice);
 
+impl Device {
     pub fn name(self) -> Result<String> {
-        result::device::get_name(self.device).map_err(failed("cuDeviceGetName"))
+        result::device::get_name(self.0).map_err(failed("cuDeviceGetName"))
     }
 
     /// Spelled as NVML and nvidia-smi spell it.
     pub fn uuid(self) -> Result<String> {
-        let uuid = result::device::get_uuid(self.device).map_err(failed("cuDeviceGetUuid"))?;
+        let uuid = result::device::get_uuid(self.0).map_err(failed("cuDeviceGetUuid"))?;
         let hex = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
         let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]);
         Ok(format!("GPU-{}", groups.join("-")))
@@ -139,13 +144,65 @@ impl Context {
 
     pub fn pci_address(self) -> Result<String> {
         let mut text = [0u8; 32];
-        call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.device))?;
+        call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.0))?;
         Ok(text.into_iter().take_while(|&byte| byte != 0).map(char::from).collect())
     }
 
-    pub fn nominal_clock_mhz(self) -> Result<u32> {
-        let (mut khz, clock) = (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
-        call!(cuDeviceGetAttribute(&mut khz, clock, self.device)).map(|()| khz as u32 / 1000)
+    pub fn attributes(self) -> Result<Attributes> {
+        use sys::CUdevice_attribute::*;
+        let get = |attribute| {
+            let mut value = 0;
+            call!(cuDeviceGetAttribute(&mut value, attribute, self.0)).map(|()| value as u32)
+        };
+        let bus_bytes = u64::from(get(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8;
+        let memory_hz = u64::from(get(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1000;
+        Ok(Attributes {
+            compute_capability: (
+                get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            sm_count: get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            clock_mhz: get(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? / 1000,
+            memory_bytes_per_second: 2 * memory_hz * bus_bytes,
+            l2_bytes: get(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+            fp32_to_fp64_ratio: get(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
+        })
+    }
+
+    pub fn can_reach(self, peer: Self) -> Result<bool> {
+        let mut can = 0;
+        call!(cuDeviceCanAccessPeer(&mut can, self.0, peer.0)).map(|()| can != 0)
+    }
+
+    /// Makes the GPU's context, and enters it.
+    pub fn open(self) -> Result<Context> {
+        let context = Context(create(|context| call!(cuDevicePrimaryCtxRetain(context, self.0)))?);
+        context.enter().map(|()| context)
+    }
+}
+
+/// Lets another process map an allocation.
+pub type SharedMemory = [u8; 64];
+
+/// One GPU. A thread must [`enter`](Self::enter) it before using it, or what was made from it.
+#[derive(Clone, Copy, Debug)]
+pub struct Context(Handle<sys::CUctx_st>);
+
+impl Context {
+    pub fn enter(self) -> Result<()> {
+        call!(cuCtxSetCurrent(self.0.0))
+    }
+
+    pub fn share(self, allocation: Address) -> Result<SharedMemory> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        call!(cuIpcGetMemHandle(&mut handle, allocation)).map(|()| bytemuck::cast(handle.reserved))
+    }
+
+    /// Maps a peer's memory, with no context on the peer.
+    pub fn map(self, memory: SharedMemory) -> Result<Address> {
+        let (mut address, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(memory) });
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)).map(|()| address)
     }
 
     /// Free and total bytes.
@@ -184,18 +241,37 @@ impl Context {
         create(|event| call!(cuEventCreate(event, flags))).map(Event)
     }
 
-    pub fn compile(self, ptx: &str) -> Result<Module> {
-        let ptx = CString::new(ptx).unwrap_or_default();
-        create(|module| call!(cuModuleLoadData(module, ptx.as_ptr().cast()))).map(Module)
+    pub fn compile(self, ptx: &'static str) -> Result<Module> {
+        let text = CString::new(ptx).unwrap_or_default();
+        let handle = create(|module| call!(cuModuleLoadData(module, text.as_ptr().cast())))?;
+        Ok(Module { handle, ptx })
     }
 }
 
-#[derive(Debug)]
-pub struct Module(Handle<sys::CUmod_st>);
+/// The one struct that some kernels take.
+pub trait Arguments: NoUninit {
+    /// The kernels whose own struct this mirrors.
+    const KERNELS: &[&CStr];
+}
+
+/// Whether `ptx` has this kernel, and it takes an `A`.
+fn takes<A: Arguments>(ptx: &str, kernel: &CStr) -> bool {
+    let declaration = format!(" {}_param_0[{}]", kernel.to_string_lossy(), size_of::<A>());
+    A::KERNELS.contains(&kernel) && ptx.contains(&declaration)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Module {
+    handle: Handle<sys::CUmod_st>,
+    ptx: &'static str,
+}
 
 impl Module {
-    pub fn function(&self, name: &CStr) -> Result<Function> {
-        create(|found| call!(cuModuleGetFunction(found, self.0.0, name.as_ptr()))).map(Function)
+    pub fn function<A: Arguments>(&self, name: &CStr) -> Result<Function<A>> {
+        assert!(takes::<A>(self.ptx, name), "{name:?} takes other arguments");
+        let handle =
+            create(|found| call!(cuModuleGetFunction(found, self.handle.0, name.as_ptr())));
+        handle.map(|handle| Function(handle, PhantomData))
     }
 }
 
@@ -223,16 +299,27 @@ impl Pinned {
         unsafe { ptr::copy_nonoverlapping(contents.as_ptr(), self.start.0, contents.len()) }
     }
 
-    /// Fills `contents` from the start. This does not wait for work that writes here.
-    pub fn read(&self, contents: &mut [u8]) {
-        assert!(contents.len() <= self.bytes);
+    /// Fills `contents`. This does not wait for work that writes here.
+    pub fn read(&self, offset: usize, contents: &mut [u8]) {
+        assert!(offset <= self.bytes && contents.len() <= self.bytes - offset);
+        let start = self.start.0.wrapping_add(offset);
         // SAFETY: as in `write`; and all of it was initialised when it was pinned.
-        unsafe { ptr::copy_nonoverlapping(self.start.0, contents.as_mut_ptr(), contents.len()) }
+        unsafe { ptr::copy_nonoverlapping(start, contents.as_mut_ptr(), contents.len()) }
     }
 }
 
+/// A kernel that takes an `A`.
 #[derive(Clone, Copy, Debug)]
-pub struct Function(Handle<sys::CUfunc_st>);
+pub struct Function<A>(Handle<sys::CUfunc_st>, PhantomData<fn(A)>);
+
+impl<A> Function<A> {
+    /// How many of its blocks fit on one SM at once.
+    pub fn blocks_per_sm(self, threads: u32) -> Result<u32> {
+        let mut blocks = 0;
+        call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.0.0, threads as i32, 0))
+            .map(|()| blocks as u32)
+    }
+}
 
 #[derive(Debug)]
 pub struct Graph(Handle<sys::CUgraphExec_st>);
@@ -250,57 +337,5 @@ impl Event {
         let mut ms = 0.0;
         call!(cuEventElapsedTime(&mut ms, earlier.0.0, self.0.0))?;
         Ok((f64::from(ms) * 1e6) as u64)
-    }
-}
-
-/// A queue of work on one GPU. No method waits for the work.
-#[derive(Debug)]
-pub struct Stream(Handle<sys::CUstream_st>);
-
-impl Stream {
-    pub fn record(&self, event: &Event) -> Result<()> {
-        call!(cuEventRecord(event.0.0, self.0.0))
-    }
-
-    /// Holds later work back until `event` has happened.
-    pub fn follow(&self, event: &Event) -> Result<()> {
-        call!(cuStreamWaitEvent(self.0.0, event.0.0, 0))
-    }
-
-    pub fn upload(&self, from: &Pinned, part: std::ops::Range<usize>, to: Address) -> Result<()> {
-        assert!(part.end <= from.bytes);
-        let start = from.start.0.wrapping_add(part.start);
-        call!(cuMemcpyHtoDAsync_v2(to, start.cast(), part.len(), self.0.0))
-    }
-
-    pub fn fill(&self, at: Address, bytes: u64, word: u32) -> Result<()> {
-        call!(cuMemsetD32Async(at, word, bytes as usize / 4, self.0.0))
-    }
-
-    /// `args` must be the one struct that the kernel takes; `kernels` pairs them up.
-    pub fn launch(
-        &self,
-        function: Function,
-        [x, y, z]: [u32; 3],
-        threads: u32,
-        args: &impl NoUninit,
-    ) -> Result<()> {
-        let mut parameters = [ptr::from_ref(args).cast_mut().cast()];
-        let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
-        call!(cuLaunchKernel(function.0.0, x, y, z, threads, 1, 1, 0, self.0.0, parameters, extra))
-    }
-
-    /// Records what `enqueue` puts on this stream, without running it.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        call!(cuStreamBeginCapture_v2(self.0.0, mode))?;
-        let enqueued = enqueue();
-        let graph = create(|graph| call!(cuStreamEndCapture(self.0.0, graph)));
-        let graph = enqueued.and(graph)?;
-        create(|runnable| call!(cuGraphInstantiateWithFlags(runnable, graph.0, 0))).map(Graph)
-    }
-
-    pub fn replay(&self, graph: &mut Graph) -> Result<()> {
-        call!(cuGraphLaunch(graph.0.0, self.0.0))
     }
 }

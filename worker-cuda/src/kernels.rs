@@ -1,14 +1,17 @@
 //! The host's side of `kernels/kernels.cu`, which explains each kernel and argument.
 
+use std::ffi::CStr;
+
 use bytemuck::NoUninit;
 
-use crate::driver::{Address, Context, Function, Result, Stream};
+use crate::driver::{Address, Arguments, Context, Function, Result, Stream};
 
 const PTX: &str = include_str!("../kernels/kernels.ptx");
 /// The oldest CUDA whose driver can compile it.
 pub const OLDEST_CUDA: (i32, i32) = (12, 1);
 
-const THREADS: u32 = 128;
+/// In every block of every kernel.
+pub const THREADS: u32 = 128;
 pub const MAX_PAGES: usize = 8;
 pub const TILE_COLUMNS: u32 = 64;
 pub const TILE_DEPTH: u32 = 16;
@@ -72,6 +75,22 @@ pub struct PoolArgs {
     pub padding: u32,
 }
 
+impl Arguments for RangeArgs {
+    const KERNELS: &[&CStr] = &[c"copy", c"checksum"];
+}
+
+impl Arguments for BeginArgs {
+    const KERNELS: &[&CStr] = &[c"begin_infer"];
+}
+
+impl Arguments for ConvArgs {
+    const KERNELS: &[&CStr] = &[c"conv_64_rows", c"conv_128_rows", c"conv_join"];
+}
+
+impl Arguments for PoolArgs {
+    const KERNELS: &[&CStr] = &[c"max_pool", c"average_pool"];
+}
+
 /// The rows that one block of a convolution computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TileRows {
@@ -80,16 +99,16 @@ pub enum TileRows {
 }
 
 /// The kernels, compiled for one GPU.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Kernels {
-    copy: Function,
-    begin_infer: Function,
-    conv_64_rows: Function,
-    conv_128_rows: Function,
-    conv_join: Function,
-    max_pool: Function,
-    average_pool: Function,
-    checksum: Function,
+    copy: Function<RangeArgs>,
+    begin_infer: Function<BeginArgs>,
+    conv_64_rows: Function<ConvArgs>,
+    conv_128_rows: Function<ConvArgs>,
+    conv_join: Function<ConvArgs>,
+    max_pool: Function<PoolArgs>,
+    average_pool: Function<PoolArgs>,
+    checksum: Function<RangeArgs>,
 }
 
 fn a_thread_each(items: u32) -> [u32; 3] {

@@ -1,15 +1,17 @@
 //! The weights lane: loads, evicts and the checksums around them.
 
-use std::sync::Arc;
-
-use worker_core::{Done, Failure, PAGE_BYTES};
+use clockwork_proto::Status;
+use parking_lot::Mutex;
+use worker_core::PAGE_BYTES;
 
 use crate::{
     card::Card,
-    driver::{Context, Event, Pinned, Result, Stream},
+    driver::{self, Context, Event, Pinned, Stream},
     kernels::{CHECKSUM_BLOCKS, Kernels, MAX_PAGES},
-    lane::{Outcome, Timeline, Work},
-    model::Model,
+    lane::{Submitted, Timeline},
+    messages::{Direction, Fault, Interval},
+    pages::Contents,
+    workload::Weights,
 };
 
 /// Two loads, and the evict that made room for each.
@@ -19,20 +21,13 @@ const POISON: u32 = u32::MAX;
 
 type BlockSums = [u64; CHECKSUM_BLOCKS];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Load,
-    Evict,
-}
-
-#[derive(Clone)]
 pub struct Move {
     pub direction: Direction,
-    pub model: Arc<Model>,
+    pub weights: &'static Weights,
     pub pages: Vec<u32>,
 }
 
-pub struct Slot {
+struct Slot {
     begin: Event,
     copied: Event,
     done: Event,
@@ -43,65 +38,40 @@ pub struct Slot {
 pub struct Loads {
     kernels: Kernels,
     stream: Stream,
-    /// The pages that hold only poison, by number; those past the end hold who knows what.
-    poisoned: Vec<bool>,
+    slots: Vec<Mutex<Slot>>,
 }
 
 impl Loads {
-    pub fn new(context: Context, kernels: Kernels, checksums: bool) -> Result<(Self, Vec<Slot>)> {
+    pub fn new(context: Context, kernels: Kernels, checksums: bool) -> driver::Result<Self> {
         let slot = |_| {
             let sums = checksums.then(|| context.pin(&[0; size_of::<BlockSums>() * MAX_PAGES]));
-            Ok(Slot {
+            Ok(Mutex::new(Slot {
                 begin: context.event()?,
                 copied: context.event()?,
                 done: context.waking_event()?,
                 sums: sums.transpose()?,
-            })
+            }))
         };
-        let slots = (0..DEPTH).map(slot).collect::<Result<_>>()?;
-        Ok((Self { kernels, stream: context.stream()?, poisoned: Vec::new() }, slots))
+        let slots = (0..DEPTH).map(slot).collect::<driver::Result<_>>()?;
+        Ok(Self { kernels, stream: context.stream()?, slots })
     }
 
-    /// Copies are identical, so what a page held before could pass for a load that never arrived.
-    fn poison(&mut self, card: &Card, pages: &[u32]) -> Result<()> {
-        for &page in pages {
-            if !std::mem::replace(self.is_poisoned(page), true) {
-                self.stream.fill(card.page_address(page), PAGE_BYTES, POISON)?;
-            }
-        }
-        Ok(())
+    pub fn submit(
+        &'static self,
+        card: &'static Card,
+        job: Move,
+        slot: usize,
+    ) -> Submitted<Interval> {
+        let (slot, moving) = (&self.slots[slot], card.pages.begin_move(&job.pages));
+        card.attempt(|| self.enqueue(card, &job, &mut slot.lock()))?;
+        Ok(Box::new(move |timeline| {
+            let outcome = finish(card, &job, &slot.lock(), timeline);
+            drop(moving);
+            outcome
+        }))
     }
 
-    fn is_poisoned(&mut self, page: u32) -> &mut bool {
-        let page = page as usize;
-        self.poisoned.resize(self.poisoned.len().max(page + 1), false);
-        &mut self.poisoned[page]
-    }
-
-    fn copy(&mut self, card: &Card, job: &Move, slot: &Slot) -> Result<()> {
-        self.stream.record(&slot.begin)?;
-        for (part, &page) in job.model.parts().zip(&job.pages) {
-            *self.is_poisoned(page) = false;
-            self.stream.upload(&job.model.weights, part, card.page_address(page))?;
-        }
-        self.stream.record(&slot.copied)
-    }
-
-    fn sum(&self, card: &Card, job: &Move, sums: &mut Pinned) -> Result<()> {
-        // The slot's last job very likely left the right answers here.
-        sums.write(&[0; size_of::<BlockSums>() * MAX_PAGES]);
-        let places = (sums.address()..).step_by(size_of::<BlockSums>());
-        job.model.parts().zip(&job.pages).zip(places).try_for_each(|((part, &page), place)| {
-            self.kernels.checksum(&self.stream, card.page_address(page), part.len() as u32, place)
-        })
-    }
-}
-
-impl Work for Loads {
-    type Job = Move;
-    type Slot = Slot;
-
-    fn submit(&mut self, card: &Card, job: &Move, slot: &mut Slot) -> Result<()> {
+    fn enqueue(&self, card: &Card, job: &Move, slot: &mut Slot) -> driver::Result<()> {
         if job.direction == Direction::Load {
             if slot.sums.is_some() {
                 // An evict has done this, except on first use and after a ClearCache or a reload.
@@ -110,7 +80,12 @@ impl Work for Loads {
             self.copy(card, job, slot)?;
         }
         match (&mut slot.sums, job.direction) {
-            (None, Direction::Evict) => return Ok(()),
+            (None, Direction::Evict) => {
+                for &page in &job.pages {
+                    card.pages.replace(page, Contents::Unknown);
+                }
+                return Ok(());
+            }
             (None, Direction::Load) => {}
             (Some(sums), Direction::Load) => self.sum(card, job, sums)?,
             (Some(sums), Direction::Evict) => {
@@ -121,37 +96,63 @@ impl Work for Loads {
         self.stream.record(&slot.done)
     }
 
-    fn finish(card: &Card, job: &Move, slot: &Slot, timeline: &mut Timeline) -> Outcome {
-        if job.direction == Direction::Load {
-            let timing =
-                card.attempt(|| timeline.wait(&slot.done)?.timing(&slot.begin, &slot.copied))?;
-            verify(card, job, slot)?;
-            return Ok(Done::Weights(timeline.after_previous(timing)));
+    /// Copies are identical, so what a page held before could pass for a load that never arrived.
+    fn poison(&self, card: &Card, pages: &[u32]) -> driver::Result<()> {
+        for &page in pages {
+            if !matches!(card.pages.replace(page, Contents::Poison), Contents::Poison) {
+                self.stream.fill(card.page_address(page), PAGE_BYTES, POISON)?;
+            }
         }
-        if slot.sums.is_some()
-            && card.attempt(|| slot.done.wait()).is_ok()
-            && let Err(failure) = verify(card, job, slot)
-        {
-            card.report_later(failure);
-        }
-        Ok(Done::Weights(timeline.instant()))
+        Ok(())
     }
 
-    /// An evict never fails: its pages are free already, and Clockwork's controllers would abort.
-    fn refuse(job: &Move, failure: Failure, timeline: &mut Timeline) -> Outcome {
-        match job.direction {
-            Direction::Load => Err(failure),
-            Direction::Evict => Ok(Done::Weights(timeline.instant())),
+    fn copy(&self, card: &Card, job: &Move, slot: &Slot) -> driver::Result<()> {
+        self.stream.record(&slot.begin)?;
+        for (index, &page) in job.pages.iter().enumerate() {
+            card.pages.replace(page, Contents::Weights(job.weights, index));
+            job.weights.upload(&self.stream, index, card.page_address(page))?;
         }
+        self.stream.record(&slot.copied)
+    }
+
+    fn sum(&self, card: &Card, job: &Move, sums: &mut Pinned) -> driver::Result<()> {
+        // The slot's last job very likely left the right answers here.
+        sums.write(&[0; size_of::<BlockSums>() * MAX_PAGES]);
+        let places = (sums.address()..).step_by(size_of::<BlockSums>());
+        job.pages.iter().zip(places).enumerate().try_for_each(|(index, (&page, place))| {
+            let bytes = job.weights.part(index).len() as u32;
+            self.kernels.checksum(&self.stream, card.page_address(page), bytes, place)
+        })
     }
 }
 
-fn verify(card: &Card, job: &Move, slot: &Slot) -> std::result::Result<(), Failure> {
+fn finish(
+    card: &Card,
+    job: &Move,
+    slot: &Slot,
+    timeline: &mut Timeline,
+) -> Result<Interval, Fault> {
+    if job.direction == Direction::Load {
+        let timing =
+            card.attempt(|| timeline.wait(&slot.done)?.timing(&slot.begin, &slot.copied))?;
+        verify(card, job, slot)?;
+        return Ok(timeline.after_previous(timing));
+    }
+    if slot.sums.is_some()
+        && card.attempt(|| slot.done.wait()).is_ok()
+        && let Err(fault) = verify(card, job, slot)
+    {
+        card.report_later(fault);
+    }
+    Ok(timeline.instant())
+}
+
+fn verify(card: &Card, job: &Move, slot: &Slot) -> Result<(), Fault> {
     let Some(pinned) = &slot.sums else { return Ok(()) };
     let mut sums: [BlockSums; MAX_PAGES] = [[0; CHECKSUM_BLOCKS]; MAX_PAGES];
-    pinned.read(bytemuck::cast_slice_mut(sums.as_flattened_mut()));
+    pinned.read(0, bytemuck::cast_slice_mut(sums.as_flattened_mut()));
     let found = sums.iter().map(|blocks| blocks.iter().copied().fold(0, u64::wrapping_add));
-    let bad: Vec<_> = (found.zip(&job.model.checksums).zip(&job.pages))
+    let bad: Vec<_> = (found.zip(&job.weights.checksums).zip(&job.pages))
         .filter(|((found, expected), _)| found != *expected)
         .map(|(_, page)| format!("page {page}"))
         .collect();
@@ -160,5 +161,7 @@ fn verify(card: &Card, job: &Move, slot: &Slot) -> std::result::Result<(), Failu
         Direction::Load => "after a load",
         Direction::Evict => "before an evict: the weights changed while resident",
     };
-    Err(card.fault(&format!("checksum mismatch in {} {when}", bad.join(", "))))
+    let message = format!("GPU {}: checksum mismatch in {} {when}", card.id, bad.join(", "));
+    tracing::error!("{message}");
+    Err(Fault::new(Status::RUNTIME_ERROR, message))
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdint>
 #include <cstring>
 #include <deque>
@@ -13,6 +14,7 @@
 #include <sys/mman.h>
 #include <vector>
 
+#include "sharing.h"
 #include "stand_in.h"
 
 namespace {
@@ -23,6 +25,7 @@ enum Result {
     OUT_OF_MEMORY = 2,
     NO_DEVICE = 100,
     INVALID_CONTEXT = 201,
+    INVALID_PTX = 218,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     NOT_READY = 600,
@@ -34,7 +37,7 @@ using Lock = std::lock_guard<std::mutex>;
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 
-constexpr int MAX_GPUS = 16, HOST = -1;
+constexpr int MAX_GPUS = 16, HOST = -1, PEER = -2;
 constexpr size_t MIB = 1 << 20;
 
 struct Gpu {
@@ -84,6 +87,8 @@ struct Event {
 struct Region {
     size_t bytes;
     int owner;
+    // Where it begins among the card's allocations of whole pages.
+    size_t offset;
 };
 std::mutex regions_lock;
 // Never destroyed, since the worker's threads outlive main.
@@ -101,7 +106,9 @@ Result allocate(char** start, size_t bytes, int owner) {
     *start = base + mapped - padded;
     if (owner != HOST && bytes < 64 * MIB) memset(*start, 0xff, bytes);
     Lock lock(regions_lock);
-    regions[*start] = {bytes, owner};
+    static size_t paged_bytes;
+    regions[*start] = {bytes, owner, paged_bytes};
+    if (owner != HOST && bytes % (16 * MIB) == 0) paged_bytes += bytes;
     return SUCCESS;
 }
 
@@ -110,6 +117,28 @@ bool owns(int owner, const char* start, size_t bytes) {
     auto region = regions.upper_bound(start);
     if (region-- == regions.begin()) return false;
     return region->second.owner == owner && start + bytes <= region->first + region->second.bytes;
+}
+
+void stick_bit(int gpu) {
+    unsigned long long offset;
+    if (!fault_number(gpu, "stuck-bit", &offset)) return;
+    Lock lock(regions_lock);
+    for (const auto& [start, region] : regions) {
+        const bool is_paged = region.owner == gpu && region.bytes % (16 * MIB) == 0;
+        if (is_paged && offset - region.offset < region.bytes) {
+            const_cast<char*>(start)[offset - region.offset] |= 4;
+        }
+    }
+}
+
+// `name` is that of the faults that can strike it.
+void queue_copy(Stream* stream, char* to, const char* from, size_t bytes, std::string name) {
+    stream->push([=, gpu = current] {
+        if (take_fault(id(gpu), ("lose-" + name).c_str())) return;
+        memcpy(to, from, bytes);
+        if (take_fault(id(gpu), ("flip-in-" + name).c_str())) to[bytes / 2] ^= 1;
+        if (name == "copy") gpu->last_upload = to;
+    });
 }
 
 // A handle works only in its own context, and an error in a context stays.
@@ -151,11 +180,23 @@ Result cuDeviceGetPCIBusId(char* text, int size, int device) {
     return snprintf(text, size, "0000:%02X:00.0", device + 1), SUCCESS;
 }
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
-    constexpr int CLOCK_RATE_KHZ = 13;
-    return *value = 1'000'000, attribute == CLOCK_RATE_KHZ ? SUCCESS : INVALID_VALUE;
+    switch (attribute) {
+    case 13: return *value = 1'000'000, SUCCESS; // clock, kHz
+    case 16: return *value = SM_COUNT, SUCCESS;
+    case 36: return *value = 1'000'000, SUCCESS; // memory clock, kHz
+    case 37: return *value = 64, SUCCESS;        // memory bus, bits
+    case 38: return *value = 4 * MIB, SUCCESS;   // L2
+    case 75: return *value = capability() / 10, SUCCESS;
+    case 76: return *value = capability() % 10, SUCCESS;
+    case 87: return *value = 2, SUCCESS; // fp32's rate over fp64's
+    default: return INVALID_VALUE;
+    }
+}
+Result cuDeviceCanAccessPeer(int* can, int device, int peer) {
+    return *can = !has_fault(device, "no-peers") && !has_fault(peer, "no-peers"), SUCCESS;
 }
 Result cuDevicePrimaryCtxRetain(Gpu** context, int device) {
-    return *context = gpus + device, SUCCESS;
+    return *context = gpus + device, has_fault(device, "no-context") ? ILLEGAL_ADDRESS : SUCCESS;
 }
 Result cuCtxSetCurrent(Gpu* context) { return current = context, SUCCESS; }
 
@@ -173,9 +214,25 @@ Result cuMemHostAlloc(char** start, size_t bytes, unsigned) {
     CHECK(current);
     return allocate(start, bytes, HOST);
 }
+Result cuIpcGetMemHandle(IpcHandle* handle, char* start) {
+    CHECK(current);
+    Lock lock(regions_lock);
+    return share(start, regions.at(start).bytes, id(current), handle) ? SUCCESS : INVALID_VALUE;
+}
+Result cuIpcOpenMemHandle_v2(char** start, IpcHandle handle, unsigned) {
+    CHECK(current);
+    if (handle.owner == id(current) || !(*start = map_shared(handle))) return INVALID_VALUE;
+    Lock lock(regions_lock);
+    return regions[*start] = {handle.bytes, PEER}, SUCCESS;
+}
 
+// Refuses PTX that is too new for the driver or the card.
 Result cuModuleLoadData(std::string** module, const char* ptx) {
     CHECK(current);
+    char* suffix;
+    const long target = strtol(strstr(ptx, ".target sm_") + strlen(".target sm_"), &suffix, 10);
+    if (*suffix == 'a' ? capability() != target : capability() < target) return INVALID_PTX;
+    if (strstr(ptx, ".version 8.4") && setting("STAND_IN_CUDA", 12010) < 12040) return INVALID_PTX;
     return *module = new std::string(ptx), SUCCESS;
 }
 // The PTX is not run, but it must declare the kernel as the source does.
@@ -183,6 +240,9 @@ Result cuModuleGetFunction(const Kernel** kernel, const std::string* ptx, const 
     if (!(*kernel = find_kernel(name))) return NOT_FOUND;
     const std::string size = std::to_string((*kernel)->argument_bytes);
     return ptx->find(name + ("_param_0[" + size + "]")) == ptx->npos ? NOT_FOUND : SUCCESS;
+}
+Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int, size_t) {
+    return *blocks = 1, SUCCESS;
 }
 
 Result cuStreamCreate(Stream** stream, unsigned) {
@@ -224,13 +284,18 @@ Result cuEventElapsedTime(float* ms, Event* begin, Event* end) {
 Result cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
     CHECK(stream->gpu);
     if (!owns(id(current), to, bytes) || !owns(HOST, from, bytes)) return INVALID_VALUE;
-    stream->push([=, gpu = current] {
-        if (take_fault(id(gpu), "lose-copy")) return;
-        memcpy(to, from, bytes);
-        if (take_fault(id(gpu), "flip-in-copy")) to[bytes / 2] ^= 1;
-        gpu->last_upload = to;
-    });
-    return SUCCESS;
+    return queue_copy(stream, to, from, bytes, "copy"), SUCCESS;
+}
+Result cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    CHECK(stream->gpu);
+    const bool is_readable = owns(id(current), from, bytes) || owns(PEER, from, bytes);
+    if (!is_readable || !owns(HOST, to, bytes)) return INVALID_VALUE;
+    return queue_copy(stream, to, from, bytes, bytes < MIB ? "readback" : "download"), SUCCESS;
+}
+Result cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    CHECK(stream->gpu);
+    if (!owns(id(current), to, bytes) || !owns(PEER, from, bytes)) return INVALID_VALUE;
+    return queue_copy(stream, to, from, bytes, "peer-copy"), SUCCESS;
 }
 Result cuMemsetD32Async(uint32_t* start, uint32_t word, size_t count, Stream* stream) {
     CHECK(stream->gpu);
@@ -248,7 +313,10 @@ Result cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, 
     std::vector<char> arguments(parameters[0], parameters[0] + kernel->argument_bytes);
     stream->push([=, gpu = current] {
         if (gpu->last_upload && take_fault(id(gpu), "flip-at-rest")) *gpu->last_upload ^= 1;
-        run_grid(*kernel, {x, y, z}, arguments.data());
+        unsigned long long wrong_sms = 0;
+        fault_number(id(gpu), "wrong-sms", &wrong_sms);
+        run_grid(*kernel, {x, y, z}, arguments.data(), wrong_sms);
+        stick_bit(id(gpu));
     });
     return SUCCESS;
 }
@@ -267,6 +335,7 @@ Result cuGraphLaunch(Graph* graph, Stream* stream) {
     CHECK(stream->gpu);
     stream->push([graph, gpu = current] {
         while (has_fault(id(gpu), "hang")) usleep(1000);
+        if (has_fault(id(gpu), "die")) raise(SIGKILL);
         if (has_fault(id(gpu), "crash")) gpu->failed = true;
         if (gpu->failed || has_fault(id(gpu), "skip-network")) return;
         for (const Work& work : *graph) work();

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <csetjmp>
+#include <cstdint>
 #include <memory>
 #include <ucontext.h>
 
@@ -15,12 +16,23 @@ struct alignas(16) float4 {
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
+struct alignas(16) ulonglong2 {
+    unsigned long long x, y;
+};
+static ulonglong2 make_ulonglong2(unsigned long long x, unsigned long long y) { return {x, y}; }
 static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 template <class T> static T __ldg(const T* at) { return *at; }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
+// A grid runs on one thread.
+static unsigned atomicAdd(unsigned* at, unsigned amount) { return (*at += amount) - amount; }
+using std::fma;
 using std::max;
 using std::min;
 
 static thread_local Dim3 threadIdx, blockIdx, gridDim;
+static thread_local unsigned wrong_sms;
 static void __syncthreads();
 
 #define __global__ __attribute__((visibility("hidden")))
@@ -29,6 +41,12 @@ static void __syncthreads();
 #define __launch_bounds__(threads)
 #define __shared__ static thread_local
 #include "../kernels/kernels.cu"
+namespace patterns {
+#include "../kernels/patterns.cu"
+}
+namespace arithmetic {
+#include "../kernels/arithmetic.cu"
+}
 
 namespace {
 
@@ -102,6 +120,14 @@ constexpr Kernel KERNELS[] = {
     kernel<PoolArgs, max_pool>("max_pool"),
     kernel<PoolArgs, average_pool>("average_pool"),
     kernel<ChecksumArgs, checksum>("checksum"),
+    kernel<patterns::SweepArgs, patterns::sweep>("sweep"),
+    kernel<patterns::FlipArgs, patterns::flip>("flip"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_bf16>("burn_bf16"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp8>("burn_fp8"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_tf32>("burn_tf32"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp32>("burn_fp32"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp64>("burn_fp64"),
+    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_int8>("burn_int8"),
 };
 
 } // namespace
@@ -117,7 +143,8 @@ const Kernel* find_kernel(const std::string& name) {
 
 bool takes_block(Dim3 size) { return size.x == THREADS && size.y == 1 && size.z == 1; }
 
-void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments) {
+void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, unsigned wrong) {
+    wrong_sms = wrong;
     if (!block) {
         block = new Block;
         for (threadIdx.x = 0; threadIdx.x < THREADS; threadIdx.x++) {

@@ -6,52 +6,171 @@
 
 namespace {
 
-enum Result { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum Result { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
+
+using Count = unsigned long long;
 
 // A file named after the reading overrides it; with no number in it, the reading fails.
-template <class T>
-Result reading(long handle, const char* name, T* value, unsigned long long usual) {
-    FILE* file = fopen(fault_file(handle - 1, name).c_str(), "r");
-    const bool known = !file || fscanf(file, "%llu", &usual) == 1;
-    if (file) fclose(file);
+template <class T> Result reading(long handle, const char* name, T* value, Count usual) {
+    if (has_fault(handle - 1, "off-the-bus")) return LOST;
+    const bool known = !has_fault(handle - 1, name) || fault_number(handle - 1, name, &usual);
     *value = usual;
     return known ? SUCCESS : NOT_SUPPORTED;
 }
 
+long card_count() { return setting("STAND_IN_NO_NVML", 0) ? 0 : setting("STAND_IN_GPUS", 1); }
+
+const char UUID_PREFIX[] = "GPU-abababab-abab-abab-abab-ababababab";
+
+struct PciInfo {
+    char legacy_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char id[32];
+};
+struct Field {
+    unsigned id, scope;
+    long long time, latency;
+    unsigned type, result;
+    Count value;
+};
+struct SramStatus {
+    unsigned version;
+    Count counts[11];
+    unsigned threshold_exceeded;
+};
+struct ProcessInfo {
+    unsigned pid;
+    Count bytes;
+    unsigned instances[2];
+};
+struct EventData {
+    long handle;
+    Count type, data;
+    unsigned instances[2];
+};
+
 } // namespace
+
+#define READING(function, name, usual) \
+    Result function(long handle, unsigned* value) { return reading(handle, name, value, usual); }
 
 extern "C" {
 
 Result nvmlInit_v2() { return SUCCESS; }
+Result nvmlSystemGetDriverVersion(char* text, unsigned size) {
+    return snprintf(text, size, "530.30.02"), SUCCESS;
+}
+Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = card_count(), SUCCESS; }
+Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
+    return *handle = index + 1, has_fault(index, "off-the-bus") ? LOST : SUCCESS;
+}
 Result nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) {
-    const char prefix[] = "GPU-abababab-abab-abab-abab-ababababab";
-    if (strncmp(uuid, prefix, strlen(prefix)) || setting("STAND_IN_NO_NVML", 0)) return NOT_FOUND;
-    return *handle = strtol(uuid + strlen(prefix), nullptr, 16) + 1, SUCCESS;
+    if (strncmp(uuid, UUID_PREFIX, strlen(UUID_PREFIX)) || !card_count()) return NOT_FOUND;
+    return *handle = strtol(uuid + strlen(UUID_PREFIX), nullptr, 16) + 1, SUCCESS;
 }
-Result nvmlDeviceGetSerial(long handle, char* serial, unsigned size) {
-    return snprintf(serial, size, "STAND-IN-%ld", handle - 1), SUCCESS;
+Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
+    return snprintf(text, size, "%s%02lx", UUID_PREFIX, handle - 1), SUCCESS;
 }
+Result nvmlDeviceGetName(long, char* text, unsigned size) {
+    return snprintf(text, size, "CPU stand-in"), SUCCESS;
+}
+Result nvmlDeviceGetSerial(long handle, char* text, unsigned size) {
+    return snprintf(text, size, "STAND-IN-%ld", handle - 1), SUCCESS;
+}
+Result nvmlDeviceGetVbiosVersion(long, char* text, unsigned size) {
+    return snprintf(text, size, "96.00.00.00.01"), SUCCESS;
+}
+Result nvmlDeviceGetPciInfo_v3(long handle, PciInfo* info) {
+    return *info = {}, info->bus = handle, SUCCESS;
+}
+Result nvmlDeviceGetCudaComputeCapability(long, int* major, int* minor) {
+    return *major = capability() / 10, *minor = capability() % 10, SUCCESS;
+}
+Result nvmlDeviceGetMemoryInfo_v2(long, Count* version_and_sizes) {
+    return version_and_sizes[1] = setting("STAND_IN_MEMORY_MIB", 4096) << 20, SUCCESS;
+}
+Result nvmlDeviceGetCpuAffinity(long handle, unsigned, unsigned long* words) {
+    return reading(handle, "cpus", words, 0);
+}
+Result nvmlDeviceGetMaxClockInfo(long, int clock, unsigned* mhz) {
+    constexpr int MEMORY = 2;
+    return *mhz = clock == MEMORY ? 1000 : 1980, SUCCESS;
+}
+
+READING(nvmlDeviceGetMemoryBusWidth, "bus-width", 64)
+READING(nvmlDeviceGetCurrPcieLinkGeneration, "link-generation", 4)
+READING(nvmlDeviceGetCurrPcieLinkWidth, "link-width", 16)
+READING(nvmlDeviceGetMaxPcieLinkGeneration, "link-generation-max", 4)
+READING(nvmlDeviceGetMaxPcieLinkWidth, "link-width-max", 16)
+READING(nvmlDeviceGetPcieReplayCounter, "replays", 0)
+READING(nvmlDeviceGetPowerUsage, "power", 70'500)
+READING(nvmlDeviceGetEnforcedPowerLimit, "power-limit", 700'000)
+READING(nvmlDeviceGetPowerManagementDefaultLimit, "power-limit-default", 700'000)
+READING(nvmlDeviceGetUtilizationRates, "utilization", 0)
+READING(nvmlDeviceGetEccMode, "ecc-mode", 1)
+
 Result nvmlDeviceGetClockInfo(long handle, int, unsigned* mhz) {
     return reading(handle, "clock", mhz, 1500);
-}
-Result nvmlDeviceGetCurrPcieLinkGeneration(long handle, unsigned* generation) {
-    return reading(handle, "link-generation", generation, 4);
-}
-Result nvmlDeviceGetCurrPcieLinkWidth(long handle, unsigned* width) {
-    return reading(handle, "link-width", width, 16);
 }
 Result nvmlDeviceGetTemperature(long handle, int, unsigned* degrees) {
     return reading(handle, "temperature", degrees, 40);
 }
-Result nvmlDeviceGetPowerUsage(long handle, unsigned* milliwatts) {
-    return reading(handle, "power", milliwatts, 70'500);
-}
-Result nvmlDeviceGetCurrentClocksThrottleReasons(long handle, unsigned long long* reasons) {
+Result nvmlDeviceGetCurrentClocksThrottleReasons(long handle, Count* reasons) {
     constexpr int IDLE = 1;
     return reading(handle, "throttle", reasons, IDLE);
 }
-Result nvmlDeviceGetTotalEccErrors(long handle, int uncorrected, int, unsigned long long* count) {
+Result nvmlDeviceGetTotalEccErrors(long handle, int uncorrected, int, Count* count) {
     return reading(handle, uncorrected ? "ecc-uncorrected" : "ecc-corrected", count, 0);
+}
+Result nvmlDeviceGetRemappedRows(long handle, unsigned*, unsigned*, unsigned* pending,
+                                 unsigned* failed) {
+    reading(handle, "remap-failed", failed, 0);
+    return reading(handle, "remap-pending", pending, 0);
+}
+Result nvmlDeviceGetSramEccErrorStatus(long handle, SramStatus* status) {
+    if (status->version != (sizeof *status | 1 << 24)) return NOT_SUPPORTED;
+    return reading(handle, "sram-threshold", &status->threshold_exceeded, 0);
+}
+Result nvmlDeviceGetFieldValues(long handle, int, Field* field) {
+    constexpr unsigned MEMORY_TEMPERATURE = 82, RECOVERY_ACTION = 230, UNSIGNED_INT = 1;
+    field->type = UNSIGNED_INT;
+    field->result =
+        field->id == MEMORY_TEMPERATURE ? reading(handle, "memory-temperature", &field->value, 50)
+        : field->id == RECOVERY_ACTION  ? reading(handle, "recovery-action", &field->value, 0)
+                                        : NOT_SUPPORTED;
+    return SUCCESS;
+}
+Result nvmlDeviceGetNvLinkState(long handle, unsigned link, unsigned* is_up) {
+    unsigned up;
+    const Result result = link < 4 ? reading(handle, "nvlinks-up", &up, 4) : NOT_SUPPORTED;
+    return *is_up = !result && link < up, result;
+}
+Result nvmlDeviceGetP2PStatus(long handle, long, int, unsigned* status) {
+    constexpr unsigned OK = 0, GPU_NOT_SUPPORTED = 2;
+    unsigned up;
+    const Result result = reading(handle, "nvlinks-up", &up, 4);
+    return *status = up ? OK : GPU_NOT_SUPPORTED, result;
+}
+// The ids are nobody's, as in a container that is shown the host's.
+Result nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned* count, ProcessInfo* list) {
+    const unsigned room = *count;
+    if (Result failed = reading(handle, "processes", count, 0)) return failed;
+    if (*count > room) return TOO_SMALL;
+    for (unsigned i = 0; i < *count; i++) list[i] = {(1u << 30) + i};
+    return SUCCESS;
+}
+
+Result nvmlEventSetCreate(long** set) { return *set = new long, SUCCESS; }
+Result nvmlEventSetFree(long* set) { return delete set, SUCCESS; }
+Result nvmlDeviceRegisterEvents(long handle, Count, long* set) {
+    return *set = handle, has_fault(handle - 1, "no-events") ? NOT_SUPPORTED : SUCCESS;
+}
+Result nvmlEventSetWait_v2(long* set, EventData* event, unsigned) {
+    constexpr Count XID = 8;
+    usleep(20'000);
+    *event = {*set, XID};
+    return fault_number(*set - 1, "xid", &event->data) && take_fault(*set - 1, "xid") ? SUCCESS
+                                                                                      : TIMEOUT;
 }
 
 } // extern "C"

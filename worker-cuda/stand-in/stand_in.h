@@ -7,6 +7,8 @@
 #include <string>
 #include <unistd.h>
 
+constexpr unsigned SM_COUNT = 4;
+
 struct Dim3 {
     unsigned x, y, z;
 };
@@ -19,12 +21,15 @@ struct Kernel {
 
 const Kernel* find_kernel(const std::string& name);
 bool takes_block(Dim3 block);
-void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments);
+// The tensor cores of each SM that has a bit in `wrong_sms` get one sum wrong.
+void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, unsigned wrong_sms);
 
 inline long setting(const char* name, long otherwise) {
     const char* value = getenv(name);
     return value ? atol(value) : otherwise;
 }
+
+inline long capability() { return setting("STAND_IN_CAPABILITY", 90); }
 
 // A fault is a file, so that a test can plant one in mid-run.
 inline std::string fault_file(int gpu, const char* fault) {
@@ -39,4 +44,12 @@ inline bool has_fault(int gpu, const char* fault) {
 // For a fault that strikes once.
 inline bool take_fault(int gpu, const char* fault) {
     return unlink(fault_file(gpu, fault).c_str()) == 0;
+}
+
+// The number in a fault's file, if there is one.
+inline bool fault_number(int gpu, const char* fault, unsigned long long* number) {
+    FILE* file = fopen(fault_file(gpu, fault).c_str(), "r");
+    const bool known = file && fscanf(file, "%llu", number) == 1;
+    if (file) fclose(file);
+    return known;
 }

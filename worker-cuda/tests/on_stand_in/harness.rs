@@ -1,13 +1,15 @@
 //! Builds the stand-in, starts a worker on it, and speaks the protocol.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io::{self, BufRead, BufReader, Read},
     net::TcpStream,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::LazyLock,
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -29,8 +31,8 @@ static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
     lock.lock().unwrap();
 
     let modified = |path: PathBuf| path.metadata().and_then(|file| file.modified()).ok();
-    let sources = fs::read_dir(package.join("stand-in")).unwrap().map(|file| file.unwrap().path());
-    let newest = sources.chain([package.join("kernels/kernels.cu")]).filter_map(modified).max();
+    let sources = ["stand-in", "kernels"].map(|name| fs::read_dir(package.join(name)).unwrap());
+    let newest = sources.into_iter().flatten().filter_map(|file| modified(file.ok()?.path())).max();
     if modified(folder.join("libnvidia-ml.so.1")) < newest {
         let mut build = Command::new("sh");
         let status = build.arg(package.join("stand-in/build.sh")).arg(&folder).status().unwrap();
@@ -47,11 +49,15 @@ pub fn command(flags: &[&str]) -> Command {
     if !flags.contains(&"--listen") {
         command.args(["--listen", "127.0.0.1:0"]);
     }
+    // A busy CPU is far slower than any card.
+    if !flags.contains(&"--hang-limit") {
+        command.args(["--hang-limit", "300"]);
+    }
     command
 }
 
 pub struct Worker {
-    process: Child,
+    pub process: Child,
     faults: TempDir,
     socket: TcpStream,
     received: BytesMut,
@@ -59,8 +65,16 @@ pub struct Worker {
 
 impl Worker {
     /// GPUs start with the `skip-network` fault, since the arithmetic is slow on a CPU.
-    pub fn start(gpus: u32, mut command: Command) -> Self {
+    pub fn start(gpus: u32, command: Command) -> Self {
+        Self::start_with(gpus, command, &[])
+    }
+
+    /// With these faults, and their files' contents, from the start.
+    pub fn start_with(gpus: u32, mut command: Command, planted: &[(u32, &str, &str)]) -> Self {
         let faults = TempDir::new().unwrap();
+        for (gpu, fault, contents) in planted {
+            fs::write(faults.path().join(format!("gpu{gpu}.{fault}")), contents).unwrap();
+        }
         command.env("STAND_IN_GPUS", gpus.to_string()).env("STAND_IN_FAULTS", faults.path());
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
@@ -139,6 +153,36 @@ impl Worker {
             Reply::GetWorkerState(state) => state.worker_memory_info.gpus,
             other => panic!("{other:?}"),
         }
+    }
+
+    pub fn facts(&mut self, gpu: usize) -> BTreeMap<String, String> {
+        self.gpus().remove(gpu).facts.into_iter().map(|fact| (fact.key, fact.value)).collect()
+    }
+
+    pub fn await_fact(&mut self, gpu: usize, key: &str, value: &str) {
+        eventually(|| self.facts(gpu).get(key).is_some_and(|read| read.contains(value)));
+    }
+
+    /// The ids of the GPUs' processes.
+    pub fn children(&self) -> Vec<u32> {
+        let parent = format!("PPid:\t{}\n", self.process.id());
+        let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+        let ids = names.filter_map(|name| name.to_str()?.parse().ok());
+        ids.filter(|&id| status(id).contains(&parent)).collect()
+    }
+}
+
+/// What Linux says of a process, or nothing if it has gone.
+pub fn status(process: u32) -> String {
+    fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default()
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE);
+        thread::sleep(Duration::from_millis(20));
     }
 }
 

@@ -1,5 +1,7 @@
 //! The whole worker, as a process on the stand-in driver, driven over loopback.
 
+mod burn;
+mod confinement;
 mod corruption;
 mod failures;
 mod harness;

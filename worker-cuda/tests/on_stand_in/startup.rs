@@ -21,6 +21,8 @@ fn with_no_driver() {
     let has_driver = unsafe { cudarc::driver::sys::is_culib_present() };
     if !has_driver {
         assert_refuses(command(&[]).env_remove("LD_LIBRARY_PATH"), 3, "no NVIDIA driver");
+        let mut passive = command(&["--passive"]);
+        assert_refuses(passive.env_remove("LD_LIBRARY_PATH"), 3, "no NVIDIA driver");
     }
 }
 
@@ -28,6 +30,7 @@ fn with_no_driver() {
 fn with_an_old_driver_or_no_gpu() {
     assert_refuses(command(&[]).env("STAND_IN_CUDA", "11080"), 3, "CUDA 11.8, and 12.1 or later");
     assert_refuses(command(&[]).env("STAND_IN_GPUS", "0"), 3, "no GPU");
+    assert_refuses(command(&["--passive"]).env("STAND_IN_GPUS", "0"), 3, "no GPU");
     let mut hidden = command(&[]);
     hidden.env("STAND_IN_GPUS", "0").env("CUDA_VISIBLE_DEVICES", "7");
     assert_refuses(&mut hidden, 3, "CUDA_VISIBLE_DEVICES=\"7\"");

@@ -1,18 +1,17 @@
 //! Finds the weights that a path names, and keeps them in pinned memory.
 
-use std::{collections::HashMap, fs::File, io::Read, ops::Range, path::Path, sync::Arc};
+use std::{collections::HashMap, fs::File, io::Read, path::Path};
 
 use clockwork_proto::Status;
 use twox_hash::XxHash3_128;
-use worker_core::{Failure, ModelDir, PAGE_BYTES};
+use worker_core::ModelDir;
 
-use crate::{
-    card::Card,
-    driver::Pinned,
-    kernels,
+use super::{
+    ResNet,
     network::Network,
     weights::{self, Packed},
 };
+use crate::{burn::Test, gpu::Gpu, messages::Fault, workload::Weights};
 
 const MAX_FILE_BYTES: u64 = 512 << 20;
 /// Each stays pinned until the worker exits.
@@ -26,27 +25,10 @@ const BUILT_IN: [(&str, Network); 4] = [
     ("resnet50_v2", Network::ResNet50),
 ];
 
-/// Weights on the host, shared by all copies and GPUs.
-#[derive(Debug)]
-pub struct Model {
-    pub network: Network,
-    pub weights: Pinned,
-    /// One for each page.
-    pub checksums: Vec<u64>,
-}
-
-impl Model {
-    /// The bytes of `weights` that go in each page.
-    pub fn parts(&self) -> impl Iterator<Item = Range<usize>> {
-        let (bytes, page) = (self.weights.len(), PAGE_BYTES as usize);
-        (0..bytes).step_by(page).map(move |start| start..bytes.min(start + page))
-    }
-}
-
-/// The models that have been asked for.
+/// The networks that have been asked for.
 pub struct Library {
     folder: Option<ModelDir>,
-    by_contents: HashMap<u128, Arc<Model>>,
+    by_contents: HashMap<u128, &'static ResNet>,
 }
 
 impl Library {
@@ -54,29 +36,22 @@ impl Library {
         Self { folder, by_contents: HashMap::new() }
     }
 
-    /// The model, and where its weights came from.
-    pub fn open<'a>(
-        &mut self,
-        path: &str,
-        cards: impl Iterator<Item = &'a Card>,
-    ) -> Result<(Arc<Model>, String), Failure> {
+    pub fn open(&mut self, path: &str, gpu: &'static Gpu) -> Result<&'static ResNet, Fault> {
         let (Packed { network, floats }, origin) =
-            self.find(path).map_err(|cause| Failure::new(Status::BAD_MODEL_PATH, cause))?;
-        let bytes = bytemuck::cast_slice(&floats);
-        let contents = XxHash3_128::oneshot(bytes);
+            self.find(path).map_err(|cause| Fault::new(Status::BAD_MODEL_PATH, cause))?;
+        tracing::info!("GPU {}: {path:?} is {network} with {origin}", gpu.card.id);
+        let contents = XxHash3_128::oneshot(bytemuck::cast_slice(&floats));
         if let Some(model) = self.by_contents.get(&contents) {
-            return Ok((model.clone(), origin));
+            return Ok(model);
         }
         if self.by_contents.len() >= MAX_DISTINCT_MODELS {
             let message = format!("the limit of {MAX_DISTINCT_MODELS} distinct models is reached");
-            return Err(Failure::new(Status::RUNTIME_ERROR, message));
+            return Err(Fault::new(Status::RUNTIME_ERROR, message));
         }
-
-        let weights = pin(bytes, cards)?;
-        let checksums = floats.chunks(PAGE_BYTES as usize / 4).map(kernels::checksum).collect();
-        let model = Arc::new(Model { network, weights, checksums });
-        self.by_contents.insert(contents, model.clone());
-        Ok((model, origin))
+        let weights = Weights::pin(&gpu.card, &floats)?;
+        let model = Box::leak(Box::new(ResNet { gpu, network, weights }));
+        self.by_contents.insert(contents, model);
+        Ok(model)
     }
 
     /// A file wins over a built-in of the same name.
@@ -100,7 +75,8 @@ impl Library {
             None => "the worker has no --model-dir",
         };
         let names = BUILT_IN.map(|(name, _)| name).join(", ");
-        Err(format!("no model {path:?}: {why}, and the built-in models are {names}"))
+        let tests = Test::ALL.map(|test| format!("burn/{test}")).join(", ");
+        Err(format!("no model {path:?}: {why}, and the built-in models are {names}, {tests}"))
     }
 }
 
@@ -113,17 +89,4 @@ fn read(path: &Path) -> Result<Packed, String> {
     let mut bytes = Vec::with_capacity(size as usize);
     file.take(size).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
     weights::from_safetensors(&bytes)
-}
-
-/// Pins through the first GPU that can, since a failed one refuses every call.
-fn pin<'a>(bytes: &[u8], cards: impl Iterator<Item = &'a Card>) -> Result<Pinned, Failure> {
-    let mut cause = String::new();
-    for card in cards {
-        match card.context.enter().and_then(|()| card.context.pin(bytes)) {
-            Ok(pinned) => return Ok(pinned),
-            Err(error) => cause = error.to_string(),
-        }
-    }
-    let message = format!("cannot pin {} MiB of host memory: {cause}", bytes.len() >> 20);
-    Err(Failure::new(Status::RUNTIME_ERROR, message))
 }

@@ -3,7 +3,9 @@
 use crate::{
     driver::{Address, Context, Result, Stream},
     kernels::{BeginArgs, ConvArgs, Kernels, MAX_PAGES, PoolArgs, TILE_COLUMNS, TileRows},
-    network::{BUFFER_BYTES, BUFFERS, Conv, IMAGE_SIDE, Layer, Maps, Network, OUTPUT_BYTES},
+    resnet::network::{
+        BUFFER_BYTES, BUFFERS, Conv, IMAGE_SIDE, Layer, Maps, Network, OUTPUT_BYTES,
+    },
 };
 
 /// Two blocks for each of an H100's 132 multiprocessors. It is the same for every card, since the

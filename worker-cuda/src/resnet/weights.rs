@@ -9,7 +9,7 @@ use twox_hash::XxHash3_64;
 
 use crate::{
     kernels::{TILE_COLUMNS, TILE_DEPTH},
-    network::{Conv, Network},
+    resnet::network::{Conv, Network},
 };
 
 /// PyTorch's default, which timm's ResNets keep.

@@ -1,0 +1,268 @@
+//! The burn-in tests as workloads. An Infer is one action of bounded length, with a checked result.
+
+mod arithmetic;
+mod memory;
+mod patterns;
+mod pcie;
+mod peers;
+mod problem;
+mod stopwatch;
+
+use std::{collections::HashMap, fmt, thread, time::Duration};
+
+use clockwork_proto::Status;
+use parking_lot::Mutex;
+use worker_core::PAGE_BYTES;
+
+use self::{
+    arithmetic::{Arithmetic, Modules},
+    memory::Memory,
+    pcie::Pcie,
+    peers::Peers,
+    problem::Format,
+};
+use crate::{
+    card::Card,
+    driver::{self, Address},
+    gpu::Gpu,
+    lane::Submitted,
+    messages::{Fault, Inferred, Interval, Peer, Profile, Run},
+    resnet,
+    workload::{Weights, Workload},
+};
+
+const WRONG_RESULT: Status = Status(200);
+/// A wrong result that may be the kernel's fault and not the card's.
+const DOUBTFUL_RESULT: Status = Status(201);
+/// Keeps a controller from spinning on a test that is skipped.
+const SKIPPED_PAUSE: Duration = Duration::from_millis(50);
+/// How the fact of a test that is skipped begins.
+pub const SKIPPED: &str = "skipped: ";
+/// One copy over a link: long enough that starting it takes about a hundredth of its time.
+const TRANSFER_BYTES: u64 = 128 << 20;
+/// The copies each way, or from each peer, in one action.
+const TRANSFERS: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Test {
+    Arithmetic(Format),
+    Memory,
+    Pcie,
+    Nvlink,
+}
+
+impl Test {
+    pub const ALL: [Self; 9] = [
+        Self::Arithmetic(Format::Bf16),
+        Self::Arithmetic(Format::Fp8),
+        Self::Arithmetic(Format::Tf32),
+        Self::Arithmetic(Format::Fp32),
+        Self::Arithmetic(Format::Fp64),
+        Self::Arithmetic(Format::Int8),
+        Self::Memory,
+        Self::Pcie,
+        Self::Nvlink,
+    ];
+
+    pub fn of_model(path: &str) -> Option<Self> {
+        let name = path.strip_prefix("burn/")?;
+        Self::ALL.into_iter().find(|test| test.to_string() == name)
+    }
+
+    /// The key of the fact that gives its work, or says why it is skipped.
+    pub fn fact(self) -> String {
+        format!("test_{self}")
+    }
+
+    /// Whether another card's run of such a test would lower this one's rate.
+    pub fn shares_links(self) -> bool {
+        matches!(self, Self::Pcie | Self::Nvlink)
+    }
+
+    /// Every test's: its times are unknown.
+    pub fn profile() -> Profile {
+        let (weights_bytes, exec_ns) = (PAGE_BYTES, vec![(1, 0)]);
+        Profile { input_bytes: 0, output_bytes: 0, weights_bytes, load_ns: 0, exec_ns }
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Arithmetic(format) => format.name(),
+            Self::Memory => "memory",
+            Self::Pcie => "pcie",
+            Self::Nvlink => "nvlink",
+        })
+    }
+}
+
+/// What sets one test apart from the others.
+trait Check: Send {
+    /// The operations or bytes that the time from [`run`](Self::run) is for.
+    fn work(&self) -> u64;
+
+    /// Runs one action to its end, and gives its device time in nanoseconds.
+    fn run(&mut self, card: &Card, action: &Action<'_>) -> Result<u64, Stop>;
+}
+
+struct Action<'a> {
+    /// How many came before.
+    number: u64,
+    /// A bit is to be flipped, to show that the check can fail.
+    plants_wrong_bit: bool,
+    peers: &'a [Peer],
+}
+
+/// Why a test gave no time. The words do not repeat the test's name.
+#[derive(Debug)]
+enum Stop {
+    Skipped(String),
+    Wrong(String),
+    Doubtful(String),
+    Broken(Fault),
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Broken(fault)
+    }
+}
+
+/// Makes the CUDA calls that set a test up. Lack of memory says nothing against the card.
+fn set_up<T>(card: &Card, calls: impl FnOnce() -> driver::Result<T>) -> Result<T, Stop> {
+    card.attempt(|| match calls() {
+        Err(error) if error.is_out_of_memory() => Ok(Err(Stop::Skipped(error.to_string()))),
+        result => result.map(Ok),
+    })?
+}
+
+/// The tests that have been asked for, and what they share.
+pub struct Tests {
+    gpu: &'static Gpu,
+    opened: HashMap<Test, &'static Burn>,
+    weights: Option<&'static Weights>,
+    modules: Modules,
+    inbox: Option<Address>,
+}
+
+impl Tests {
+    pub fn new(gpu: &'static Gpu) -> Self {
+        Self {
+            gpu,
+            opened: HashMap::new(),
+            weights: None,
+            modules: Modules::default(),
+            inbox: None,
+        }
+    }
+
+    pub fn open(&mut self, test: Test) -> Result<&'static dyn Workload, Fault> {
+        if let Some(&burn) = self.opened.get(&test) {
+            return Ok(burn);
+        }
+        let gpu = self.gpu;
+        let floats = || resnet::uniform("burn", -1.0..1.0, PAGE_BYTES as usize / 4);
+        let weights = self.weights.map_or_else(|| Weights::pin(&gpu.card, &floats()), Ok)?;
+        self.weights = Some(weights);
+
+        let check = match self.prepare(test) {
+            Ok(check) => {
+                gpu.card.state_fact(&test.fact(), check.work());
+                Some(check)
+            }
+            Err(stop) => conclude(&gpu.card, test, stop).map(|()| None)?,
+        };
+        let state = Mutex::new(State { check, actions: 0 });
+        let burn = Box::leak(Box::new(Burn { gpu, test, weights, state }));
+        self.opened.insert(test, burn);
+        Ok(burn)
+    }
+
+    fn prepare(&mut self, test: Test) -> Result<Box<dyn Check>, Stop> {
+        let gpu = self.gpu;
+        let card = &gpu.card;
+        // Where copies over a link land.
+        let mut inbox = || {
+            let allocate = || set_up(card, || card.context.allocate(TRANSFER_BYTES));
+            self.inbox.map_or_else(allocate, Ok).inspect(|&inbox| self.inbox = Some(inbox))
+        };
+        Ok(match test {
+            Test::Arithmetic(format) => Box::new(Arithmetic::new(card, format, &mut self.modules)?),
+            Test::Memory => Box::new(Memory::new(card)?),
+            Test::Pcie => Box::new(Pcie::new(card, inbox()?)?),
+            Test::Nvlink => Box::new(Peers::new(gpu, inbox)?),
+        })
+    }
+}
+
+/// Words a stop for the controller. A skip is a fact, and no failure.
+fn conclude(card: &Card, test: Test, stop: Stop) -> Result<(), Fault> {
+    let (status, what) = match stop {
+        Stop::Skipped(why) => {
+            card.state_fact(&test.fact(), format!("{SKIPPED}{why}"));
+            return Ok(());
+        }
+        Stop::Broken(fault) => return Err(fault),
+        Stop::Wrong(what) => (WRONG_RESULT, what),
+        Stop::Doubtful(what) => (DOUBTFUL_RESULT, what),
+    };
+    tracing::error!("GPU {}: {test}: {what}", card.id);
+    Err(Fault::new(status, format!("{test}: {what}")))
+}
+
+struct Burn {
+    gpu: &'static Gpu,
+    test: Test,
+    weights: &'static Weights,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// None once it is skipped.
+    check: Option<Box<dyn Check>>,
+    actions: u64,
+}
+
+impl Burn {
+    /// Gives the device time, which is 0 if the test is skipped.
+    fn run(&self, peers: &[Peer]) -> Result<u64, Fault> {
+        let (card, mut state) = (&self.gpu.card, self.state.lock());
+        let number = state.actions;
+        state.actions += 1;
+        let plants_wrong_bit = self.gpu.settings.plant_wrong_bit && number == 1;
+        if let Some(check) = &mut state.check {
+            match check.run(card, &Action { number, plants_wrong_bit, peers }) {
+                Ok(device_ns) => return Ok(device_ns.max(1)),
+                Err(stop) => conclude(card, self.test, stop)?,
+            }
+        }
+        state.check = None;
+        thread::sleep(SKIPPED_PAUSE);
+        Ok(0)
+    }
+}
+
+impl Workload for Burn {
+    fn weights(&self) -> &'static Weights {
+        self.weights
+    }
+
+    fn profile(&'static self, _max_batch: u32) -> Result<Profile, Fault> {
+        Ok(Test::profile())
+    }
+
+    /// A test's next step depends on its last result, so it runs to its end here.
+    fn submit(&'static self, run: Run, _slot: usize) -> Submitted<Inferred> {
+        let clock = self.gpu.card.clock;
+        let begin = clock.now_ns();
+        let duration = self.run(&run.peers)?;
+        let exec = Interval { begin, end: clock.now_ns(), duration };
+        Ok(Box::new(move |timeline| {
+            let exec = timeline.after_previous(exec);
+            let [copy_input, copy_output] =
+                [exec.begin, exec.end].map(|at| Interval::lasting(at, 0));
+            Ok(Inferred { copy_input, exec, copy_output, output: Default::default() })
+        }))
+    }
+}
