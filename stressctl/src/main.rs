@@ -64,6 +64,8 @@ enum Command {
     Sweep(sweep::Sweep),
     #[command(flatten)]
     Trial(trial::Command),
+    /// Be a worker for this machine's NVIDIA GPUs
+    WorkerCuda(worker_cuda::cli::Flags),
     /// Be a simulated worker
     WorkerSim(worker_sim::cli::Flags),
 }
@@ -97,6 +99,7 @@ fn main() -> ExitCode {
         Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
         Command::Sweep(sweep) => sweep::run(sweep),
         Command::Trial(command) => trial::run(command, &Program { command: Cli::command(), check }),
+        Command::WorkerCuda(flags) => return worker_cuda::cli::run(flags),
         Command::WorkerSim(flags) => return worker_sim::cli::run(flags),
     };
     let status = ran.unwrap_or_else(|failure| report(places.locate(failure)));

@@ -80,7 +80,7 @@ fn a_server_is_held_to_its_peers_and_to_its_own_past() {
         let summary = run(two_models(), &[sound.clone(), slow, sound.clone()], Stress::builder());
         assert_eq!(named(&summary), [(Kind::SlowGpu, Some("sim-1"))], "{summary}");
 
-        for from in [SECOND, 5 * SECOND].into_iter().filter(|_| !can_load) {
+        for from in [SECOND, 5 * SECOND] {
             let stepping = SimulatedServer { slowdown: (50.0, from), ..sound.clone() };
             let summary = run(two_models(), &[stepping], Stress::builder());
             assert_eq!(named(&summary), [(Kind::SlowGpu, Some("sim-0"))], "{summary}");

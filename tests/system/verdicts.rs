@@ -234,7 +234,7 @@ fn a_worker_that_runs_equals_in_any_order_is_not_failed() {
 #[test]
 fn our_own_backlog_of_inputs_is_not_the_gpus_fault() {
     // The inputs that are outstanding take 4 s to send, and then 16 s, which is over the timeout.
-    for bytes_per_second in [10e6, 12e6] {
+    for bytes_per_second in [10e6, 2.4e6] {
         let builder = Controller::builder().model("cifar_wideresnet16_10", 40).send_inputs(true);
         let workers = [simulator(2, &[]).build().unwrap()];
         let simulation = builder.warmup(SECOND).duration(2 * SECOND).simulation(workers).unwrap();

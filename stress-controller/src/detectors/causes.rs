@@ -63,6 +63,7 @@ fn explains(cause: &Finding, symptom: &Finding, run: &Records) -> bool {
         (Throttled, BelowSpec) => !symptom.says("unit", "GB/s"),
         (BelowSpec, SlowGpu) => cause.model == symptom.model,
         (Drift, SlowGpu) => is_same_work,
+        (Interference, SlowGpu) if symptom.says("reference", "earlier") => is_same_work,
         (Interference, SlowGpu) => {
             is_same_work && symptom.ratio() / cause.ratio() <= 1.0 + run.settings.thresholds.slow
         }

@@ -27,6 +27,7 @@ const MOSTLY_AWAY: f64 = 0.4;
 enum Symptom {
     Busy { share: f64 },
     Starved { lane: ActionKind, idle_share: f64 },
+    Backlogged { idle_share: f64 },
     LateTimers { by: Duration },
     Stalled { by: Duration },
 }
@@ -106,6 +107,17 @@ fn starved(run: &Records, lane: ActionKind) -> Option<Symptom> {
         .then_some(Symptom::Starved { lane, idle_share })
 }
 
+/// Infers that wait to be sent are not yet answered, so their way there shows in no round trip.
+fn backlogged(run: &Records) -> Option<Symptom> {
+    let windows = run.gpus.iter().map(|gpu| &gpu.lanes.infer.window);
+    let held_up = windows.filter(|window| window.is_backlogged);
+    let lane_ns =
+        (run.now - run.controller.from).as_nanos() as f64 * held_up.clone().count() as f64;
+    let idle_share = 1.0 - held_up.map(|window| window.device_ns as f64).sum::<f64>() / lane_ns;
+    (lane_ns > 0.0 && !run.is_open_loop && idle_share > run.settings.thresholds.idle)
+        .then_some(Symptom::Backlogged { idle_share })
+}
+
 #[derive(Default)]
 pub(super) struct ControllerBound {
     windows: u32,
@@ -137,8 +149,8 @@ impl Checker for ControllerBound {
     fn window_closed(&mut self, run: &mut Records) {
         self.windows += 1;
         let own = run.controller.symptom(run.is_open_loop, run.now);
-        let Some(symptom) = own.or_else(|| LANES.into_iter().find_map(|lane| starved(run, lane)))
-        else {
+        let starved = || LANES.into_iter().find_map(|lane| starved(run, lane));
+        let Some(symptom) = own.or_else(|| backlogged(run)).or_else(starved) else {
             self.streak = 0;
             return;
         };
@@ -179,6 +191,13 @@ impl Symptom {
                     100.0 * idle_share
                 );
                 finding(message).text("cause", "round-trip").number("idle_share", idle_share)
+            }
+            Symptom::Backlogged { idle_share } => {
+                let message = format!(
+                    "GPUs stood idle {:.0}% of the time, while their inputs waited to be sent",
+                    100.0 * idle_share
+                );
+                finding(message).text("cause", "backlog").number("idle_share", idle_share)
             }
             Symptom::LateTimers { by } => {
                 finding(format!("the controller fell {} behind its schedule", nanos(by)))

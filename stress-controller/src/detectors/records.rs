@@ -119,6 +119,8 @@ pub(crate) struct LaneTime {
     pub(super) device_ns: u64,
     /// For how long the lane had anything outstanding; 0 if it was the controller that held it up.
     pub wanted: Duration,
+    /// Its worker's connection had more inputs to send than it could take.
+    pub is_backlogged: bool,
 }
 
 impl Records {

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     detectors::{News, WINDOW},
     report::observer::Report,
-    types::{ActionKind, GpuId, LANES, LinkCommand, Outcome, Time},
+    types::{GpuId, LANES, LinkCommand, Outcome, Time},
 };
 
 /// They come closer together at first, so that the last covers half of a killed run or more.
@@ -128,9 +128,9 @@ impl Engine {
             let backlogged_at = self.workers[gpu.worker as usize].backlogged_at;
             let is_backlogged = backlogged_at.is_some_and(|at| self.now - at < 4 * WINDOW);
             for kind in LANES {
-                let (lane, is_infer) = (&mut gpu.lanes[kind], kind == ActionKind::Infer);
-                let is_excused =
-                    lane.scheduled_until > self.now - WINDOW || (is_infer && is_backlogged);
+                let lane = &mut gpu.lanes[kind];
+                let is_excused = lane.scheduled_until > self.now - WINDOW || is_backlogged;
+                record.lanes[kind].window.is_backlogged = is_backlogged;
                 let wanted = lane.take_wanted(self.now);
                 record.lanes[kind].window.wanted = if is_excused { Duration::ZERO } else { wanted };
             }

@@ -64,11 +64,13 @@ impl Controller {
     }
 }
 
+type Ending<P> = Result<(Summary, P), StartError>;
+
 /// A policy's run, which does nothing until it is awaited. Dropping it closes the connections at
 /// once; a [`Stopper`] drains them first.
 #[must_use = "a run does nothing until it is awaited"]
 pub struct Run<P> {
-    future: Pin<Box<dyn Future<Output = Result<(Summary, P), StartError>> + Send>>,
+    future: Pin<Box<dyn Future<Output = Ending<P>> + Send>>,
     mailbox: Mailbox<P>,
 }
 

@@ -70,7 +70,6 @@ fn bad_flags_and_floors_are_refused() {
 }
 
 #[test]
-#[ignore = "it needs the worker-cuda subcommand"]
 fn with_no_gpu_it_says_so_once_and_tests_nothing() {
     let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_stressctl"));
     let output = command.arg("check").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();

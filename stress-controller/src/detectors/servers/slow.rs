@@ -18,7 +18,6 @@ use crate::{
 /// A model's fastest Infers must take this many times as long as its usual ones did.
 const STEP: f64 = 2.0;
 
-/// Infers that ran with no load under way.
 #[derive(Default)]
 struct Crowd {
     times: Times,
@@ -48,7 +47,9 @@ impl Usual {
 
 #[derive(Default)]
 struct Speed {
+    /// Under churn a window may hold no Infer that ran alone, so those beside a load count too.
     window: Crowd,
+    /// Only the Infers that ran with no load under way.
     whole_run: Crowd,
     windows: u32,
     /// The lowest median of any window so far.
@@ -85,15 +86,11 @@ impl Checker for SlowServer {
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
         match *news {
             News::Served(&Served { sample, period, concurrency, .. })
-                if sample.kind == ActionKind::Infer
-                    && !sample.beside_load
-                    && period != Period::Drain =>
+                if sample.kind == ActionKind::Infer && period != Period::Drain =>
             {
+                let is_usual = period == Period::Measured && !sample.beside_load;
                 let Speed { window, whole_run, .. } = self.models.of(sample.gpu, sample.entry);
-                for crowd in [Some(window), (period == Period::Measured).then_some(whole_run)]
-                    .into_iter()
-                    .flatten()
-                {
+                for crowd in [Some(window), is_usual.then_some(whole_run)].into_iter().flatten() {
                     crowd.times.add(sample.measured.e2e_ns);
                     crowd.concurrency_sum += u64::from(concurrency);
                 }
