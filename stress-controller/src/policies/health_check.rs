@@ -132,7 +132,9 @@ impl HealthCheck {
             },
             Step::Alone(test) => self.burn(cx, gpu, &[test], OUTSTANDING),
             Step::AllTests => self.burn(cx, gpu, &Test::ALL, OUTSTANDING),
-            Step::PowerSteps if into.as_millis() / POWER_STEP.as_millis() % 2 == 0 => Ok(()),
+            Step::PowerSteps if (into.as_millis() / POWER_STEP.as_millis()).is_multiple_of(2) => {
+                Ok(())
+            }
             Step::PowerSteps => self.burn(cx, gpu, &[Test::Bf16], OUTSTANDING),
             Step::Churn => self.churn(cx, gpu),
         }

@@ -56,7 +56,7 @@ pub struct StartFlags {
     /// After a failure, leave the workers up until `stop` or the time limit
     #[arg(long)]
     keep_on_failure: bool,
-    /// off, error, warn, info or debug, for the launcher and every case [default: $RUST_LOG, or warn]
+    /// off, error, warn, info or debug, for the launcher and every case [default: warn, or $RUST_LOG]
     #[arg(long, value_name = "LEVEL")]
     pub log_level: Option<LevelFilter>,
     /// Return once the trial is started

@@ -20,7 +20,7 @@ pub struct OutputFlags {
     /// Replace an earlier run's results
     #[arg(long)]
     pub overwrite: bool,
-    /// off, error, warn, info or debug [default: $RUST_LOG, or warn]
+    /// off, error, warn, info or debug [default: warn, or $RUST_LOG]
     #[arg(long, value_name = "LEVEL")]
     pub log_level: Option<tracing::level_filters::LevelFilter>,
 }

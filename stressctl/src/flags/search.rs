@@ -50,7 +50,7 @@ pub struct SearchFlags {
     #[arg(long)]
     #[serde(skip)]
     pub overwrite: bool,
-    /// off, error, warn, info or debug [default: $RUST_LOG, or warn]
+    /// off, error, warn, info or debug [default: warn, or $RUST_LOG]
     #[arg(long, value_name = "LEVEL")]
     #[serde(skip)]
     pub log_level: Option<tracing::level_filters::LevelFilter>,

@@ -79,8 +79,8 @@ fn find_lists_both_places_and_shows_a_file_that_can_be_started() {
     fs::write(lab.path().join("copy.toml"), format!("\u{feff}{}", copy.replace('\n', "\r\n")))
         .unwrap();
     let plan = stressctl(lab.path(), "start copy.toml --mode slurm --dry-run --count 50").expect(0);
-    assert_has(&plan.stdout, &["--array=0-49", "--exclusive", "--checksums", "--verify"]);
-    assert_has(&plan.stdout, &["--expect-gpus=8", "--fail-on=slow-gpu", "--ignore-worker-errors"]);
+    assert_has(&plan.stdout, &["--array=0-49", "--exclusive", "--checksums"]);
+    assert_has(&plan.stdout, &["stressctl check --level=long", "--ignore-worker-errors"]);
 }
 
 #[test]

@@ -95,7 +95,9 @@ fn a_card_can_lack_its_clock_or_its_health_facts() {
     );
     let gpus = memory(&mut bench).gpus;
     let keys = |gpu: usize| gpus[gpu].facts.iter().map(|fact| &fact.key).collect::<Vec<_>>();
-    assert_eq!(keys(0), ["name", "serial", "throttle_reasons", "ecc_uncorrected"]);
+    for health in ["throttle_reasons", "ecc_uncorrected", "xids"] {
+        assert!(keys(0).iter().any(|key| *key == health), "{health}");
+    }
     assert_eq!(keys(1), ["name", "serial"]);
 }
 

@@ -10,7 +10,7 @@ use crate::{
         checker::{Checker, Conclusion, News, Period, SUSTAINED_WINDOWS, Served},
         peers::{Sustained, lowest},
         records::{GpuRecord, Records, Stage},
-        series::Excess,
+        series::{Excess, Sides},
     },
     report::{Summary, finding::Finding, kind::Kind},
 };
@@ -46,14 +46,43 @@ impl Usual {
 }
 
 #[derive(Default)]
-struct Speed {
-    /// Under churn a window may hold no Infer that ran alone, so those beside a load count too.
+struct Past {
     window: Crowd,
+    /// The lowest median of any window so far.
+    best: Option<Usual>,
+}
+
+impl Past {
+    /// The first Infers of a burst wait for none of those behind them, so they must be the fewer.
+    fn has_enough(&self) -> bool {
+        let Crowd { times: Times { count, .. }, concurrency_sum } = self.window;
+        count >= LEAST_PER_POINT && count * count >= 2 * concurrency_sum
+    }
+
+    fn learn(&mut self) {
+        if self.has_enough() {
+            let median = self.window.at(0.5);
+            self.best = self.best.filter(|best| best.ns < median.ns).or(Some(median));
+        }
+    }
+
+    /// None if the window has too little to tell. `usual_ns` is what a turn of all models takes.
+    fn close(&mut self, usual_ns: f64, step: f64) -> Option<Option<Excess>> {
+        let best = self.best.filter(|_| self.window.times.count >= LEAST_PER_POINT)?;
+        let window = std::mem::take(&mut self.window);
+        let (fastest, with_others) = (window.at(0.0), Usual { ns: usual_ns.max(best.ns), ..best });
+        let is_slow = fastest.ns > step * with_others.as_crowded_as(fastest) + ALLOWANCE_NS;
+        Some(is_slow.then(|| Excess { ns: window.times.at(0.5), reference_ns: best.ns }))
+    }
+}
+
+#[derive(Default)]
+struct Speed {
+    /// Under churn a window may hold no Infer that ran alone, so each side is held to its own past.
+    past: Sides<Past>,
     /// Only the Infers that ran with no load under way.
     whole_run: Crowd,
     windows: u32,
-    /// The lowest median of any window so far.
-    best: Option<Usual>,
     stepped: Sustained<Excess>,
 }
 
@@ -89,7 +118,8 @@ impl Checker for SlowServer {
                 if sample.kind == ActionKind::Infer && period != Period::Drain =>
             {
                 let is_usual = period == Period::Measured && !sample.beside_load;
-                let Speed { window, whole_run, .. } = self.models.of(sample.gpu, sample.entry);
+                let Speed { past, whole_run, .. } = self.models.of(sample.gpu, sample.entry);
+                let window = &mut past.side(sample.beside_load).window;
                 for crowd in [Some(window), is_usual.then_some(whole_run)].into_iter().flatten() {
                     crowd.times.add(sample.measured.e2e_ns);
                     crowd.concurrency_sum += u64::from(concurrency);
@@ -103,25 +133,20 @@ impl Checker for SlowServer {
     fn window_closed(&mut self, run: &mut Records) {
         // A server that takes turns makes each model wait for the others.
         let mut all_ns = BTreeMap::<usize, f64>::new();
-        for (&(gpu, _), speed) in &mut self.models.0 {
-            if speed.window.times.count >= LEAST_PER_POINT {
-                let median = speed.window.at(0.5);
-                speed.best = speed.best.filter(|best| best.ns < median.ns).or(Some(median));
-            }
-            *all_ns.entry(gpu).or_default() += speed.best.map_or(0.0, |best| best.ns);
+        for (&(gpu, _), Speed { past, .. }) in &mut self.models.0 {
+            past.alone.learn();
+            past.beside.learn();
+            *all_ns.entry(gpu).or_default() +=
+                past.alone.best.or(past.beside.best).map_or(0.0, |best| best.ns);
         }
+        let step = STEP.max(1.0 + run.settings.thresholds.slow);
         for (&(gpu, _), speed) in &mut self.models.0 {
-            let Some(best) = speed.best.filter(|_| speed.window.times.count >= LEAST_PER_POINT)
-            else {
-                continue;
-            };
-            let window = std::mem::take(&mut speed.window);
-            let (fastest, with_others) = (window.at(0.0), Usual { ns: all_ns[&gpu], ..best });
-            let step = STEP.max(1.0 + run.settings.thresholds.slow);
-            let is_slow = fastest.ns > step * with_others.as_crowded_as(fastest) + ALLOWANCE_NS;
-            let excess = Excess { ns: window.times.at(0.5), reference_ns: best.ns };
-            speed.windows += 1;
-            run.has_news |= speed.stepped.add(is_slow.then_some((excess.ns, excess)), run.now);
+            let [alone, beside] =
+                [false, true].map(|side| speed.past.side(side).close(all_ns[&gpu], step));
+            if let Some(excess) = alone.or(beside) {
+                speed.windows += 1;
+                run.has_news |= speed.stepped.add(excess.map(|it| (it.ns, it)), run.now);
+            }
         }
     }
 

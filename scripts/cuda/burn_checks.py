@@ -1,0 +1,102 @@
+"""The burn-in tests on every card: a sound one passes, a wrong bit is caught, and how fast."""
+
+import statistics
+import time
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from bench import Bench, Row, attempt, check, passed
+from worker_process import Client, Failed
+
+TESTS = ("bf16", "fp8", "tf32", "fp32", "fp64", "int8", "memory", "pcie", "nvlink")
+# The share of PyTorch's rate that each should reach.
+TARGETS = {"bf16": 1.0, "fp8": 1.0, "memory": 0.9, "pcie": 0.95}
+POWER_TARGET = 0.95
+# The speed rows show these, and they must not hide whether the results were right.
+ALLOW_SLOW = ["--allow", "below-spec,slow-gpu"]
+
+
+def check_passive(bench: Bench) -> list[Row]:
+    began = time.monotonic()
+    summary = passed(bench.stressctl("passive", ["check", "--level", "passive"], 30))
+    took = time.monotonic() - began
+    return [
+        ("check --level passive", f"{len(summary['gpus'])} GPUs", "", "", "passed"),
+        bench.target("its time", f"{took:.2f} s", "", "under 2 s", took < 2),
+    ]
+
+
+def check_planted(bench: Bench, address: str, test: str, model: int) -> str:
+    """The worker flips a bit in each test's second Infer."""
+    with closing(Client(address)) as client:
+        client.register(model, f"burn/{test}", 1, 1)
+        client.load(model)
+        client.infer(model, 1, b"")
+        try:
+            client.infer(model, 1, b"")
+        except Failed as error:
+            if not str(error).startswith(f"{test}: "):
+                raise
+            client.infer(model, 1, b"")
+            return "caught"
+    raise Failed("the wrong bit went unseen")
+
+
+def planted_rows(bench: Bench, skipped: dict[str, str]) -> list[Row]:
+    rows: list[Row] = []
+    with bench.worker("planted", ["--plant-wrong-bit", "--max-batch", "1"], 60) as address:
+        for model, test in enumerate(TESTS):
+            what = f"a wrong bit in {test}"
+            if test in skipped:
+                rows.append((what, "", "", "", f"skipped: {skipped[test]}"))
+            else:
+                rows += check(what, partial(check_planted, bench, address, test, model))
+    return rows
+
+
+def rate_rows(bench: Bench, rates: dict[str, Any]) -> list[Row]:
+    rows: list[Row] = []
+    for test in (test for test in TESTS if rates[test]["value"] is not None):
+        value, unit, floor = (rates[test][key] for key in ("value", "unit", "floor"))
+        ours = f"{value:.1f} {unit}"
+        if floor is not None:
+            rows.append(bench.target(test, ours, f"{floor:.1f}, floor", "over", value >= floor))
+        elif not bench.on_stand_in:
+            rows.append((test, ours, "", "", "no floor"))
+        if test in TARGETS and not bench.on_stand_in:
+            import baselines  # A rehearsal needs no PyTorch.
+
+            theirs, share = baselines.RATES[test](), TARGETS[test]
+            figures = ours, f"{theirs:.1f}, PyTorch", f">= {share:.0%}"
+            rows.append(bench.target(test, *figures, value >= share * theirs))
+    return rows
+
+
+def power_row(bench: Bench, test: str) -> list[Row]:
+    flags = ["--model", f"burn/{test}", "--copies", "1", "--no-churn", "--duration", "26s"]
+    gpu = bench.stress(f"power-{test}", [*flags, *ALLOW_SLOW], [], 50)["gpus"][0]
+    readings = [reading["power_w"] for reading in gpu["readings"] if reading["power_w"]]
+    if not readings or "power_limit_w" not in gpu["facts"]:
+        raise Failed("the card's power or its limit cannot be read")
+    watts, limit = statistics.median(readings), float(gpu["facts"]["power_limit_w"])
+    figures = f"{watts:.0f} W", f"{limit:.0f} W, limit", f">= {POWER_TARGET:.0%}"
+    return [bench.target(f"power in {test}", *figures, watts >= POWER_TARGET * limit)]
+
+
+def rows(bench: Bench) -> list[Row]:
+    rates: dict[str, Any] = {}
+
+    def check_quick() -> str:
+        summary = bench.stressctl("quick", ["check", *ALLOW_SLOW], 150)
+        rates.update(summary["gpus"][0]["rates"])
+        return f"{passed(summary)['infer']['count']} Infers"
+
+    rows = attempt("check --level passive", partial(check_passive, bench))
+    rows += check("check --level quick", check_quick)
+    skipped = {test: rate["skipped"] for test, rate in rates.items() if rate["skipped"]}
+    rows += attempt("wrong bits", partial(planted_rows, bench, skipped))
+    for test in (test for test in ("bf16", "fp8") if test not in skipped):
+        rows += attempt(f"power in {test}", partial(power_row, bench, test))
+    # Last, since PyTorch then stays on the card as another program.
+    return rows + (attempt("rates", partial(rate_rows, bench, rates)) if rates else [])
