@@ -9,24 +9,10 @@
 # PERF_ANALYZER. Needs openssl, and Python 3.11 with its shared library, on x86-64.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-tools=${SERVER_TOOLS:-$here/../../target/servers}
-mkdir -p "$tools" && tools=$(cd "$tools" && pwd)
+tools=$("$here/install.sh")
 packages=$tools/triton/lib/python3.11/site-packages
 triton=$packages/pytriton/tritonserver
 
-if [ ! -e "$tools/installed" ]; then
-    python3.11 -m venv "$tools/mlserver"
-    "$tools/mlserver/bin/pip" install --quiet --no-compile mlserver==1.7.1
-    python3.11 -m venv "$tools/triton"
-    "$tools/triton/bin/pip" install --quiet 'numpy<2'
-    "$tools/triton/bin/pip" install --quiet --no-compile --no-deps nvidia-pytriton==0.7.0 tritonclient==2.51.0
-    touch "$tools/installed"
-fi
-if [ ! -e "$tools/kserve/installed" ]; then
-    python3.11 -m venv "$tools/kserve"
-    "$tools/kserve/bin/pip" install --quiet --no-compile kserve==0.21.0
-    touch "$tools/kserve/installed"
-fi
 cp -u "$triton/python_backend_stubs/3.11/triton_python_backend_stub" "$triton/backends/python/"
 mkdir -p "$tools/lib"
 ln -sf "$packages"/nvidia_pytriton.libs/libb64-* "$tools/lib/libb64.so.0d"

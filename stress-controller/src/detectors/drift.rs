@@ -12,6 +12,8 @@ use crate::{report::kind::Kind, settings::Settings, types::Capabilities};
 
 /// The shortest run that has a trend's five windows.
 const SHORTEST_TREND: Duration = Duration::from_millis(2500);
+/// Five means see a rise from the middle of the first to the middle of the last.
+const SHARE_SEEN: f64 = 0.8;
 
 /// By series.
 #[derive(Default)]
@@ -23,7 +25,7 @@ struct Rise {
     trend: Option<Box<Trend>>,
     /// The latest steady rises, as far as they overlap.
     climb: Option<Excess>,
-    worst: Option<Excess>,
+    largest: Option<Excess>,
 }
 
 impl Checker for Drift {
@@ -39,14 +41,16 @@ impl Checker for Drift {
     fn window_closed(&mut self, run: &mut Records) {
         for series in run.gpus.iter().flat_map(|gpu| &gpu.series) {
             let Some(window) = series.window() else { continue };
-            let Rise { trend, climb, worst } = slot(&mut self.0, series.index);
-            let least = worst.map_or(1.0 + run.settings.thresholds.drift, Excess::ratio);
+            let Rise { trend, climb, largest } = slot(&mut self.0, series.index);
             let Some(mut rise) = trend.get_or_insert_default().extend(window) else { continue };
             if let Some(before) = climb.filter(|before| rise.reference_ns <= before.ns) {
                 rise.reference_ns = rise.reference_ns.min(before.reference_ns);
             }
-            if climb.insert(rise).ratio() > least {
-                run.has_news |= worst.replace(rise).is_none();
+            let (before, limit) =
+                (largest.map_or(1.0, Excess::ratio), 1.0 + run.settings.thresholds.drift);
+            if climb.insert(rise).ratio() > before {
+                *largest = Some(rise);
+                run.has_news |= before <= limit && rise.ratio() > limit;
             }
         }
     }
@@ -57,14 +61,18 @@ impl Checker for Drift {
         }
         let rises =
             || gpu.series.iter().filter_map(|series| Some((series, self.0.get(series.index)?)));
-        let findings = rises().filter_map(|(series, rise)| {
-            Some(series.finding(
-                Kind::Drift,
-                rise.worst?,
-                "after rising steadily from {}",
-                gpu,
-                run,
-            ))
+        let over = |share: f64| {
+            let limit = 1.0 + share * run.settings.thresholds.drift;
+            rises().filter_map(move |(series, rise)| {
+                Some((series, rise.largest.filter(|rise| rise.ratio() > limit)?))
+            })
+        };
+        if over(1.0).next().is_none() && over(SHARE_SEEN).next().is_some() {
+            let why = "it rose steadily by nearly --drift-threshold, which is too close to call";
+            return Conclusion::NotTested(why.into());
+        }
+        let findings = over(1.0).map(|(series, rise)| {
+            series.finding(Kind::Drift, rise, "after rising steadily from {}", gpu, run)
         });
         let is_long_enough = rises().any(|(series, rise)| {
             series.key.kind == run.main_lane()

@@ -124,12 +124,14 @@ impl Engine {
 
     /// Tells the checks for how long each lane was kept waiting, unless that was the controller's doing.
     fn read_lanes(&mut self) {
+        let stood_still = self.schedule.stood_still_until > self.now - WINDOW;
         for (gpu, record) in self.gpus.iter_mut().zip(&mut self.judge.records.gpus) {
             let backlogged_at = self.workers[gpu.worker as usize].backlogged_at;
             let is_backlogged = backlogged_at.is_some_and(|at| self.now - at < 4 * WINDOW);
             for kind in LANES {
                 let lane = &mut gpu.lanes[kind];
-                let is_excused = lane.scheduled_until > self.now - WINDOW || is_backlogged;
+                let is_excused =
+                    lane.scheduled_until > self.now - WINDOW || is_backlogged || stood_still;
                 record.lanes[kind].window.is_backlogged = is_backlogged;
                 let wanted = lane.take_wanted(self.now);
                 record.lanes[kind].window.wanted = if is_excused { Duration::ZERO } else { wanted };

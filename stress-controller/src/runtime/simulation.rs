@@ -247,3 +247,40 @@ impl VirtualDriver {
         Ok(summary)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use worker_sim::Simulator;
+
+    use super::*;
+    use crate::{
+        Controller,
+        policies::{HealthCheck, Level},
+        report::kind::Kind,
+    };
+
+    #[test]
+    fn a_controller_that_stands_still_blames_no_gpu() {
+        for stops_at_ms in [3400, 8800, 9700] {
+            let length = Duration::from_secs(12);
+            let policy = HealthCheck::new(Level::Quick).lasting(length).unwrap();
+            let workers = [Simulator::builder().gpus(2).build().unwrap()];
+            let simulation = Controller::builder().health_check(&policy).simulation(workers);
+            let (mut driver, mut session) = simulation.unwrap().start(policy);
+            while session.engine.now < Time::ZERO + Duration::from_millis(stops_at_ms) {
+                driver.turn(&mut session);
+            }
+            session.engine.set_time(session.engine.now + Duration::from_secs(3));
+            while !session.engine.schedule.is_over() {
+                driver.turn(&mut session);
+            }
+            let summary = driver.conclude(&mut session.engine).unwrap();
+            let mut kinds: Vec<_> = summary.findings.iter().map(|found| found.kind).collect();
+            // A test whose turn fell in the pause has no result.
+            kinds.retain(|&kind| kind != Kind::Incomplete);
+            assert_eq!(kinds, [Kind::ControllerBound], "{stops_at_ms}\n{summary}");
+        }
+    }
+}

@@ -100,6 +100,9 @@ impl Recorder {
     }
 
     pub fn counted(&mut self, gpu: GpuId, entry: u32, counted: &Counted) {
+        if counted.count == 0 && counted.cache_hits == 0 {
+            return;
+        }
         self.models[entry as usize][INFER].tally.add_counted(counted);
         self.gpus[gpu.index()].interval[INFER].add_counted(counted);
         if let Some(interval) = &mut self.interval {

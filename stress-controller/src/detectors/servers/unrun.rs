@@ -31,7 +31,9 @@ impl Answers {
             let remedy =
                 "See why the server or its gateway turns that model away, or lower --rate.";
             Some((format!("all {shed} of its Infers were turned away"), remedy))
-        } else if self.ran < LEAST_INFERS.min(self.cache_hits) {
+        } else if self.ran < LEAST_INFERS.min(self.cache_hits)
+            || (self.cache == Cache::Own && self.ran == 0 && self.served >= LEAST_INFERS)
+        {
             let remedy =
                 "Turn its response cache off, or give it more varied requests with --input.";
             Some((format!("it ran {ran} times, and the response cache answered {hits}"), remedy))

@@ -161,8 +161,15 @@ impl Model {
         }
     }
 
-    /// What the server has counted since this was last called, if it counts at all.
+    /// What the server has counted since this was last called, if it counts at all. A cache is
+    /// news even so, since a model behind one may run so little that nothing is counted.
     pub async fn read_counters(&self, api: &Api) -> Option<Counted> {
+        let (counted, cache) = (self.counted_since(api).await, self.cache());
+        let counted = counted.or_else(|| (cache != Cache::None).then(Counted::default))?;
+        Some(Counted { cache, ..counted })
+    }
+
+    async fn counted_since(&self, api: &Api) -> Option<Counted> {
         if self.lacks_counters.load(Relaxed) {
             return None;
         }
@@ -170,7 +177,7 @@ impl Model {
         let statistics = api.ask_once(Call::Statistics(self.target())).await;
         self.lacks_counters
             .store(statistics.as_ref().is_err_and(HttpError::is_unsupported), Relaxed);
-        let now = Counted { cache: self.cache(), ..total(&statistics.ok()?)? };
+        let now = total(&statistics.ok()?)?;
         now.since(&last.replace(now)?)
     }
 }
