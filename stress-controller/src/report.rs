@@ -9,6 +9,8 @@ mod memory;
 pub(crate) mod next_action;
 pub(crate) mod observer;
 pub(crate) mod requirement;
+#[doc(hidden)]
+pub mod tallies;
 
 use std::collections::BTreeMap;
 
@@ -296,6 +298,9 @@ pub struct Interval {
     pub findings: Vec<Finding>,
     /// By worker, then by number.
     pub gpus: Vec<GpuInterval>,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub tallies: Box<tallies::Tallies>,
 }
 
 /// One GPU in one interval.
@@ -318,7 +323,7 @@ impl Interval {
     /// A copy with only the `count` worst GPUs, still in their order. Worst are those with errors,
     /// then those that did nothing, then those furthest over their profile.
     pub fn with_worst_gpus(&self, count: usize) -> Self {
-        let Self { end_ns, length_ns, load, infer, evict, requests, findings, gpus } = self;
+        let Self { end_ns, length_ns, load, infer, evict, requests, findings, gpus, .. } = self;
         let gpus =
             worst(gpus, count, |gpu| badness(&gpu.load, &gpu.infer)).into_iter().cloned().collect();
         let (load, infer, evict) = (load.clone(), infer.clone(), evict.clone());
@@ -331,6 +336,7 @@ impl Interval {
             requests: requests.clone(),
             findings: findings.clone(),
             gpus,
+            tallies: self.tallies.clone(),
         }
     }
 }

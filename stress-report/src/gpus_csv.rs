@@ -1,16 +1,10 @@
-//! `gpus.csv`: a row for every GPU, to hand to a vendor.
+//! `gpus.csv` and `bad-gpus.csv`: a row for each GPU, to hand to a vendor.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-};
+use std::path::Path;
 
-use stress_controller::{
-    findings::{Finding, Severity},
-    report::{GpuStatus, GpuSummary, Stats, Summary},
-};
+use stress_controller::report::{Stats, Summary};
 
-use crate::{Error, files, report::health::TESTS};
+use crate::{Error, cards::Card, files, report::health::TESTS};
 
 const FACTS: [&str; 11] = [
     "host",
@@ -27,7 +21,11 @@ const FACTS: [&str; 11] = [
 ];
 const FIGURES: [&str; 5] = ["count", "errors", "profiled_ns", "exec_mean_ns", "e2e_mean_ns"];
 
-pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
+pub fn write<'a>(
+    path: &Path,
+    summary: &Summary,
+    cards: impl IntoIterator<Item = &'a Card<'a>>,
+) -> Result<(), Error> {
     let figures = ["load", "infer"]
         .into_iter()
         .flat_map(|action| FIGURES.map(|figure| format!("{action}_{figure}")));
@@ -47,38 +45,12 @@ pub fn write(path: &Path, summary: &Summary) -> Result<(), Error> {
     let rates =
         TESTS.into_iter().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
     let columns = columns.map(String::from).chain(figures).chain(health.map(String::from));
-    let mut rows = vec![columns.chain(rates).collect()];
-
-    let mut by_place = BTreeMap::<_, Vec<&Finding>>::new();
-    for finding in &summary.findings {
-        if let Some(worker) = &finding.worker {
-            by_place.entry((worker.as_str(), finding.gpu)).or_default().push(finding);
-        }
-    }
-    let mut listed = BTreeSet::new();
-    for gpu in &summary.gpus {
-        let places = [(gpu.worker.as_str(), Some(gpu.gpu)), (gpu.worker.as_str(), None)];
-        let findings: Vec<_> =
-            places.iter().filter_map(|place| by_place.get(place)).flatten().copied().collect();
-        rows.push(row(places[0], gpu.status, &findings, Some(gpu), summary));
-        listed.extend(places);
-    }
-    // Workers and GPUs that never came have nothing but their findings.
-    for (&place, findings) in by_place.iter().filter(|(place, _)| !listed.contains(place)) {
-        let has_failure = findings.iter().any(|finding| finding.severity == Severity::Failure);
-        let status = if has_failure { GpuStatus::Fail } else { GpuStatus::Untested };
-        rows.push(row(place, status, findings, None, summary));
-    }
-    files::replace_csv(path, rows)
+    let rows = cards.into_iter().map(|card| row(card, summary));
+    files::replace_csv(path, [columns.chain(rates).collect()].into_iter().chain(rows))
 }
 
-fn row(
-    (worker, number): (&str, Option<u32>),
-    status: GpuStatus,
-    findings: &[&Finding],
-    gpu: Option<&GpuSummary>,
-    summary: &Summary,
-) -> Vec<String> {
+fn row(card: &Card, summary: &Summary) -> Vec<String> {
+    let &Card { worker, number, status, ref findings, gpu } = card;
     let mut cells = vec![
         worker.into(),
         or_blank(number),
@@ -86,7 +58,7 @@ fn row(
         joined(findings.iter().map(|finding| finding.kind.to_string())),
         joined(findings.iter().map(|finding| finding.message.clone())),
     ];
-    cells.extend(FACTS.map(|key| or_blank(gpu.and_then(|gpu| gpu.facts.get(key)))));
+    cells.extend(FACTS.map(|key| or_blank(card.fact(key))));
     let others =
         gpu.iter().flat_map(|gpu| &gpu.facts).filter(|(key, _)| !FACTS.contains(&key.as_str()));
     cells.push(joined(others.map(|(key, value)| format!("{key}={value}"))));
@@ -95,8 +67,8 @@ fn row(
         cells.extend(stats.map(figures).unwrap_or_default());
     }
     cells.push(joined(gpu.iter().flat_map(|gpu| &gpu.not_tested).map(ToString::to_string)));
-    cells.push(or_blank(findings.iter().filter_map(|finding| finding.action).max()));
-    cells.extend(["driver", "vbios"].map(|key| or_blank(gpu.and_then(|gpu| gpu.facts.get(key)))));
+    cells.push(or_blank(card.action()));
+    cells.extend(["driver", "vbios"].map(|key| or_blank(card.fact(key))));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_temperature_c)));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_power_w)));
     cells.push(or_blank(summary.started_at.as_ref()));

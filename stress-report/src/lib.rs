@@ -6,14 +6,20 @@
 #[doc(hidden)]
 pub mod action_log;
 #[doc(hidden)]
+pub mod cards;
+#[doc(hidden)]
 pub mod chart;
 mod compare;
 mod error;
 #[doc(hidden)]
 pub mod files;
+mod folder;
 mod gpus_csv;
 #[doc(hidden)]
+pub mod hosts;
+#[doc(hidden)]
 pub mod json;
+mod junit;
 mod report;
 mod search;
 mod stored;

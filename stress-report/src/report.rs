@@ -7,30 +7,52 @@ mod heat_map;
 mod memory;
 pub mod page;
 mod tables;
+mod trial;
 
 use std::path::{Path, PathBuf};
 
 use maud::{Markup, html};
-use stress_controller::{print::Nanos, report::Verdict};
+use stress_controller::{
+    print::{Nanos, printable},
+    report::Verdict,
+};
 
 use self::page::{counted, text};
 use crate::{
-    Error, StoredRun, files, json, search,
-    stored::{self, INTERVALS, timeline::Period},
+    Error, StoredRun, files,
+    folder::{Contents, StoredTrial},
+    hosts, json, search,
+    stored::{self, timeline::Period},
 };
 
 pub const REPORT: &str = "report.html";
+const HOSTS_CHARS: usize = 20_000;
 
-/// Writes the report of a stored run or search again, and says where.
+/// Writes the report of a stored run or search again, or those of a trial, and says where.
 pub fn rewrite_report(path: &Path) -> Result<PathBuf, Error> {
     let folder = stored::folder_of(path);
-    let search = folder.join(search::JSON);
-    let html = match search.exists() && !folder.join(INTERVALS).exists() {
-        true => search::page::render(&json::read(&search)?),
-        false => StoredRun::read(folder)?.report_html(),
+    rewrite(folder).map(|_| folder.join(REPORT))
+}
+
+/// Gives the verdict.
+fn rewrite(folder: &Path) -> Result<String, Error> {
+    let (html, verdict) = match Contents::of(folder) {
+        Contents::Trial => {
+            let trial = StoredTrial::read(folder)?;
+            let verdicts = trial.cases.iter().map(|case| rewrite(&case.folder));
+            let verdicts: Vec<_> = verdicts.collect::<Result<_, _>>()?;
+            (trial::render(&trial, &verdicts), String::new())
+        }
+        Contents::Search => {
+            let results = json::read(&folder.join(search::JSON))?;
+            (search::page::render(&results), results.banner())
+        }
+        Contents::Run | Contents::Other => {
+            let run = StoredRun::read(folder)?;
+            (run.report_html(), run.headline())
+        }
     };
-    let report = folder.join(REPORT);
-    files::replace(&report, html).map(|()| report)
+    files::replace(&folder.join(REPORT), html).map(|()| verdict)
 }
 
 impl StoredRun {
@@ -43,15 +65,12 @@ impl StoredRun {
             @if let Some(date) = summary.and_then(|it| it.started_at.as_ref()) { ", from " (text(date)) }
             @if let Some(version) = summary.and_then(|it| it.version.as_ref()) { ", by version " (text(version)) }
         };
-        let verdict = match summary.filter(|it| it.verdict != Verdict::Incomplete) {
-            Some(summary) => summary.headline(),
-            None => "INCOMPLETE".into(),
-        };
         let heat_map = heat_map::section(self, &totals, &gpus);
-        let is_check = self.settings["level"].is_string();
+        let is_check = self.is_check();
         let body = html! {
             @if self.verdict() == Verdict::Incomplete { (self.caveat()) }
-            (findings::list(&findings))
+            @for line in summary.iter().flat_map(|it| hosts::lines(it)).rev() { p { code { (printable(&line, HOSTS_CHARS)) } } }
+            (findings::list_with_cards(&findings, summary))
             @if let Some(summary) = summary {
                 @for note in summary.notes.iter().take(100) { p.aside { "Note: " (text(note)) } }
                 (findings::checks(summary))
@@ -66,7 +85,12 @@ impl StoredRun {
             }
             (page::settings(&self.settings))
         };
-        page::document(if is_check { "check" } else { "run" }, &verdict, details, body)
+        page::document(if is_check { "check" } else { "run" }, &self.headline(), details, body)
+    }
+
+    fn headline(&self) -> String {
+        let ended = self.summary().filter(|summary| summary.verdict != Verdict::Incomplete);
+        ended.map_or("INCOMPLETE".into(), |summary| summary.headline())
     }
 
     fn performance(&self, totals: &Period, heat_map: Markup) -> Markup {

@@ -1,12 +1,12 @@
 //! The search for the highest rate at which a fleet meets an SLO.
 
-mod binomial;
+pub(crate) mod binomial;
 pub mod page;
 mod plan;
 mod probe;
 mod probe_result;
 mod rates;
-mod results;
+pub(crate) mod results;
 
 use std::{fmt, path::Path, time::Duration};
 

@@ -87,6 +87,16 @@ impl StoredRun {
         self.summary().map_or(Verdict::Incomplete, |summary| summary.verdict)
     }
 
+    pub(crate) fn is_check(&self) -> bool {
+        self.settings["level"].is_string()
+    }
+
+    /// Whether two GPUs may have been given different work.
+    pub(crate) fn has_mixed_work(&self) -> bool {
+        (self.totals().requests.is_some() && self.settings["batch"].as_u64() > Some(1))
+            || self.settings["model"].as_array().is_some_and(|all| all.len() > 1)
+    }
+
     /// The summary's figures, or else the intervals'.
     pub(crate) fn totals(&self) -> Period {
         let mut totals = self.timeline.whole.clone();

@@ -11,15 +11,18 @@ use stress_controller::{
 
 use crate::{
     Error, StoredRun, WriteErrors,
+    cards::Card,
     files::{self, ClaimedFile},
-    gpus_csv, json,
+    gpus_csv, json, junit,
     report::REPORT,
     stored::{INTERVALS, SUMMARY},
 };
 
 const GPUS: &str = "gpus.csv";
-/// The files that are replaced whole.
-const SNAPSHOTS: [&str; 3] = [SUMMARY, GPUS, REPORT];
+const BAD_GPUS: &str = "bad-gpus.csv";
+const JUNIT: &str = "junit.xml";
+/// The files that are replaced whole, and that show a folder to hold a run's results.
+const SNAPSHOTS: [&str; 4] = [SUMMARY, GPUS, BAD_GPUS, REPORT];
 
 #[derive(Serialize)]
 struct StoredSummary<'a> {
@@ -28,8 +31,8 @@ struct StoredSummary<'a> {
     summary: &'a Summary,
 }
 
-/// An observer that writes `intervals.jsonl`, `summary.json`, `gpus.csv` and `report.html` in a
-/// folder, as `stressctl --out` does.
+/// An observer that writes `intervals.jsonl`, `summary.json`, `gpus.csv`, `bad-gpus.csv`,
+/// `junit.xml` and `report.html` in a folder, as `stressctl --out` does.
 #[derive(Debug)]
 pub struct RunWriter {
     run: StoredRun,
@@ -70,8 +73,9 @@ impl Observer for RunWriter {
     fn started(&mut self, fleet: &Fleet) {
         self.has_begun = true;
         // So that an earlier run's files are never taken for this one's.
-        for path in SNAPSHOTS.map(|name| self.run.folder.join(name)).iter().filter(|p| p.exists()) {
-            self.errors.keep(std::fs::remove_file(path).map_err(Error::writing(path)));
+        let paths = SNAPSHOTS.into_iter().chain([JUNIT]).map(|name| self.run.folder.join(name));
+        for path in paths.filter(|path| path.exists()) {
+            self.errors.keep(std::fs::remove_file(&path).map_err(Error::writing(&path)));
         }
         self.errors.keep(self.intervals.begin());
         let settings = &self.run.settings;
@@ -95,12 +99,24 @@ impl Observer for RunWriter {
         }
     }
 
+    fn unreachable(&mut self, workers: &[(String, String)]) {
+        // A run that never began leaves an earlier one's results whole.
+        if !self.run.folder.join(SUMMARY).exists() {
+            let xml = junit::render_unreachable(workers);
+            self.errors.keep(files::replace(&self.run.folder.join(JUNIT), xml));
+        }
+    }
+
     fn finished(&mut self, summary: &Summary) {
         if !self.has_begun {
             self.started(&Fleet::default());
         }
         self.checkpoint(summary);
-        self.errors.keep(gpus_csv::write(&self.run.folder.join(GPUS), summary));
+        let (folder, cards) = (&self.run.folder, Card::all(summary));
+        let with_findings = cards.iter().filter(|card| !card.findings.is_empty());
+        self.errors.keep(gpus_csv::write(&folder.join(GPUS), summary, &cards));
+        self.errors.keep(gpus_csv::write(&folder.join(BAD_GPUS), summary, with_findings));
+        self.errors.keep(files::replace(&folder.join(JUNIT), junit::render(summary)));
         self.run.summary = Some(summary.clone());
         self.errors.keep(files::replace(&self.run.folder.join(REPORT), self.run.report_html()));
     }

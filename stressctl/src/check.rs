@@ -14,9 +14,9 @@ use stress_controller::{
 use stress_launch::{Failure, Status, small_file};
 use stress_report::{RunWriter, WriteErrors};
 
-use self::{own_worker::OwnWorker, progress::Progress};
+use self::own_worker::OwnWorker;
 use crate::{
-    flags::{FleetFlags, VerdictFlags, unusable_output, values::Span},
+    flags::{FleetFlags, VerdictFlags, WatchFlags, unusable_output, values::Span},
     interrupt, run,
 };
 
@@ -48,6 +48,9 @@ pub struct CheckFlags {
     #[serde(skip)]
     overwrite: bool,
     #[command(flatten)]
+    #[serde(skip)]
+    watch: WatchFlags,
+    #[command(flatten)]
     #[serde(flatten)]
     fleet: FleetFlags,
     #[command(flatten)]
@@ -71,7 +74,8 @@ pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
         errors = writer.errors();
         builder = builder.observer(writer);
     }
-    let controller = builder.observer(Progress::new(&policy, flags.level)).build()?;
+    let (builder, _watch) = progress::attach(builder, &flags.watch, &policy, flags.level, &flags)?;
+    let controller = builder.build()?;
     let (summary, _) = run::execute(controller, policy, &interrupt::install()?)?;
     run::status(summary.verdict, errors)
 }

@@ -14,9 +14,12 @@ use stress_controller::{
     report::{Fleet, Interval, Summary},
 };
 use stress_launch::terminal::Stdout;
-use stress_report::json;
+use stress_report::{hosts, json};
 
-use crate::flags::{Format, RunFlags};
+use crate::{
+    flags::Format,
+    watch::{Plan, Screen},
+};
 
 /// The first finding that fails the run, on one line.
 pub fn first_failure(summary: &Summary) -> Option<String> {
@@ -24,6 +27,11 @@ pub fn first_failure(summary: &Summary) -> Option<String> {
     let worker = finding.worker.as_ref().map(|worker| format!(" on {worker}")).unwrap_or_default();
     let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
     Some(format!("{}{worker}{gpu}: {}", finding.kind, finding.message))
+}
+
+/// A run's last words: `report`, and then the hosts that need attention.
+pub fn closing(report: impl std::fmt::Display, summary: &Summary) -> String {
+    hosts::lines(summary).iter().fold(format!("{report}\n"), |text, line| text + line + "\n")
 }
 
 /// A bar for `length` steps, or a spinner. It shows only when stderr is a terminal.
@@ -42,24 +50,29 @@ pub fn progress_bar(length: Option<u64>) -> ProgressBar {
 
 pub struct Console {
     format: Format,
-    /// `None` for JSON lines.
+    /// `None` for JSON lines and the live view.
     printer: Option<Printer<Stdout>>,
     settings: Value,
     duration: Option<Duration>,
+    is_check: bool,
     progress: ProgressBar,
+    screen: Option<Screen>,
 }
 
 impl Console {
-    pub fn new(flags: &RunFlags, settings: Value) -> Self {
-        let (format, duration) = (flags.output.format, flags.length.duration.0);
+    pub fn new(format: Format, plan: &Plan, settings: Value, screen: Option<Screen>) -> Self {
+        let (duration, is_check) = (plan.duration, plan.check.is_some());
         let printer = match format {
             Format::Table => Some(Printer::new(print::Format::Table, Stdout)),
             Format::Clockwork => Some(Printer::new(print::Format::Clockwork, Stdout)),
-            Format::Jsonl => None,
+            Format::Jsonl | Format::Live => None,
         };
-        let progress = progress_bar(duration.map(|duration| duration.as_millis() as u64))
-            .with_message("connecting");
-        Self { format, printer, settings, duration, progress }
+        let progress = match format {
+            Format::Live => ProgressBar::hidden(),
+            _ => progress_bar(duration.map(|duration| duration.as_millis() as u64)),
+        };
+        let progress = progress.with_message("connecting");
+        Self { format, printer, settings, duration, is_check, progress, screen }
     }
 
     fn tell(&self, line: impl std::fmt::Display) {
@@ -90,7 +103,8 @@ impl Observer for Console {
         }
         self.progress.suspend(|| match &mut self.printer {
             Some(printer) => printer.interval(interval),
-            None => drop(json::write_interval(Stdout, interval)),
+            None if self.format == Format::Jsonl => drop(json::write_interval(Stdout, interval)),
+            None => {}
         });
     }
 
@@ -100,10 +114,14 @@ impl Observer for Console {
 
     fn finished(&mut self, summary: &Summary) {
         self.progress.finish_and_clear();
-        let text = format!("\n{summary}\n");
+        self.screen.iter().for_each(Screen::close);
+        let text = match self.is_check {
+            true => closing(format_args!("\n{}", summary.health_report()), summary),
+            false => closing(format_args!("\n{summary}"), summary),
+        };
         // The other formats are for programs, so stdout holds nothing else.
         let _ = match self.format {
-            Format::Table => Stdout.write_all(text.as_bytes()),
+            Format::Table | Format::Live => Stdout.write_all(text.as_bytes()),
             _ => io::stderr().write_all(text.as_bytes()),
         };
     }

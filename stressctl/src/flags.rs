@@ -16,7 +16,7 @@ use stress_launch::{Failure, terminal::say};
 use self::values::{RunLength, Span};
 pub use self::{
     fleet::FleetFlags,
-    output::{Format, OutputFlags, unusable_output},
+    output::{Format, OutputFlags, WatchFlags, unusable_output},
     verdict::VerdictFlags,
 };
 

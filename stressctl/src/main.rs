@@ -11,6 +11,7 @@ mod logging;
 mod run;
 mod search;
 mod sweep;
+mod watch;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
@@ -43,11 +44,11 @@ enum Command {
     Search(Box<SearchFlags>),
     /// Write report.html again from stored results, also those of a run that was killed
     Report {
-        /// A folder that --out wrote
+        /// A folder that --out wrote, or a trial's
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-    /// Set two stored runs side by side, and exit with 1 if the second is worse
+    /// Set two stored runs, searches or trials side by side, and exit with 1 if the second is worse
     Compare {
         /// The folder of the run to compare against
         #[arg(value_name = "A")]

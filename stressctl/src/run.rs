@@ -3,12 +3,12 @@
 use std::io::IsTerminal;
 
 use stress_controller::{
-    Builder, Controller, Endpoint, Policy,
+    Builder, Controller, Endpoint, Policy, StartError,
     policies::{OpenLoop, Stress},
     report::{Summary, Verdict},
 };
 use stress_launch::{Failure, Status, terminal::say};
-use stress_report::{RunWriter, WriteErrors, action_log::ActionLog};
+use stress_report::{RunWriter, WriteErrors, action_log::ActionLog, hosts};
 use tokio_util::sync::CancellationToken;
 use worker_sim::{Server, Simulator};
 
@@ -16,6 +16,7 @@ use crate::{
     console::{self, Console},
     flags::{FleetFlags, Format, RunFlags, unusable_output},
     interrupt,
+    watch::Plan,
 };
 
 const EMBEDDED_GPUS: u32 = 2;
@@ -37,7 +38,12 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
         let log = ActionLog::claim(file, output.overwrite, errors.clone());
         builder = builder.observer(log.map_err(|error| unusable_output("--log-actions", error))?);
     }
-    let controller = builder.observer(Console::new(&flags, settings)).build()?;
+    let plan =
+        Plan { warmup: flags.length.warmup.0, duration: flags.length.duration.0, check: None };
+    let (builder, watch) = output.watch.attach(builder, plan, settings, |builder, plan| {
+        builder.observer(Console::new(Format::Table, plan, Default::default(), None))
+    })?;
+    let controller = builder.build()?;
 
     let interrupt = interrupt::install()?;
     let summary = match open_loop {
@@ -45,8 +51,11 @@ pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
         None => execute(controller, stress, &interrupt)?.0,
     };
     // The summary has gone to a file or a pipe.
-    if output.format == Format::Table && !std::io::stdout().is_terminal() {
-        console::first_failure(&summary).inspect(|cause| say(format!("the run failed: {cause}")));
+    if watch.prints_summary
+        && !std::io::stdout().is_terminal()
+        && let Some(cause) = console::first_failure(&summary)
+    {
+        say(console::closing(format_args!("the run failed: {cause}"), &summary).trim_end().into());
     }
     status(summary.verdict, errors)
 }
@@ -116,5 +125,14 @@ pub fn execute<P: Policy>(
     let outcome = runtime.block_on(runtime.spawn(controller.run(policy)));
     // A name lookup that hangs should not hold up the exit.
     runtime.shutdown_background();
-    Ok(outcome.map_err(Failure::failed)??)
+    outcome.map_err(Failure::failed)?.map_err(|error| {
+        let bad_hosts = match &error {
+            StartError::Unreachable { workers, .. } => {
+                format!("\n{}", hosts::unreachable_line(workers))
+            }
+            _ => String::new(),
+        };
+        let failure = Failure::from(error);
+        Failure { message: failure.message + &bad_hosts, ..failure }
+    })
 }

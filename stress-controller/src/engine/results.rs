@@ -261,6 +261,7 @@ impl Engine {
             }
             if self.schedule.phase == Phase::Measuring {
                 self.recorder.error(gpu, self.models[model.index()], kind);
+                self.recorder.unanswered(kind, outcome);
             }
             if self.schedule.phase != Phase::WarmingUp && !is_leak {
                 // Successes that came before it must not be taken to have come after.

@@ -51,6 +51,7 @@ impl Engine {
                 }
             };
             interval.gpus = self.gpus_in_order().map(row).collect();
+            *interval.tallies = self.recorder.take_tallies();
             interval.findings = self.judge.new_findings(self.now);
             self.reporter.reports.push(Report::Interval(Box::new(interval)));
         }

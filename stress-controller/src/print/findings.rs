@@ -4,11 +4,15 @@ use std::fmt;
 
 use super::table::gpu_name;
 use crate::{
-    report::finding::{Finding, Severity},
+    report::{
+        GpuSummary, Summary,
+        finding::{Finding, Severity},
+    },
     types::{Count, printable},
 };
 
 const NAMED_PLACES: usize = 5;
+const FACT_CHARS: usize = 40;
 const TEXT_CHARS: usize = 600;
 
 /// Findings of the same kind and cause, in the order of each group's first.
@@ -24,16 +28,40 @@ pub(super) fn groups(findings: &[Finding]) -> Vec<Vec<&Finding>> {
     groups.into_iter().map(|(_, group)| group).collect()
 }
 
-fn place(finding: &Finding) -> Option<String> {
+#[doc(hidden)]
+impl GpuSummary {
+    /// Such as ` (serial 1654, bus 0000:1b:00.0)`, by which a person finds the card; or nothing.
+    pub fn card_label(&self) -> String {
+        let known = [("serial", "serial"), ("pci_address", "bus")].map(|(key, word)| {
+            Some(format!("{word} {}", printable(self.facts.get(key)?, FACT_CHARS)))
+        });
+        let known = known.into_iter().flatten().reduce(|all, one| all + ", " + &one);
+        known.map(|known| format!(" ({known})")).unwrap_or_default()
+    }
+}
+
+#[doc(hidden)]
+impl Summary {
+    /// The [label](GpuSummary::card_label) of the card that a finding is about.
+    pub fn card_label(&self, finding: &Finding) -> String {
+        let place = finding.worker.as_ref().zip(finding.gpu);
+        let card = self.gpus.iter().find(|gpu| place == Some((&gpu.worker, gpu.gpu)));
+        // A card that is gone is named in the message.
+        let card = card.filter(|_| !finding.evidence.contains_key("pci_address"));
+        card.map(GpuSummary::card_label).unwrap_or_default()
+    }
+}
+
+fn place(finding: &Finding, card_label: &str) -> Option<String> {
     match (&finding.worker, finding.gpu) {
-        (Some(worker), Some(gpu)) => Some(gpu_name(worker, gpu)),
+        (Some(worker), Some(gpu)) => Some(gpu_name(worker, gpu) + card_label),
         (Some(worker), None) => Some(printable(worker, TEXT_CHARS)),
         (None, _) => None,
     }
 }
 
-fn detail(finding: &Finding) -> String {
-    let subject: Vec<_> = place(finding)
+fn detail(finding: &Finding, card_label: &str) -> String {
+    let subject: Vec<_> = place(finding, card_label)
         .into_iter()
         .chain(finding.model.as_deref().map(|model| printable(model, TEXT_CHARS)))
         .collect();
@@ -48,10 +76,14 @@ pub(super) fn headline(group: &[&Finding]) -> String {
     } else {
         String::new()
     };
-    format!("{}: {}{others}", group[0].kind, detail(group[0]))
+    format!("{}: {}{others}", group[0].kind, detail(group[0], ""))
 }
 
-pub(super) fn paragraph(f: &mut fmt::Formatter<'_>, group: &[&Finding]) -> fmt::Result {
+pub(super) fn paragraph(
+    f: &mut fmt::Formatter<'_>,
+    group: &[&Finding],
+    summary: &Summary,
+) -> fmt::Result {
     let first = group[0];
     let severity = if first.severity == Severity::Failure { "FAILURE" } else { "warning" };
     write!(f, "{severity} {}", first.kind)?;
@@ -59,7 +91,7 @@ pub(super) fn paragraph(f: &mut fmt::Formatter<'_>, group: &[&Finding]) -> fmt::
         write!(f, " ({} findings)", Count(group.len() as u64))?;
     }
     for finding in group.iter().take(NAMED_PLACES) {
-        write!(f, "\n  {}", detail(finding))?;
+        write!(f, "\n  {}", detail(finding, &summary.card_label(finding)))?;
     }
     if group.len() > NAMED_PLACES {
         write!(f, "\n  and {} more", Count((group.len() - NAMED_PLACES) as u64))?;

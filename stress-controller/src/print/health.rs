@@ -33,7 +33,7 @@ impl Summary {
             self.rates(f, &listed)?;
             for group in groups(&self.findings) {
                 writeln!(f)?;
-                paragraph(f, &group)?;
+                paragraph(f, &group, self)?;
             }
             self.notes.iter().try_for_each(|note| write!(f, "\nnote: {}", printable(note, 600)))?;
             untested(f, self)?;

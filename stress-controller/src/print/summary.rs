@@ -24,7 +24,7 @@ impl fmt::Display for Summary {
         self.totals(f)?;
         for group in groups(&self.findings) {
             writeln!(f)?;
-            paragraph(f, &group)?;
+            paragraph(f, &group, self)?;
         }
         untested(f, self)?;
         write!(f, "\nverdict: {}", self.headline())

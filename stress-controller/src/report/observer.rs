@@ -30,6 +30,10 @@ pub trait Observer: Send + 'static {
     /// The run is over. Not called if it could not start.
     fn finished(&mut self, summary: &Summary) {}
 
+    #[doc(hidden)]
+    /// The run could not start without these workers, each given with its last failure.
+    fn unreachable(&mut self, workers: &[(String, String)]) {}
+
     /// Whether it wants a record of every action, which has a cost. Asked once, before the run.
     fn wants_actions(&self) -> bool {
         false
@@ -51,6 +55,7 @@ pub(crate) enum Report {
     Actions(Vec<ActionRecord>),
     Missed { intervals: u64, actions: u64 },
     Finished(Box<Summary>),
+    Unreachable(Vec<(String, String)>),
 }
 
 impl Report {
@@ -77,6 +82,7 @@ impl Report {
             Self::Actions(records) => observer.actions(records),
             Self::Missed { intervals, actions } => observer.missed(*intervals, *actions),
             Self::Finished(summary) => observer.finished(summary),
+            Self::Unreachable(workers) => observer.unreachable(workers),
         }
     }
 }

@@ -147,6 +147,8 @@ impl<P: Policy> Driver<P> {
         if !observers.is_empty() {
             if let Ok(summary) = &outcome {
                 publish(&mut observers, Report::Finished(Box::new(summary.clone())), None);
+            } else if let Err(StartError::Unreachable { workers }) = &outcome {
+                publish(&mut observers, Report::Unreachable(workers.clone()), None);
             }
             // It fails only if the runtime is shutting down, and then nobody waits for us either.
             let _ = tokio::task::spawn_blocking(|| {

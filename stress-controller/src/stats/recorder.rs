@@ -1,5 +1,7 @@
 //! Keeps the measured period's statistics: for the fleet, each model and each GPU.
 
+mod tallies;
+
 use clockwork_proto::ActionKind;
 
 use super::{
@@ -9,7 +11,7 @@ use super::{
     tally::{FullTally, Spread, Tally},
 };
 use crate::{
-    report::{Breakdown, Breakdowns, Interval, Requests, Stats},
+    report::{Breakdown, Breakdowns, Interval, Requests, Stats, tallies::Unanswered},
     types::{Counted, GpuId},
 };
 
@@ -44,6 +46,8 @@ pub(crate) struct Recorder {
     gpus: Vec<GpuRecord>,
     parts: [Parts; 2],
     impossible_timings: u64,
+    /// In this interval.
+    unanswered: [Unanswered; 3],
     /// From the first request on.
     requests: Option<RequestCounter>,
 }
@@ -56,6 +60,7 @@ impl Recorder {
             gpus: Vec::new(),
             parts: Default::default(),
             impossible_timings: 0,
+            unanswered: Default::default(),
             requests: None,
         }
     }

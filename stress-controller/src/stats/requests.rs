@@ -2,7 +2,7 @@
 
 use super::tally::{Percentiles, Spread};
 use crate::{
-    report::Requests,
+    report::{Requests, tallies::Buckets},
     types::{Fate, Request, Time, nanos},
 };
 
@@ -35,6 +35,10 @@ impl RequestCounter {
 
     pub fn interval(&self, length_ns: u64) -> Requests {
         self.tallies[0].report(length_ns, self.backlog)
+    }
+
+    pub fn latency_buckets(&self) -> Buckets {
+        self.tallies[0].times[0].1.buckets()
     }
 
     pub fn run(&self, measured_ns: u64) -> Requests {

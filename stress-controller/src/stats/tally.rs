@@ -4,7 +4,7 @@ use hdrhistogram::Histogram;
 
 use super::sample::Sample;
 use crate::{
-    report::{Distribution, Stats},
+    report::{Distribution, Stats, tallies::Buckets},
     types::{Cache, Counted},
 };
 
@@ -163,6 +163,10 @@ impl Percentiles {
         Some(self.0.value_at_quantile(quantile))
     }
 
+    pub fn buckets(&self) -> Buckets {
+        Buckets::of(&self.0)
+    }
+
     pub fn clear(&mut self) {
         if !self.0.is_empty() {
             self.0.reset();
@@ -174,7 +178,7 @@ impl Percentiles {
 #[derive(Clone, Debug, Default)]
 pub(super) struct FullTally {
     pub tally: Tally,
-    percentiles: [Percentiles; 2],
+    pub percentiles: [Percentiles; 2],
 }
 
 impl FullTally {

@@ -25,6 +25,11 @@ impl Variation {
         self.squares += from_old_mean * (value - self.mean);
     }
 
+    /// As if each value had been multiplied by `factor`.
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { mean: self.mean * factor, squares: self.squares * factor * factor, ..self }
+    }
+
     fn variance(self) -> Option<f64> {
         (self.count >= 2.0).then(|| self.squares / (self.count - 1.0))
     }

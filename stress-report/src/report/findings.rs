@@ -15,7 +15,12 @@ const LISTED_OF_A_KIND: usize = 10;
 
 /// Where it is and what was seen, on one line.
 pub fn describe(finding: &Finding) -> String {
-    let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
+    describe_card(finding, None)
+}
+
+fn describe_card(finding: &Finding, summary: Option<&Summary>) -> String {
+    let label = summary.map(|summary| summary.card_label(finding)).unwrap_or_default();
+    let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}{label}")).unwrap_or_default();
     let worker = finding.worker.as_deref().map(|worker| text(worker) + &gpu);
     let subject: Vec<_> = worker.into_iter().chain(finding.model.as_deref().map(text)).collect();
     let colon = if subject.is_empty() { "" } else { ": " };
@@ -23,6 +28,11 @@ pub fn describe(finding: &Finding) -> String {
 }
 
 pub fn list(findings: &[&Finding]) -> Markup {
+    list_with_cards(findings, None)
+}
+
+/// Names each card by the serial and bus address that the summary has for it.
+pub fn list_with_cards(findings: &[&Finding], summary: Option<&Summary>) -> Markup {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &finding in findings {
         let key = (Reverse(finding.severity), finding.kind, Reverse(finding.action));
@@ -35,7 +45,7 @@ pub fn list(findings: &[&Finding]) -> Markup {
             section.finding.(severity) {
                 h3 { (kind) " (" (severity) ")" }
                 ul {
-                    @for finding in group.iter().take(LISTED_OF_A_KIND) { li { (describe(finding)) } }
+                    @for finding in group.iter().take(LISTED_OF_A_KIND) { li { (describe_card(finding, summary)) } }
                     @if group.len() > LISTED_OF_A_KIND {
                         li { "and " (Count((group.len() - LISTED_OF_A_KIND) as u64)) " more, in the JSON beside this page" }
                     }

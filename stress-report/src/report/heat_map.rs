@@ -134,8 +134,7 @@ fn map(title: &str, readings: &[Reading]) -> Markup {
 
 pub(super) fn section(run: &StoredRun, totals: &Period, gpus: &[GpuCell]) -> Markup {
     // GPUs that were given different work are compared by their time over its profile.
-    let is_mixed = (totals.requests.is_some() && run.settings["batch"].as_u64() > Some(1))
-        || run.settings["model"].as_array().is_some_and(|all| all.len() > 1);
+    let is_mixed = run.has_mixed_work();
     let map_of = |name, total: &Stats, pick: for<'a> fn(&GpuCell<'a>) -> Option<&'a Stats>| {
         let is_device_time = total.exec_ns.is_some();
         let measure = |gpu: &GpuCell| {

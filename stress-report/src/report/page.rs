@@ -68,13 +68,17 @@ pub fn settings(settings: &Value) -> Markup {
     }
 }
 
-/// `verdict` is a [`headline`](stress_controller::report::Summary::headline). Only a bare PASS is green.
-pub fn document(subject: &str, verdict: &str, details: Markup, body: Markup) -> String {
-    let class = match verdict {
+/// The class that colours a verdict. Only a bare PASS is green.
+pub fn tone(verdict: &str) -> &'static str {
+    match verdict {
         "PASS" => "pass",
         _ if verdict.starts_with("FAIL") => "failure",
         _ => "warning",
-    };
+    }
+}
+
+/// `verdict` is a [`headline`](stress_controller::report::Summary::headline).
+pub fn document(subject: &str, verdict: &str, details: Markup, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -87,7 +91,7 @@ pub fn document(subject: &str, verdict: &str, details: Markup, body: Markup) -> 
             }
             body {
                 header {
-                    h1 class=(class) { (verdict) }
+                    h1 class=(tone(verdict)) { (verdict) }
                     div { b { "stressctl " (subject) } br; (details) }
                 }
                 (body)

@@ -6,20 +6,40 @@ use std::{
 };
 
 use indicatif::ProgressBar;
+use serde::Serialize;
 use stress_controller::{
-    Observer,
+    Builder, Observer,
     policies::{HealthCheck, Level},
     print::printable,
     report::{Fleet, Interval, Summary},
 };
-use stress_launch::terminal::Stdout;
+use stress_launch::{Failure, terminal::Stdout};
 
-use crate::console::progress_bar;
+use crate::{
+    console::{closing, progress_bar},
+    flags::WatchFlags,
+    watch::{Plan, Watch},
+};
 
 /// The close lists them all.
 const MOST_LIVE_FINDINGS: usize = 20;
 
-pub struct Progress {
+/// Adds the observers that `flags` ask for. Keep the [`Watch`] until the check is over.
+pub fn attach(
+    builder: Builder,
+    flags: &WatchFlags,
+    check: &HealthCheck,
+    level: Level,
+    settings: &impl Serialize,
+) -> Result<(Builder, Watch), Failure> {
+    let settings = serde_json::to_value(settings).map_err(Failure::bad_input)?;
+    let (warmup, duration) = (Duration::ZERO, Some(check.duration()));
+    let plan = Plan { warmup, duration, check: Some((check.clone(), level)) };
+    flags
+        .attach(builder, plan, settings, |builder, _| builder.observer(Progress::new(check, level)))
+}
+
+struct Progress {
     check: HealthCheck,
     level: Level,
     bar: ProgressBar,
@@ -28,7 +48,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(check: &HealthCheck, level: Level) -> Self {
+    fn new(check: &HealthCheck, level: Level) -> Self {
         let bar =
             progress_bar(Some(check.duration().as_millis() as u64)).with_message("connecting");
         Self { check: check.clone(), level, bar, step: "", findings_told: 0 }
@@ -79,7 +99,8 @@ impl Observer for Progress {
     fn finished(&mut self, summary: &Summary) {
         self.bar.finish_and_clear();
         let gap = if self.level == Level::Passive { "" } else { "\n" };
-        let _ = Stdout.write_all(format!("{gap}{}\n", summary.health_report()).as_bytes());
+        let _ = Stdout
+            .write_all(format!("{gap}{}", closing(summary.health_report(), summary)).as_bytes());
     }
 
     fn is_expendable(&self) -> bool {

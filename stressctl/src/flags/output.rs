@@ -8,9 +8,8 @@ use stress_launch::Failure;
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Output")]
 pub struct OutputFlags {
-    /// How to print live statistics
-    #[arg(long, value_name = "F", default_value = "table", ignore_case = true)]
-    pub format: Format,
+    #[command(flatten)]
+    pub watch: WatchFlags,
     /// Store the results in this folder
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -25,11 +24,30 @@ pub struct OutputFlags {
     pub log_level: Option<tracing::level_filters::LevelFilter>,
 }
 
+/// How a run or a check is watched as it goes.
+#[derive(Args, Clone, Debug)]
+pub struct WatchFlags {
+    /// How to show the run as it goes; live is a full-screen view
+    #[arg(long, value_name = "F", default_value = "table", ignore_case = true)]
+    pub format: Format,
+    /// Serve /metrics here during the run: host:port, or a port of 127.0.0.1
+    #[arg(long, value_name = "ADDRESS", value_parser = listening_address)]
+    pub prometheus: Option<String>,
+}
+
+fn listening_address(text: &str) -> Result<String, &'static str> {
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
+    let port = port.parse::<u16>().ok().filter(|_| !host.contains('/'));
+    let port = port.ok_or("expected a port, host:port or [::1]:port")?;
+    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     Table,
     Clockwork,
     Jsonl,
+    Live,
 }
 
 /// Why the place that `flag` names cannot take results.

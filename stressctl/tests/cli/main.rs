@@ -3,6 +3,7 @@
 mod check;
 mod config;
 mod experiment_file;
+mod handover;
 mod local_trial;
 mod open_loop;
 mod output;
@@ -14,3 +15,4 @@ mod stored;
 mod support;
 mod sweep;
 mod trial_support;
+mod watching;

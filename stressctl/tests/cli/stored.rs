@@ -209,3 +209,86 @@ fn a_new_failure_is_worse_whatever_the_figures() {
     let shown = stressctl(folder.path(), "compare healthy healthy-again").expect(1).stdout;
     assert!(shown.contains("B is WORSE than A: a new corrupt-output failure"), "{shown}");
 }
+
+/// A trial's folder, whose cases are copies of these fixtures.
+fn trial(folder: &TempDir, name: &str, verdict: &str, cases: &[(&str, &str)]) {
+    let trial = folder.path().join(name);
+    for (case, fixture) in cases {
+        let into = trial.join("results").join(case);
+        fs::create_dir_all(&into).unwrap();
+        for file in fs::read_dir(folder.path().join(fixture)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), into.join(file.file_name())).unwrap();
+        }
+    }
+    fs::write(trial.join("trial.json"), "{}").unwrap();
+    fs::write(trial.join("state.json"), json!({"format": 1, "verdict": verdict}).to_string())
+        .unwrap();
+}
+
+#[test]
+fn trials_compare_case_by_case() {
+    let folder = fixtures();
+    trial(
+        &folder,
+        "a",
+        "pass",
+        &[("0-run", "healthy"), ("1-search", "search"), ("2-run", "healthy")],
+    );
+    trial(
+        &folder,
+        "b",
+        "pass",
+        &[("0-run", "healthy-again"), ("1-search", "search"), ("2-run", "slow")],
+    );
+    trial(&folder, "cut", "fail", &[("0-run", "healthy")]);
+    let compare =
+        |line: &str, status| stressctl(folder.path(), &format!("compare {line}")).expect(status);
+    compare("b a", 0);
+    compare("cut healthy-again", 0);
+    assert_in_order(
+        &compare("a b", 1).stdout,
+        &[
+            "== case 0, run",
+            "== case 1, search",
+            "highest rate",
+            "== case 2",
+            "WORSE than A: case 2, run (",
+        ],
+    );
+    assert_in_order(
+        &compare("a cut", 1).stdout,
+        &["only A has results for case 1", "its trial did not pass"],
+    );
+    assert_in_order(&compare("a healthy", 2).stderr, &["several cases", "0-run, 1-search, 2-run"]);
+    assert_in_order(&compare("search healthy", 2).stderr, &["only with a search"]);
+
+    let links = [
+        "stressctl trial",
+        "results/1-search/report.html",
+        "results/2-run/report.html",
+        "1 warning",
+    ];
+    assert_in_order(&report(&folder, "b"), &links);
+    let page = fs::read_to_string(folder.path().join("b/results/2-run/report.html")).unwrap();
+    assert!(page == report(&folder, "slow"));
+}
+
+#[test]
+fn a_search_is_worse_if_it_failed_at_a_rate_that_passed_before() {
+    let folder = fixtures();
+    let scaled = |name: &str, factor: f64| {
+        let mut search = read_json(folder.path().join("search/search.json"));
+        let scale = |rate: &mut Value| *rate = (rate.as_f64().unwrap() * factor).into();
+        scale(&mut search["rate"]);
+        search["probes"].as_array_mut().unwrap().iter_mut().for_each(|it| scale(&mut it["rate"]));
+        fs::create_dir(folder.path().join(name)).unwrap();
+        fs::write(folder.path().join(name).join("search.json"), search.to_string()).unwrap();
+    };
+    scaled("half", 0.5);
+    scaled("near", 0.97);
+    let compare =
+        |line: &str, status| stressctl(folder.path(), &format!("compare {line}")).expect(status);
+    assert_in_order(&compare("search half", 1).stdout, &["-50.0%", "WORSE than A: highest rate"]);
+    assert_in_order(&compare("half search", 0).stdout, &["+100.0%", "better"]);
+    assert_in_order(&compare("search near/search.json", 0).stdout, &["-3.0%", "same"]);
+}
