@@ -1,4 +1,4 @@
-# Trials on a real one-node Slurm. One at a time, since each ends by finding the whole queue empty.
+# Trials and checks on a real Slurm. One at a time, since each ends by finding the whole queue empty.
 # Built first, since the cluster's namespace has no network; with the whole workspace's features,
 # so that the first step's build is reused.
 cargo test --locked --workspace --test cli --no-run

@@ -3,11 +3,16 @@
 //! Internal to stressctl's crates: its API may change in any release.
 
 mod clock;
+mod listener;
 mod open_files;
+#[cfg_attr(not(feature = "secret"), path = "no_secret.rs")]
+mod secret;
 mod socket;
 mod timer;
 
 pub use clock::Clock;
+pub use listener::Listener;
 pub use open_files::reserve_open_files;
+pub use secret::Secret;
 pub use socket::Socket;
 pub use timer::Timer;

@@ -9,8 +9,10 @@ use bytes::{Buf, BytesMut};
 use clockwork_proto::FrameQueue;
 use tokio::{
     io::{AsyncReadExt, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, ToSocketAddrs},
 };
+
+use crate::secret::{PrivateStream, Secret};
 
 const BUFFER_BYTES: usize = 256 << 10;
 const LEAST_READ_BYTES: usize = BUFFER_BYTES / 2;
@@ -24,29 +26,55 @@ thread_local! {
     static SPARE: Cell<BytesMut> = Cell::default();
 }
 
-/// A TCP stream that holds a receive buffer only while bytes wait to be decoded.
+/// A connection that holds a receive buffer only while bytes wait to be decoded.
 #[derive(Debug)]
 pub struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     /// What has been received and not yet decoded.
     pub received: BytesMut,
+}
+
+#[derive(Debug)]
+enum Stream {
+    Plain(TcpStream),
+    Private(Box<PrivateStream>),
 }
 
 impl Socket {
     /// Turns Nagle's algorithm off, as the protocol asks.
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream, received: BytesMut::new() })
+        Ok(Self { stream: Stream::Plain(stream), received: BytesMut::new() })
+    }
+
+    pub(crate) fn private(stream: PrivateStream) -> Self {
+        Self { stream: Stream::Private(stream.into()), received: BytesMut::new() }
+    }
+
+    /// Connects to a worker, which must hold `secret` if there is one. If it holds another, the
+    /// error's kind is `InvalidData`.
+    pub async fn connect(address: impl ToSocketAddrs, secret: Option<Secret>) -> io::Result<Self> {
+        let stream = TcpStream::connect(address).await?;
+        let Some(secret) = secret else { return Self::new(stream) };
+        stream.set_nodelay(true)?;
+        Box::pin(secret.connect(stream)).await.map(Self::private)
     }
 
     /// Whether a read may find something. If not, the task is woken when that changes.
-    pub fn may_be_readable(&self, cx: &mut Context<'_>) -> bool {
-        self.stream.poll_read_ready(cx).is_ready()
+    pub fn may_be_readable(&mut self, cx: &mut Context<'_>) -> bool {
+        self.poll_read_ready(cx).is_ready()
+    }
+
+    fn poll_read_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &mut self.stream {
+            Stream::Plain(stream) => stream.poll_read_ready(cx),
+            Stream::Private(stream) => stream.poll_read_ready(cx).map(Ok),
+        }
     }
 
     /// Reads once into `received`; 0 bytes means that the peer has closed.
     pub fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        ready!(self.stream.poll_read_ready(cx))?;
+        ready!(self.poll_read_ready(cx))?;
         if self.received.is_empty() {
             self.received = SPARE.take();
             // Back to its start, unless a body from an earlier read is still in use.
@@ -60,8 +88,11 @@ impl Socket {
             self.received.resize(padding, 0);
             self.received.advance(padding);
         }
-        // After a short read Tokio knows that the socket is empty, and saves the read that fails.
-        let count = pin!(self.stream.read_buf(&mut self.received)).poll(cx);
+        let count = match &mut self.stream {
+            // After a short read Tokio knows that the socket is empty, and saves the read that fails.
+            Stream::Plain(stream) => pin!(stream.read_buf(&mut self.received)).poll(cx),
+            Stream::Private(stream) => stream.poll_read(cx, &mut self.received),
+        };
         self.lend_buffer();
         count
     }
@@ -79,22 +110,33 @@ impl Socket {
         cx: &mut Context<'_>,
         frames: &mut FrameQueue,
     ) -> Poll<io::Result<()>> {
-        while frames.has_remaining() {
-            let stream = Pin::new(&mut self.stream);
-            let written = if frames.chunk().len() == frames.remaining() {
-                ready!(stream.poll_write(cx, frames.chunk()))?
-            } else {
-                let mut chunks = [IoSlice::new(&[]); CHUNKS_PER_WRITE];
-                let count = frames.chunks_vectored(&mut chunks);
-                ready!(stream.poll_write_vectored(cx, &chunks[..count]))?
-            };
-            if written == 0 {
-                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
-            }
-            frames.advance(written);
+        match &mut self.stream {
+            Stream::Plain(stream) => poll_write_all(stream, cx, frames),
+            Stream::Private(stream) => stream.poll_send(cx, frames),
         }
-        Poll::Ready(Ok(()))
     }
+}
+
+pub(crate) fn poll_write_all(
+    stream: &mut (impl AsyncWrite + Unpin),
+    cx: &mut Context<'_>,
+    frames: &mut FrameQueue,
+) -> Poll<io::Result<()>> {
+    while frames.has_remaining() {
+        let stream = Pin::new(&mut *stream);
+        let written = if frames.chunk().len() == frames.remaining() {
+            ready!(stream.poll_write(cx, frames.chunk()))?
+        } else {
+            let mut chunks = [IoSlice::new(&[]); CHUNKS_PER_WRITE];
+            let count = frames.chunks_vectored(&mut chunks);
+            ready!(stream.poll_write_vectored(cx, &chunks[..count]))?
+        };
+        if written == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+        frames.advance(written);
+    }
+    Poll::Ready(Ok(()))
 }
 
 #[cfg(test)]

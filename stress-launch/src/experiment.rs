@@ -61,7 +61,9 @@ impl Experiment {
         let mut groups: Vec<Group> = Vec::new();
         for table in root.tables("workers")? {
             if count.is_some() && !groups.is_empty() {
-                return Err(table.error("", "--count needs an experiment with one worker group"));
+                return Err(
+                    table.error("", "--count and --nodes need an experiment with one worker group")
+                );
             }
             let mut group = Group::parse(&table, program)?;
             group.count = count.unwrap_or(group.count);

@@ -1,5 +1,5 @@
 //! What comes before a run of `stressctl`: reading its experiments, settings, worker lists and
-//! traces, and starting its workers, here or on Slurm.
+//! traces, and starting its workers, here, over ssh or on Slurm.
 //!
 //! **This crate is internal to `stressctl`.** Any release may change any of it.
 
@@ -8,6 +8,8 @@
 pub mod document;
 mod experiment;
 mod failure;
+mod host_range;
+pub mod retest;
 pub mod settings;
 pub mod signals;
 pub mod small_file;

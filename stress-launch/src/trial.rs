@@ -3,16 +3,24 @@
 //! `start` writes the trial's directory (`store`) and starts a `controller` process, which runs the
 //! cases and ends the trial whether or not the launcher is still there. Each worker runs under a
 //! `keeper`, which publishes its address and its end. They share only that directory.
+//!
+//! A check of named nodes needs no directory: `fleet` holds its workers from the launcher itself.
 
 mod controller;
+pub mod fleet;
 mod inspect;
 mod keeper;
 mod launcher;
 mod local;
 mod logs;
 mod network;
+mod order;
+mod placement;
 mod process;
+mod remains;
+mod remote;
 mod roster;
+mod secret;
 mod slurm;
 mod start;
 mod stop;
@@ -23,12 +31,14 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 
+pub(crate) use self::remains::Remains;
+pub use self::store::Mode;
 use self::store::Trial;
 use crate::{Failure, Program, Status, experiment::catalog};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start an experiment's workers and controller, here or on Slurm, and run its cases
+    /// Start an experiment's workers and controller, here, over ssh or on Slurm, and run its cases
     Start(start::StartFlags),
     /// Show how a trial stands
     Status(TrialFlags),
@@ -42,6 +52,8 @@ pub enum Command {
     TrialController { folder: PathBuf },
     #[command(hide = true)]
     TrialWorker { folder: PathBuf, group: usize, index: u32 },
+    #[command(hide = true)]
+    TrialNode,
 }
 
 #[derive(Args)]
@@ -71,6 +83,7 @@ pub fn run(command: Command, program: &Program) -> Result<Status, Failure> {
         Command::Stop(flags) => stop::stop(&flags.open()?),
         Command::Find(flags) => catalog::find(flags, program),
         Command::TrialController { folder } => controller::run(&Trial::open(folder)?),
+        Command::TrialNode => remote::node::run(),
         Command::TrialWorker { folder, group, index } => {
             keeper::run(&Trial::open(folder)?, group, index)
         }

@@ -1,79 +1,139 @@
-//! Turns `--workers` into addresses, reading any `@file`.
+//! Turns `--workers` and `--nodes` into addresses and names: ranges, `dns:` and `@file`.
 
-use std::fmt::Display;
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::{SocketAddr, ToSocketAddrs},
+};
 
 use stress_controller::Endpoint;
 
-use crate::{Failure, small_file};
+use crate::{Failure, experiment::MAX_WORKERS as MAX_NODES, host_range, small_file};
 
 const MAX_FILE_MIB: u64 = 16;
 /// As many as a controller takes. Each needs far more memory than its few bytes in the file.
 const MAX_WORKERS: usize = 100_000;
 const MAX_ADDRESS_BYTES: usize = 8192;
+const TOO_LARGE: &str = "a list can have 100,000 workers, and 8,192 bytes in an address";
 
 pub fn resolve(arguments: &[String]) -> Result<Vec<Endpoint>, Failure> {
-    let mut workers = Vec::new();
-    for argument in arguments.iter().map(|text| text.trim()).filter(|text| !text.is_empty()) {
-        match argument.strip_prefix('@') {
-            Some(path) => workers.extend(read(path).map_err(|e| e.about(format!("{path:?}")))?),
-            None => workers.push(argument.parse().map_err(Failure::bad_input)?),
+    gather(arguments, true, |text| text.parse().map_err(Failure::bad_input))
+}
+
+/// Machines, each once: `host` or `user@host`. A sheet's ports, which are workers', are left out.
+pub fn nodes(arguments: &[String]) -> Result<Vec<String>, Failure> {
+    let mut nodes = gather(arguments, false, |text| {
+        let (host, is_plain) = (node_name(text), |c: char| c.is_ascii_graphic() && c != '/');
+        let is_host = host.parse::<Endpoint>().is_ok() && host_of(host) == host;
+        // With a leading dash, ssh would read an option.
+        match is_host
+            && text.chars().all(is_plain)
+            && ![text, host].iter().any(|it| it.starts_with('-'))
+        {
+            true => Ok(text.to_owned()),
+            false => Err(Failure::bad_input(format!(
+                "{text:?} is not a node: write host or user@host, and any port in ~/.ssh/config"
+            ))),
+        }
+    })?;
+    let mut seen = HashSet::new();
+    nodes.retain(|node| seen.insert(node_name(node).to_ascii_lowercase()));
+    if nodes.len() > MAX_NODES as usize {
+        return Err(Failure::bad_input(format!("the limit is {MAX_NODES} nodes")));
+    }
+    Ok(nodes)
+}
+
+/// What results call a node: its name without any user.
+pub fn node_name(node: &str) -> &str {
+    node.rsplit('@').next().unwrap_or(node)
+}
+
+/// A worker's address without its port.
+pub fn host_of(worker: &str) -> &str {
+    match (worker.strip_prefix('['), worker.split_once(':')) {
+        (Some(bracketed), _) => bracketed.split(']').next().unwrap_or(worker),
+        (None, Some((host, port))) if !port.contains(':') => host,
+        _ => worker,
+    }
+}
+
+struct List<T, F> {
+    items: Vec<T>,
+    has_ports: bool,
+    parse: F,
+}
+
+fn gather<T>(
+    arguments: &[String],
+    has_ports: bool,
+    parse: impl Fn(&str) -> Result<T, Failure>,
+) -> Result<Vec<T>, Failure> {
+    let mut list = List { items: Vec::new(), has_ports, parse };
+    let entries = arguments.iter().flat_map(|argument| host_range::split(argument, &[',']));
+    for entry in entries.map(str::trim).filter(|entry| !entry.is_empty()) {
+        match entry.strip_prefix('@') {
+            Some(path) => list.add_file(path).map_err(|error| error.about(format!("{path:?}")))?,
+            None => list.add(entry)?,
         }
     }
     // Falling back on the simulator would let `--workers "$UNSET"` pass a fleet that it never saw.
-    if workers.is_empty() && !arguments.is_empty() {
+    if list.items.is_empty() && !arguments.is_empty() {
         return Err(Failure::bad_input("the list is empty"));
     }
-    Ok(workers)
+    Ok(list.items)
 }
 
-fn read(path: &str) -> Result<Vec<Endpoint>, Failure> {
-    let bytes = small_file::read(path.as_ref(), MAX_FILE_MIB).map_err(Failure::bad_input)?;
-    parse(&encoding_rs::UTF_8.decode(&bytes).0)
-}
+impl<T, F: Fn(&str) -> Result<T, Failure>> List<T, F> {
+    fn add_file(&mut self, path: &str) -> Result<(), Failure> {
+        let bytes = small_file::read(path.as_ref(), MAX_FILE_MIB).map_err(Failure::bad_input)?;
+        // A hostfile names a host for each slot, and a sheet may have a row for each GPU.
+        let mut seen = HashSet::new();
+        file::read(&encoding_rs::UTF_8.decode(&bytes).0, |host, port| {
+            let entry = match port.filter(|_| self.has_ports) {
+                None => host.to_owned(),
+                Some(port) if host.parse::<std::net::Ipv6Addr>().is_ok() => {
+                    format!("[{host}]:{port}")
+                }
+                Some(port) => format!("{host}:{port}"),
+            };
+            if seen.insert(entry.clone()) { self.add(&entry) } else { Ok(()) }
+        })?;
+        if seen.is_empty() { Err(Failure::bad_input("it lists no worker")) } else { Ok(()) }
+    }
 
-fn parse(text: &str) -> Result<Vec<Endpoint>, Failure> {
-    let mut workers = Vec::new();
-    for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
-        let fields = line.split('#').next().unwrap_or_default().split([',', ';']);
-        let bad = |problem: &dyn Display| Failure::bad_input(format!("line {number}: {problem}"));
-        for field in fields.map(|it| it.trim().trim_matches('"')).filter(|it| !it.is_empty()) {
-            if workers.len() == MAX_WORKERS || field.len() > MAX_ADDRESS_BYTES {
-                return Err(bad(&"a list can have 100,000 workers, and 8,192 bytes in an address"));
+    fn add(&mut self, entry: &str) -> Result<(), Failure> {
+        let too_large = || Failure::bad_input(TOO_LARGE);
+        if entry.len() > MAX_ADDRESS_BYTES {
+            return Err(too_large());
+        }
+        let room = MAX_WORKERS.saturating_sub(self.items.len());
+        for name in host_range::expand(entry, room)?.ok_or_else(too_large)? {
+            // `dns:80` is a host and its port.
+            match name.strip_prefix("dns:").filter(|rest| rest.parse::<u16>().is_err()) {
+                None => self.items.push((self.parse)(&name)?),
+                Some(name) => {
+                    for address in look_up(name)? {
+                        let (whole, ip) = (address.to_string(), address.ip().to_string());
+                        self.items.push((self.parse)(if self.has_ports { &whole } else { &ip })?);
+                    }
+                }
             }
-            workers.push(field.parse().map_err(|error| bad(&error))?);
         }
+        Ok(())
     }
-    if workers.is_empty() { Err(Failure::bad_input("it lists no worker")) } else { Ok(workers) }
 }
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn a_bad_line_is_named_and_an_empty_list_is_refused() {
-        assert!(parse("a\r\n\r\nb:x").unwrap_err().message.starts_with("line 3: \"b:x\""));
-        assert!(parse("# nobody\n").is_err() && resolve(&[String::new()]).is_err());
-    }
-
-    #[test]
-    fn a_list_is_refused_as_soon_as_it_is_too_large() {
-        let full = "a,".repeat(MAX_WORKERS);
-        assert_eq!(parse(&full).unwrap().len(), MAX_WORKERS);
-        for extra in [full + "\nb", format!("a\n{}", "b".repeat(MAX_ADDRESS_BYTES + 1))] {
-            assert!(parse(&extra).unwrap_err().message.starts_with("line 2: a list can have"));
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn the_way_a_file_is_saved_changes_nothing(hosts in prop::collection::vec("[a-z]{1,5}:[1-9][0-9]{0,3}", 1..5), end in "( |\t|,|;| # [ -~]{0,9})?(\n|\r\n|\r){1,3}") {
-            let parsed = parse(&(hosts.join(&end) + &end)).unwrap();
-            prop_assert_eq!(parsed.iter().map(Endpoint::to_string).collect::<Vec<_>>(), hosts);
-        }
-    }
+/// In order, since a name server rotates its answers.
+fn look_up(name: &str) -> Result<BTreeSet<SocketAddr>, Failure> {
+    name.parse::<Endpoint>().map_err(Failure::bad_input)?;
+    let found = match host_of(name) == name {
+        true => (name, clockwork_proto::DEFAULT_PORT).to_socket_addrs(),
+        false => name.to_socket_addrs(),
+    };
+    let cannot = |error| Failure::could_not_start(format!("cannot look up dns:{name}: {error}"));
+    Ok(found.map_err(cannot)?.collect())
 }

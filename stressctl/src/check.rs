@@ -1,5 +1,6 @@
 //! `stressctl check`, from flags to exit status.
 
+mod nodes;
 mod own_worker;
 mod progress;
 
@@ -14,14 +15,14 @@ use stress_controller::{
 use stress_launch::{Failure, Status, small_file};
 use stress_report::{RunWriter, WriteErrors};
 
-use self::own_worker::OwnWorker;
+use self::{nodes::NodeFlags, own_worker::OwnWorker};
 use crate::{
     flags::{FleetFlags, VerdictFlags, WatchFlags, unusable_output, values::Span},
     interrupt, run,
 };
 
 const MAX_FLOORS_MIB: u64 = 1;
-const WORKERS_HELP: &str = "host:port, [::1]:port, host (port 12345), or @file with one a line [default: this machine's GPUs]";
+const WORKERS_HELP: &str = "host:port, [::1]:port, host (port 12345), gpu[01-32]:port, dns:NAME:PORT, or @file with a list, a hostfile or a sheet [default: this machine's GPUs]";
 const VERIFY_HELP: &str = "Needed only for --verify-tolerance: a check always verifies outputs";
 
 /// Serialised, they are the `settings` of its stored results.
@@ -52,6 +53,9 @@ pub struct CheckFlags {
     watch: WatchFlags,
     #[command(flatten)]
     #[serde(flatten)]
+    nodes: NodeFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
     fleet: FleetFlags,
     #[command(flatten)]
     #[serde(flatten)]
@@ -60,13 +64,6 @@ pub struct CheckFlags {
 
 pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
     let (mut builder, policy) = prepare(&mut flags)?;
-    let mut _own_worker = None;
-    if flags.fleet.workers.is_empty() {
-        let Some((worker, address)) = OwnWorker::start(flags.level)? else {
-            return Ok(Status::CouldNotStart);
-        };
-        (builder, _own_worker) = (builder.worker(address.into()), Some(worker));
-    }
     let mut errors = WriteErrors::default();
     if let Some(folder) = &flags.out {
         let claim = if flags.overwrite { RunWriter::overwrite } else { RunWriter::create };
@@ -74,9 +71,26 @@ pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
         errors = writer.errors();
         builder = builder.observer(writer);
     }
+    let (mut _own_worker, mut _fleet, mut interrupt) = (None, None, None);
+    if flags.nodes.are_remote() {
+        // A mistake in the flags should not wait for a queue.
+        builder.clone().build().map(drop)?;
+        let interrupt = interrupt.insert(interrupt::install()?);
+        let fleet = flags.nodes.start(flags.level, policy.duration(), interrupt)?;
+        let trusts_slurm = flags.verdict.expect_gpus.is_empty();
+        builder = flags.nodes.reach(&fleet, trusts_slurm, builder)?;
+        _fleet = Some(fleet);
+    } else if flags.fleet.workers.is_empty() {
+        let Some((worker, address, secret)) = OwnWorker::start(flags.level)? else {
+            return Ok(Status::CouldNotStart);
+        };
+        (builder, _own_worker) =
+            (builder.worker(address.into()).shared_secret(secret), Some(worker));
+    }
     let (builder, _watch) = progress::attach(builder, &flags.watch, &policy, flags.level, &flags)?;
     let controller = builder.build()?;
-    let (summary, _) = run::execute(controller, policy, &interrupt::install()?)?;
+    let (summary, _) =
+        run::execute(controller, policy, &interrupt.map_or_else(interrupt::install, Ok)?)?;
     run::status(summary.verdict, errors)
 }
 
@@ -90,8 +104,15 @@ fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
     if let Some(Span(duration)) = flags.duration {
         policy = policy.lasting(duration)?;
     }
-    let workers = flags.fleet.resolve_workers()?;
+    let retest = flags.fleet.take_retest()?;
+    let workers = flags.nodes.resolve(&mut flags.fleet, &flags.verdict, retest.as_ref())?;
     let mut builder = flags.verdict.apply(flags.fleet.builder(), workers.len().max(1))?;
+    if let Some(retest) = retest.filter(|_| flags.verdict.expect_gpus.is_empty()) {
+        for (place, worker) in workers.iter().enumerate() {
+            let count = retest.gpus_of(&worker.to_string());
+            builder = count.into_iter().fold(builder, |it, count| it.expect_gpus_of(place, count));
+        }
+    }
     if let Some(file) = &flags.floors {
         let bytes = small_file::read(file, MAX_FLOORS_MIB).map_err(|error| {
             Failure::bad_input(format!("--floors: cannot read {file:?}: {error}"))

@@ -18,6 +18,8 @@ Examples:
   stressctl check                              # this machine's GPUs, in a minute
   stressctl check --level passive              # no GPU work, as for a Slurm prolog
   stressctl check --level long --duration 8h --workers gpu1,gpu2 --expect-gpus 8 --out burn-in
+  stressctl check --level standard --mode ssh --nodes 'gpu[01-32]' --out intake
+  stressctl check --level standard --mode ssh --retest intake --out again
 
 A check also fails on link-degraded, below-spec, throttled and slow-gpu, unless they are allowed.
 Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start or found no GPU";

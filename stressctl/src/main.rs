@@ -109,7 +109,8 @@ fn main() -> ExitCode {
 }
 
 fn report(failure: Failure) -> Status {
-    terminal::say(format!("error: {failure}"));
+    let label = if failure.status == Status::Passed { "" } else { "error: " };
+    terminal::say(format!("{label}{failure}"));
     failure.status
 }
 

@@ -8,8 +8,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use clockwork_io::{Clock, Socket, Timer};
-use tokio::net::TcpListener;
+use clockwork_io::{Clock, Listener, Secret, Socket, Timer};
 
 use crate::{ConnectionId, Host, Service, limits};
 
@@ -25,14 +24,16 @@ pub fn bind(address: impl ToSocketAddrs) -> io::Result<std::net::TcpListener> {
 
 /// Serves until the future is dropped. Nothing that a peer does ends it.
 ///
-/// `clock` is the worker's clock, which a device that stamps its own timings must share.
+/// `clock` is the worker's clock, which a device that stamps its own timings must share. With a
+/// `secret`, only controllers that hold it are served.
 pub async fn serve(
     listener: std::net::TcpListener,
+    secret: Option<Secret>,
     service: impl Service,
     clock: Clock,
 ) -> io::Result<Infallible> {
     let mut server = Server {
-        listener: TcpListener::from_std(listener)?,
+        listener: Listener::new(listener, secret)?,
         accept_after_ns: 0,
         connections: Vec::new(),
         host: Host::new(service),
@@ -57,7 +58,7 @@ struct Connection {
 }
 
 struct Server<S> {
-    listener: TcpListener,
+    listener: Listener,
     accept_after_ns: u64,
     connections: Vec<Connection>,
     host: Host<S>,
@@ -113,7 +114,7 @@ impl<S: Service> Server<S> {
         }
         self.accept_after_ns = 0;
         while let Poll::Ready(accepted) = self.listener.poll_accept(cx) {
-            match accepted.and_then(|(stream, peer)| Ok((Socket::new(stream)?, peer))) {
+            match accepted {
                 Ok((socket, peer)) => match self.host.open(self.clock.now_ns()) {
                     Some(id) => self.connections.push(Connection {
                         id,

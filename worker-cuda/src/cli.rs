@@ -10,7 +10,7 @@ use std::{
 };
 
 use clap::value_parser;
-use clockwork_io::Clock;
+use clockwork_io::{Clock, Secret};
 use clockwork_proto::DEFAULT_PORT;
 use worker_core::{Device, ModelDir, Worker};
 
@@ -29,9 +29,12 @@ const COULD_NOT_START: u8 = 3;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "CUDA_VISIBLE_DEVICES chooses the GPUs.")]
 pub struct Flags {
-    /// Where to listen; port 0 picks a free one. The protocol has no authentication
+    /// Where to listen; port 0 picks a free one. Without --secret-file, anyone who can reach it can use it
     #[arg(long, value_name = "ADDRESS", default_value_t = format!("127.0.0.1:{DEFAULT_PORT}"))]
     listen: String,
+    /// Serve only controllers that hold the secret in this file; - is a line of standard input
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
     /// A folder of timm ResNet-18 and ResNet-50 safetensors files, which add to the built-in models
     #[arg(long, value_name = "DIR")]
     model_dir: Option<PathBuf>,
@@ -100,6 +103,8 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
             (STOPPED, format!("{variable} is set, but no worker is heard: {error}"))
         });
     }
+    let secret = flags.secret_file.as_deref().map(Secret::read).transpose();
+    let secret = secret.map_err(|error| (BAD_FLAGS, format!("--secret-file: {error}")))?;
     let listener = worker_core::bind(&listen).map_err(|error| {
         let is_misspelled = error.kind() == io::ErrorKind::InvalidInput;
         let code = if is_misspelled { BAD_FLAGS } else { COULD_NOT_START };
@@ -110,13 +115,13 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
     let watches_stdin = flags.until_stdin_closes;
     if flags.passive {
         let device = PassiveDevice::start().map_err(refused)?;
-        return serve(listener, device, clock, watches_stdin.then_some(|| ()));
+        return serve(listener, secret, device, clock, watches_stdin.then_some(|| ()));
     }
     let cards = supervisor::start_all(clock).map_err(refused)?;
     let hang_limit = Duration::from_secs(flags.hang_limit.into());
     let device = CudaDevice::new(cards, hang_limit, clock).map_err(cannot_start)?;
     let stop = device.stopper();
-    serve(listener, device, clock, watches_stdin.then_some(stop))
+    serve(listener, secret, device, clock, watches_stdin.then_some(stop))
 }
 
 fn cannot_start(error: io::Error) -> Exit {
@@ -125,6 +130,7 @@ fn cannot_start(error: io::Error) -> Exit {
 
 fn serve(
     listener: std::net::TcpListener,
+    secret: Option<Secret>,
     device: impl Device,
     clock: Clock,
     when_stdin_closes: Option<impl FnOnce() + Send + 'static>,
@@ -142,6 +148,6 @@ fn serve(
         };
         thread::Builder::new().spawn(watch).map_err(cannot_start)?;
     }
-    let serving = worker_core::serve(listener, Worker::new(device), clock);
+    let serving = worker_core::serve(listener, secret, Worker::new(device), clock);
     runtime.block_on(serving).map_err(|error| (STOPPED, format!("the worker stopped: {error}")))
 }

@@ -6,6 +6,7 @@ use std::{
     process::ExitCode,
 };
 
+use clockwork_io::Secret;
 use clockwork_proto::DEFAULT_PORT;
 
 use crate::{Fault, Simulator, simulator::DEFAULT_CACHE_PAGES};
@@ -17,9 +18,12 @@ const COULD_NOT_START: u8 = 3;
 #[derive(Debug, clap::Args)]
 #[command(after_long_help = crate::fault::help())]
 pub struct Flags {
-    /// Where to listen; port 0 picks a free one. The protocol has no authentication
+    /// Where to listen; port 0 picks a free one. Without --secret-file, anyone who can reach it can use it
     #[arg(long, value_name = "ADDRESS", default_value_t = format!("127.0.0.1:{DEFAULT_PORT}"))]
     listen: String,
+    /// Serve only controllers that hold the secret in this file; - is a line of standard input
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
     /// Listen on this port of 127.0.0.1
     #[arg(short, long, conflicts_with = "listen")]
     port: Option<u16>,
@@ -73,8 +77,12 @@ pub fn run(flags: Flags) -> ExitCode {
             Ok(simulator) => simulator,
             Err(error) => return fail(BAD_FLAGS, error.to_string()),
         };
+    let secret = match flags.secret_file.as_deref().map(Secret::read).transpose() {
+        Ok(secret) => secret,
+        Err(error) => return fail(BAD_FLAGS, format!("--secret-file: {error}")),
+    };
     let address = flags.port.map_or(flags.listen, |port| format!("127.0.0.1:{port}"));
-    let server = match simulator.listen(&address) {
+    let server = match simulator.listen_with(&address, secret) {
         Ok(server) => server,
         Err(error) => {
             let code = if error.kind() == io::ErrorKind::InvalidInput {

@@ -6,7 +6,7 @@ use std::{
     thread::JoinHandle,
 };
 
-use clockwork_io::{Clock, reserve_open_files};
+use clockwork_io::{Clock, Secret, reserve_open_files};
 use tokio::{sync::oneshot, task::JoinSet};
 
 use crate::Simulator;
@@ -27,6 +27,14 @@ impl Simulator {
     /// Starts serving over TCP. Port 0 gives each worker a free port; any other is the first of
     /// consecutive ports. The caller needs no async runtime.
     pub fn listen(&self, address: impl ToSocketAddrs) -> io::Result<Server> {
+        self.listen_with(address, None)
+    }
+
+    pub(crate) fn listen_with(
+        &self,
+        address: impl ToSocketAddrs,
+        secret: Option<Secret>,
+    ) -> io::Result<Server> {
         reserve_open_files(FILES_PER_WORKER * self.workers as usize)?;
         let wanted: Vec<_> = address.to_socket_addrs()?.collect();
         let listeners = (0..self.workers).map(|worker| {
@@ -47,7 +55,7 @@ impl Simulator {
         let (stop, stopped) = oneshot::channel();
         let (clock, mut tasks) = (Clock::start(), JoinSet::new());
         for (listener, worker) in listeners.into_iter().zip(0..) {
-            let serving = worker_core::serve(listener, self.service(worker), clock);
+            let serving = worker_core::serve(listener, secret.clone(), self.service(worker), clock);
             tasks.spawn_on(async { serving.await.err() }, runtime.handle());
         }
         tasks.spawn_on(async { stopped.await.map_or(None, |()| None) }, runtime.handle());

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     detectors::{Detector, check_testable},
     engine::{Engine, Setup},
+    links::clockwork::tcp::Access,
     policies::HealthCheck,
     report::{finding::Severity, kind::Kind, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
@@ -26,6 +27,7 @@ const MAX_WORKERS: usize = 100_000;
 #[must_use]
 pub struct Builder {
     pub(super) workers: Vec<Endpoint>,
+    pub(super) access: Access,
     pub(super) settings: Settings,
     pub(super) observers: Vec<SharedObserver>,
     detectors: Vec<Arc<dyn Fn() -> Box<dyn Detector> + Send + Sync>>,
@@ -37,6 +39,7 @@ impl Builder {
     pub(super) fn new() -> Self {
         Self {
             workers: Vec::new(),
+            access: Access::default(),
             settings: Settings::default(),
             observers: Vec::new(),
             detectors: Vec::new(),
@@ -53,6 +56,30 @@ impl Builder {
     /// Adds workers.
     pub fn workers(mut self, workers: impl IntoIterator<Item = Endpoint>) -> Self {
         self.workers.extend(workers);
+        self
+    }
+
+    /// Speaks only to workers that hold this secret, and over TLS. It is what their `--secret-file`
+    /// holds: 16 or more random bytes.
+    #[cfg(feature = "secret")]
+    pub fn secret(self, secret: &[u8]) -> Result<Self, ConfigError> {
+        let secret = clockwork_io::Secret::new(secret);
+        let secret = secret.map_err(|error| ConfigError::new("secret-file", error.to_string()))?;
+        Ok(self.shared_secret(secret))
+    }
+
+    /// For `stressctl`, which has checked the secret already.
+    #[doc(hidden)]
+    pub fn shared_secret(mut self, secret: clockwork_io::Secret) -> Self {
+        self.access.secret = Some(secret);
+        self
+    }
+
+    /// For `stressctl`'s launcher, whose workers are named after their nodes: where one listens, or
+    /// why it could not be started.
+    #[doc(hidden)]
+    pub fn route(mut self, worker: Endpoint, route: Result<Endpoint, String>) -> Self {
+        self.access.routes.insert(worker, route);
         self
     }
 
@@ -245,6 +272,10 @@ impl Builder {
         if !self.workers.iter().all(Endpoint::is_server) {
             let problem = "inference servers and Clockwork workers cannot share a run";
             return Err(ConfigError::new("workers", problem));
+        }
+        if self.access.secret.is_some() {
+            let problem = "it is for Clockwork workers; a server takes a bearer token or a header";
+            return Err(ConfigError::new("secret-file", problem));
         }
         #[cfg(feature = "http")]
         return (self.servers.check(self.workers.len()))

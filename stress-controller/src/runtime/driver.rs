@@ -175,7 +175,10 @@ async fn open_links<P: Policy>(
             notes,
         ));
     }
-    Ok((Box::new(TcpLinks::new(builder.workers.clone(), clock)), Vec::new()))
+    Ok((
+        Box::new(TcpLinks::new(builder.workers.clone(), builder.access.clone(), clock)),
+        Vec::new(),
+    ))
 }
 
 fn publish(observers: &mut [ObserverThread], mut report: Report, usage_before: Option<&Usage>) {

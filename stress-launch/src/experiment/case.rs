@@ -28,7 +28,10 @@ impl Case {
         let flags = settings::to_flags(table, kinds[&kind], &["name", "kind"], |_| false)?;
         let name = super::name(table)?.unwrap_or_else(|| kind.replace(' ', "-"));
         let case = Self { name, kind, flags };
-        if let Some(key) = ["workers", "out"].into_iter().find(|key| case.values(key).count() > 0) {
+        if let Some(key) = ["workers", "out", "route", "retest"]
+            .into_iter()
+            .find(|key| case.values(key).count() > 0)
+        {
             return Err(table.error(key, format!("a case cannot set {key}: the trial does")));
         }
 

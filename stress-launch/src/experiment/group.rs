@@ -44,6 +44,9 @@ pub struct Group {
     pub image: Option<String>,
     pub mounts: Vec<String>,
     pub resources: Resources,
+    /// Each worker's node, where the launcher chose them.
+    #[serde(default)]
+    pub placed: Vec<String>,
 }
 
 impl Group {
@@ -77,6 +80,7 @@ impl Group {
             image: table.text("image")?,
             mounts: table.list("mounts")?,
             resources: Resources::parse(table)?,
+            placed: Vec::new(),
         };
         if kind == WorkerKind::Command && group.command.is_empty() {
             return Err(table.error("command", "kind = \"command\" needs a command"));
@@ -91,6 +95,11 @@ impl Group {
             group.check_args(program).map_err(|failure| failure.about(table.place("args")))?;
         }
         Ok(group)
+    }
+
+    /// Whether its workers are ours, and take a secret from the launcher.
+    pub fn takes_a_secret(&self) -> bool {
+        self.command.is_empty() && !self.args.iter().any(|word| word.starts_with("--secret-file"))
     }
 
     /// The real GPUs that each worker needs.

@@ -63,6 +63,20 @@ impl Resources {
             sbatch,
         })
     }
+
+    pub fn keys_in_use(&self) -> Vec<&'static str> {
+        let are_set = [
+            self.partition.is_some(),
+            self.cpus.is_some(),
+            self.memory.is_some(),
+            !self.nodes.is_empty(),
+            !self.exclude.is_empty(),
+            !self.features.is_empty(),
+            self.exclusive,
+            !self.sbatch.is_empty(),
+        ];
+        KEYS.into_iter().zip(are_set).filter_map(|(key, is_set)| is_set.then_some(key)).collect()
+    }
 }
 
 /// As `--mem` spells it.

@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use super::{
     logs,
     process::{self, TICK},
-    roster::Roster,
+    roster::{Live, Roster},
     stop::STOPPED,
     store::{self, Lost, Mode, Phase, RunStatus, State, Trial},
 };
@@ -41,6 +41,8 @@ struct Controller<'a> {
     state: State,
     roster: Roster<'a>,
     began: Instant,
+    /// Since when the time limit counts. Waiting for other machines is not held against it.
+    limited_from: Option<Instant>,
     stop: SignalFlag,
     terminate: SignalFlag,
 }
@@ -53,10 +55,12 @@ pub fn run(trial: &Trial) -> Result<Status, Failure> {
         return Err(Failure::bad_input("this trial has run already"));
     }
     let roster = Roster::new(trial);
-    let mut controller =
-        Controller { trial, state, roster, began: Instant::now(), stop, terminate };
+    let began = Instant::now();
+    let limited_from = (trial.plan.mode == Mode::Local).then_some(began);
+    let mut controller = Controller { trial, state, roster, began, limited_from, stop, terminate };
 
     let halt = controller.gather().and_then(|()| controller.run_cases()).err();
+    controller.limited_from.get_or_insert_with(Instant::now);
     let verdict = controller.conclude(halt.as_ref());
     let is_worth_keeping = matches!(halt, None | Some(Halt::Failed(_)));
     if verdict != RunStatus::Pass && trial.plan.keep_on_failure && is_worth_keeping {
@@ -72,7 +76,7 @@ impl Controller<'_> {
         self.enter(Phase::WaitingForWorkers).map_err(Halt::Failed)?;
         let (expected, limit) = (self.roster.awaited(), self.trial.start_timeout());
         print(format!("waiting up to {} for {expected} worker(s)", format_duration(limit)));
-        if self.trial.plan.mode == Mode::Local {
+        if self.trial.plan.mode != Mode::Slurm {
             let is_stopped = || self.stop.get() || self.terminate.get();
             self.roster.start_locally(is_stopped).map_err(Halt::Failed)?;
         }
@@ -80,8 +84,8 @@ impl Controller<'_> {
             let halt = self.outside_halt();
             let mut lost = self.roster.poll();
             if self.began.elapsed() >= limit || matches!(halt, Some(Halt::TimeLimit)) {
-                let waited =
-                    format_duration(limit.min(self.trial.plan.experiment.time_limit())).to_string();
+                let time_limit = self.limited_from.map(|_| self.trial.plan.experiment.time_limit());
+                let waited = format_duration(limit.min(time_limit.unwrap_or(limit))).to_string();
                 lost.extend(self.roster.check());
                 lost.extend(self.roster.give_up_waiting(&waited));
             }
@@ -89,7 +93,8 @@ impl Controller<'_> {
             halt.map_or(loss, Err)?;
             thread::sleep(TICK);
         }
-        let came = self.roster.address_lines().iter().flatten().count();
+        self.limited_from.get_or_insert_with(Instant::now);
+        let came = self.roster.live().iter().flatten().count();
         print(format!("{came} of {expected} worker(s) came"));
         Ok(())
     }
@@ -124,19 +129,20 @@ impl Controller<'_> {
 
     fn spawn_case(&mut self, number: usize) -> Result<Child, Failure> {
         let (plan, results) = (&self.trial.plan, self.trial.case_results(number));
-        let lines = self.roster.address_lines();
-        let addresses: Vec<_> = lines.iter().flatten().map(String::as_str).collect();
-        if addresses.is_empty() {
+        let workers = self.roster.live();
+        let line = |worker: &Live| format!("{}  # {}\n", worker.address, worker.whose);
+        let lines: String = workers.iter().flatten().map(line).collect();
+        if lines.is_empty() {
             return Err(Failure::could_not_start("no worker is left"));
         }
         fs::create_dir_all(&results)
-            .and_then(|()| fs::write(results.join("workers.txt"), addresses.concat()))
+            .and_then(|()| fs::write(results.join("workers.txt"), lines))
             .map_err(|error| store::cannot("write in", &results, error))?;
         self.state.cases[number] = RunStatus::Running;
         self.enter(Phase::Running)?;
 
         let Experiment { cases, groups, .. } = &plan.experiment;
-        let case = cases[number].on_workers(groups, |place| lines[place].is_some());
+        let case = cases[number].on_workers(groups, |place| workers[place].is_some());
         print(format!("\n== case {number}, {}", case.name));
         let mut command = Command::new(&plan.program);
         command.current_dir(&plan.working_folder);
@@ -145,8 +151,11 @@ impl Controller<'_> {
             None => flag.into(),
         }));
         // One word each: a path may hold a comma, which `--workers=@FILE` would split at.
-        let addresses = addresses.iter().filter_map(|line| line.split(' ').next());
-        command.args(addresses.map(|address| format!("--workers={address}")));
+        for Live { address, alias, .. } in workers.iter().flatten() {
+            command.arg(format!("--workers={}", alias.as_ref().unwrap_or(address)));
+            command.args(alias.iter().map(|alias| format!("--route={alias}={address}")));
+        }
+        command.args(self.trial.secret_file().map(|it| format!("--secret-file={}", it.display())));
         command.arg(format!("--out={}", results.display()));
         process::isolate(&mut command, Some(Signal::SIGTERM));
         command.spawn().map_err(|error| {
@@ -188,7 +197,7 @@ impl Controller<'_> {
         } else if self.stop.get() || self.terminate.get() {
             Some(Halt::Stopped)
         } else {
-            (self.began.elapsed() >= self.trial.plan.experiment.time_limit())
+            (self.limited_from?.elapsed() >= self.trial.plan.experiment.time_limit())
                 .then_some(Halt::TimeLimit)
         }
     }

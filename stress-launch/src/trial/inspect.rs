@@ -25,7 +25,9 @@ pub fn status(trial: &Trial) -> Result<Status, Failure> {
         queue => queue?.unwrap_or_default(),
     };
     let controller = match trial.plan.mode {
-        Mode::Local => local::controller(trial)?.map(|it| format!("process {}", it.pid)),
+        Mode::Local | Mode::Ssh => {
+            local::controller(trial)?.map(|it| format!("process {}", it.pid))
+        }
         Mode::Slurm => queue.controller().filter(|_| queue.has_controller()).map(job_line),
     };
     // Read after the look at the controller, so that one which has just ended is not taken for dead.
@@ -65,7 +67,7 @@ fn worker_rows(trial: &Trial, state: &State, queue: &Queue) -> Vec<Vec<String>> 
     for (group, index) in trial.workers() {
         let (ready, job) = (trial.ready(group, index), queue.worker(group, index));
         let is_alive = match trial.plan.mode {
-            Mode::Local => {
+            Mode::Local | Mode::Ssh => {
                 ready.as_ref().map_or(state.phase != Phase::Ended, |r| r.keeper.is_alive())
             }
             Mode::Slurm => job.is_some_and(|job| job.stage() < Stage::Ending),

@@ -38,7 +38,7 @@ pub fn launch(trial: &Trial, is_detached: bool) -> Result<Status, Failure> {
     )?;
     let started = match trial.plan.mode {
         // The controller ends the trial itself, so nothing here needs to wait on it.
-        Mode::Local => local::spawn_controller(trial, is_detached).map(|_| Vec::new()),
+        Mode::Local | Mode::Ssh => local::spawn_controller(trial, is_detached).map(|_| Vec::new()),
         Mode::Slurm => submit_all(trial, &interrupt),
     };
     let jobs = started.map_err(|mut failure| {
@@ -91,7 +91,12 @@ fn abandon(trial: &Trial, failure: &Failure) -> Result<(), Failure> {
 fn submit_all(trial: &Trial, interrupt: &CancellationToken) -> Result<Vec<String>, Failure> {
     submit::write_script(trial)?;
     let roles = Role::all(trial).take_while(|_| !interrupt.is_cancelled());
-    roles.map(|role| submit::submit(&submit::command(trial, role, false)?)).collect()
+    let mut jobs: Vec<String> = Vec::new();
+    for role in roles {
+        let controller = jobs.first().map(String::as_str);
+        jobs.push(submit::submit(&submit::command(trial, role, controller, false)?)?);
+    }
+    Ok(jobs)
 }
 
 fn directions(trial: &Trial, jobs: Vec<String>) -> String {
@@ -104,6 +109,7 @@ fn directions(trial: &Trial, jobs: Vec<String>) -> String {
         rows.push(row(&format!("{} logs", group.name), logs));
     }
     rows.push(row("results", trial.folder.join("results").display().to_string()));
+    rows.extend(trial.secret_file().map(|file| row("secret", file.display().to_string())));
     rows.push(row("to check", trial.command_line("status")));
     rows.push(row("to stop", trial.command_line("stop")));
     columns(rows) + "\n"
@@ -130,7 +136,7 @@ fn attend(
             return Ok(state);
         }
         let has_controller = match trial.plan.mode {
-            Mode::Local => stop::has_controller(trial)?,
+            Mode::Local | Mode::Ssh => stop::has_controller(trial)?,
             Mode::Slurm => watch.has_controller(trial, phase == Some(Phase::Ended)),
         };
         if !has_controller {

@@ -8,14 +8,14 @@ use std::{
 use nix::sys::signal::Signal;
 
 use super::{
-    keeper,
+    order,
     process::{self, Process, TICK},
     store::{self, Trial},
 };
 use crate::Failure;
 
 /// Time for keepers to take their workers down.
-pub const STOP_LIMIT: Duration = keeper::GRACE.saturating_mul(4);
+pub const STOP_LIMIT: Duration = order::GRACE.saturating_mul(4);
 
 pub fn spawn_controller(trial: &Trial, is_detached: bool) -> Result<Child, Failure> {
     let mut command = Command::new(&trial.plan.program);

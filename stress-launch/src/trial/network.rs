@@ -22,6 +22,11 @@ impl Host {
         if mode == Mode::Local {
             return loopback;
         }
+        // Its third word is the address at which the launcher reached this node.
+        let reached_at = std::env::var("SSH_CONNECTION").ok().filter(|_| mode == Mode::Ssh);
+        if let Some(ip) = reached_at.and_then(|words| words.split(' ').nth(2)?.parse().ok()) {
+            return Self { ip, name: None };
+        }
         let own = interface_addresses();
         let names = std::env::var("SLURMD_NODENAME").into_iter().chain([host_name()]);
         let mut named = names.filter_map(|name| {
@@ -32,6 +37,11 @@ impl Host {
         // Debian resolves a machine's own name to 127.0.1.1, which no other node could reach.
         let unnamed = || Some(Self { ip: *own.iter().min_by_key(|ip| ip.is_ipv6())?, name: None });
         named.next().or_else(unnamed).unwrap_or(loopback)
+    }
+
+    /// For a launcher that may not know the node by its own name.
+    pub fn by_number(self) -> Self {
+        Self { name: None, ..self }
     }
 
     pub fn free_port(&self) -> io::Result<u16> {

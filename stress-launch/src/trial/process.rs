@@ -5,7 +5,7 @@ use std::{
     io,
     os::unix::process::{CommandExt, ExitStatusExt},
     path::Path,
-    process::{Command, ExitStatus, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -63,6 +63,18 @@ pub fn signal_child(pid: u32, signal: Signal) {
 
 pub fn signal_group(leader: u32, signal: Signal) {
     let _ = signal::killpg(Pid::from_raw(leader as i32), signal);
+}
+
+pub fn has_exited(child: &mut Child) -> bool {
+    !matches!(child.try_wait(), Ok(None))
+}
+
+/// Ends a child that leads a process group, and all in that group.
+pub fn end_group(leader: &mut Child, grace: Duration) -> Option<ExitStatus> {
+    signal_group(leader.id(), Signal::SIGTERM);
+    wait_until(grace, TICK, || has_exited(leader));
+    signal_group(leader.id(), Signal::SIGKILL);
+    leader.wait().ok()
 }
 
 /// Puts the child in a session of its own, out of a terminal's reach, and has the kernel send it

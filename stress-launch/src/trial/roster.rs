@@ -15,7 +15,7 @@ use super::{
     slurm::{self, Queue, Role, job_state::Stage},
     store::{ENDED, Lost, Mode, READY, Ready, Trial},
 };
-use crate::Failure;
+use crate::{Failure, worker_list::node_name};
 
 /// Shared file systems and Slurm's controller are both slow to ask, and used by others.
 const SHARED_FILES_CHECK: Duration = Duration::from_millis(500);
@@ -27,9 +27,18 @@ const FINAL_STATE_WAIT: Duration = Duration::from_secs(2);
 struct Worker {
     ready: Option<Ready>,
     is_lost: bool,
-    /// In a local trial.
+    /// Except on Slurm.
     keeper: Option<Child>,
     was_in_queue: bool,
+}
+
+/// A worker that listens.
+pub struct Live {
+    pub address: String,
+    /// What results call it, if that is not its address: its node, which outlasts the trial.
+    pub alias: Option<String>,
+    /// Such as `gpu/3 on node7`.
+    pub whose: String,
 }
 
 pub struct Roster<'a> {
@@ -60,7 +69,7 @@ impl<'a> Roster<'a> {
     pub fn poll(&mut self) -> Vec<Lost> {
         let pause = match self.trial.plan.mode {
             Mode::Slurm => SHARED_FILES_CHECK,
-            Mode::Local => TICK * (1 + self.workers.len() as u32 / 100),
+            Mode::Local | Mode::Ssh => TICK * (1 + self.workers.len() as u32 / 100),
         };
         if self.files_checked.elapsed() < pause { Vec::new() } else { self.check() }
     }
@@ -112,14 +121,28 @@ impl<'a> Roster<'a> {
         self.workers.values().filter(|worker| worker.ready.is_none() && !worker.is_lost).count()
     }
 
-    /// For each planned worker, its address if it is live, with its name and host as a comment.
-    pub fn address_lines(&self) -> Vec<Option<String>> {
-        let line = |(&(group, index), worker): (&(usize, u32), &Worker)| {
+    /// For each planned worker, how to reach it if it is live.
+    pub fn live(&self) -> Vec<Option<Live>> {
+        let plan = &self.trial.plan;
+        let mut workers_on = BTreeMap::<_, usize>::new();
+        for node in plan.experiment.groups.iter().flat_map(|group| &group.placed) {
+            *workers_on.entry(node_name(node)).or_default() += 1;
+        }
+        let live = |(&(group, index), worker): (&(usize, u32), &Worker)| {
             let ready = worker.ready.as_ref().filter(|_| !worker.is_lost)?;
+            let node = plan.node_of(group, index).map(node_name);
+            let alias = node.filter(|_| !plan.experiment.groups[group].http).map(|node| {
+                let port = ready.address.rsplit(':').next().filter(|_| workers_on[node] > 1);
+                port.map_or(node.into(), |port| match node.contains(':') {
+                    true => format!("[{node}]:{port}"),
+                    false => format!("{node}:{port}"),
+                })
+            });
             let name = self.trial.worker_name(group, index);
-            Some(format!("{}  # {name} on {}\n", ready.address, ready.keeper.host))
+            let whose = format!("{name} on {}", node.unwrap_or(&ready.keeper.host));
+            Some(Live { address: ready.address.clone(), alias, whose })
         };
-        self.workers.iter().map(line).collect()
+        self.workers.iter().map(live).collect()
     }
 
     pub fn stop_all(&mut self) -> Result<(), Failure> {
@@ -149,9 +172,11 @@ impl<'a> Roster<'a> {
             let worker = self.workers.entry((group, index)).or_default();
             worker.is_lost = true;
             let job = self.queue.worker(group, index);
-            let host = worker.ready.as_ref().map(|ready| &ready.keeper.host);
-            if let Some(node) = job.map(|job| &job.node).filter(|node| !node.is_empty()).or(host) {
-                cause += &format!(" on {node}");
+            let host = worker.ready.as_ref().map(|ready| ready.keeper.host.as_str());
+            let jobs_node = job.map(|job| job.node.as_str()).filter(|node| !node.is_empty());
+            match self.trial.plan.node_of(group, index) {
+                Some(node) => cause = format!("on {} {cause}", node_name(node)),
+                None => cause.extend(jobs_node.or(host).map(|node| format!(" on {node}"))),
             }
             if let Some(job) = job {
                 cause += &format!("; its job is {}", job.describe());

@@ -19,16 +19,38 @@ use super::{process, store::Trial};
 use crate::{Failure, experiment::slug, text::shell_line};
 
 /// Slurm's default `MaxArraySize` allows no more.
-pub const ARRAY_SIZE: u32 = 1000;
+const ARRAY_SIZE: u32 = 1000;
 /// Slurm's commands retry for some minutes while its controller fails over.
 const COMMAND_LIMIT: Duration = Duration::from_secs(300);
 /// Over Slurm's default `KillWait`, and a usual epilog.
 const CANCEL_LIMIT: Duration = Duration::from_secs(90);
 
+/// A user's defaults could hide jobs from the listing, spare them, make sbatch wait, give GPUs to
+/// the controller, signal it, or keep the environment from the workers. Each is a prefix.
+const MISLEADING_VARIABLES: [&str; 12] = [
+    "SQUEUE_",
+    "SCANCEL_",
+    "SINFO_",
+    "SBATCH_ARRAY_INX",
+    "SBATCH_CLUSTERS",
+    "SBATCH_ERROR",
+    "SBATCH_EXPORT",
+    "SBATCH_GPUS",
+    "SBATCH_GRES",
+    "SBATCH_SIGNAL",
+    "SBATCH_WAIT",
+    "SLURM_EXPORT_ENV",
+];
+
+/// Only a job of its own can hold a worker to its node.
+fn array_size(trial: &Trial) -> u32 {
+    if trial.plan.node_of(0, 0).is_some() { 1 } else { ARRAY_SIZE }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Controller,
-    /// One array: up to [`ARRAY_SIZE`] of a group's workers.
+    /// One array: up to [`array_size`] of a group's workers.
     Workers {
         group: usize,
         first: u32,
@@ -37,7 +59,7 @@ pub enum Role {
 
 impl Role {
     pub fn all(trial: &Trial) -> impl Iterator<Item = Self> {
-        let firsts = trial.workers().filter(|(_, index)| index % ARRAY_SIZE == 0);
+        let firsts = trial.workers().filter(|(_, index)| index % array_size(trial) == 0);
         let arrays = firsts.map(|(group, first)| Self::Workers { group, first });
         std::iter::once(Self::Controller).chain(arrays)
     }
@@ -86,6 +108,7 @@ impl Job {
 #[derive(Debug, Default)]
 pub struct Queue {
     pub jobs: Vec<Job>,
+    array_size: u32,
 }
 
 impl Queue {
@@ -110,7 +133,7 @@ impl Queue {
         };
         let mut jobs: Vec<_> = listing.lines().filter_map(job).collect();
         jobs.sort_by_key(|job| job.task.unwrap_or(u32::MAX));
-        Ok(Self { jobs })
+        Ok(Self { jobs, array_size: array_size(trial) })
     }
 
     pub fn controller(&self) -> Option<&Job> {
@@ -123,7 +146,7 @@ impl Queue {
     }
 
     pub fn worker(&self, group: usize, index: u32) -> Option<&Job> {
-        let task = index % ARRAY_SIZE;
+        let task = index.checked_rem(self.array_size)?;
         let role = Role::Workers { group, first: index - task };
         let from = self.jobs.partition_point(|job| job.task.is_some_and(|other| other < task));
         let mut own = self.jobs[from..].iter().take_while(|job| job.task == Some(task));
@@ -146,7 +169,7 @@ pub fn cancel_and_wait(trial: &Trial, is_meant: impl Fn(&Job) -> bool) -> Result
     let mut left = Ok(BTreeSet::new());
     let mut pause = Duration::from_millis(200);
     process::wait_until(CANCEL_LIMIT, Duration::ZERO, || {
-        left = Queue::read(trial).and_then(|Queue { mut jobs }| {
+        left = Queue::read(trial).and_then(|Queue { mut jobs, .. }| {
             jobs.retain(|job| is_meant(job) && job.stage() < Stage::Ended);
             cancel(jobs.iter().filter(|job| job.stage() < Stage::Ending))?;
             Ok(jobs.iter().map(|job| format!("{} is {}", job.id, job.describe())).collect())
@@ -169,18 +192,34 @@ pub fn ask_to_stop(controller: &Job) -> Result<(), Failure> {
     call(&["scancel", "--quiet", "--batch", "--signal=USR1", &controller.id]).map(drop)
 }
 
+/// Jobs go to the cluster that `squeue` and `scancel` ask, so a wish for another cannot be met.
+pub fn refuse_other_clusters() -> Result<(), Failure> {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let asked = variable("SLURM_CLUSTERS");
+    let Some(submitted) = variable("SBATCH_CLUSTERS").or(asked.clone()) else { return Ok(()) };
+    let is_followed = match asked {
+        Some(asked) => asked == submitted && asked != "all" && !asked.contains(','),
+        None => call(&["scontrol", "show", "config"])?
+            .lines()
+            .any(|line| line.split_whitespace().eq(["ClusterName", "=", &submitted])),
+    };
+    is_followed.then_some(()).ok_or_else(|| {
+        Failure::bad_input(format!(
+            "jobs on {submitted:?} could not be followed or stopped; \
+             unset SBATCH_CLUSTERS, and name at most one cluster in SLURM_CLUSTERS"
+        ))
+    })
+}
+
 /// Runs one of Slurm's commands, with no shell, and returns its standard output.
-fn call(words: &[impl AsRef<str>]) -> Result<String, Failure> {
+pub fn call(words: &[impl AsRef<str>]) -> Result<String, Failure> {
     tracing::debug!("{}", shell_line(words));
     let program = words[0].as_ref();
     let mut command = Command::new(program);
     // In a group of its own, so that Ctrl-C cannot cut a submission off between request and answer.
     command.args(words[1..].iter().map(AsRef::as_ref)).stdin(Stdio::null()).process_group(0);
-    // A user's defaults could hide jobs from the listing, spare them, or make sbatch wait.
-    let misleading =
-        ["SQUEUE_", "SCANCEL_", "SINFO_", "SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR"];
     for (name, _) in std::env::vars_os() {
-        if misleading.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if MISLEADING_VARIABLES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);
         }
     }

@@ -1,27 +1,23 @@
 //! `stressctl start`: from flags and an experiment to a trial's plan.
 
-use std::{
-    fs,
-    hash::{BuildHasher, RandomState},
-    io,
-    path::PathBuf,
-    time::SystemTime,
-};
+use std::{fs, io, path::PathBuf, time::SystemTime};
 
 use clap::{Args, value_parser};
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    launcher, process,
+    launcher, placement, process,
+    remote::binary::Binary,
     slurm::{Role, submit},
-    store::{Mode, Plan, Trial},
+    store::{self, Mode, Plan, Trial},
     worker_command,
 };
 use crate::{
     Failure, Program, Status,
-    experiment::{Experiment, MAX_WORKERS, catalog},
+    experiment::{Experiment, MAX_WORKERS, catalog, group::Group},
     terminal::{print, say},
     text::shell_line,
+    worker_list,
 };
 
 #[derive(Args)]
@@ -32,6 +28,12 @@ pub struct StartFlags {
     /// Where to run
     #[arg(long, default_value = "local")]
     mode: Mode,
+    /// With ssh or slurm, a worker on each of these, such as gpu[01-32] or @file
+    #[arg(long, value_name = "LIST")]
+    nodes: Vec<String>,
+    /// Make no secret, so that anyone who can reach the workers can use them
+    #[arg(long)]
+    no_secret: bool,
     /// This trial's name [default: user and time]
     #[arg(long, value_name = "NAME", value_parser = folder_name)]
     trial: Option<String>,
@@ -76,14 +78,21 @@ fn folder_name(text: &str) -> Result<String, &'static str> {
 
 pub fn start(flags: StartFlags, program: &Program) -> Result<Status, Failure> {
     let document = catalog::load(&flags.experiment)?;
-    let mut trial = flags.plan(Experiment::parse(&document, flags.count, program)?)?;
+    let nodes = worker_list::nodes(&flags.nodes).map_err(|failure| failure.about("--nodes"))?;
+    let count = flags.count.or((!nodes.is_empty()).then_some(nodes.len() as u32));
+    let mut experiment = Experiment::parse(&document, count, program)?;
+    flags.apply(&mut experiment)?;
+    placement::place(&mut experiment, flags.mode, &nodes)?;
+    let mut trial = flags.plan(experiment)?;
     if flags.dry_run {
         return dry_run(&trial);
     }
     if flags.mode == Mode::Slurm {
         // What Slurm's absence or a wrong node would show is found before anything is written.
+        super::slurm::refuse_other_clusters()?;
         super::slurm::Queue::read(&trial)?;
-        Role::all(&trial).try_for_each(|role| submit::command(&trial, role, false).map(drop))?;
+        Role::all(&trial)
+            .try_for_each(|role| submit::command(&trial, role, None, false).map(drop))?;
     }
     claim_folder(&mut trial, flags.trial.is_some())?;
     trial.create(&document.text)?;
@@ -91,8 +100,7 @@ pub fn start(flags: StartFlags, program: &Program) -> Result<Status, Failure> {
 }
 
 impl StartFlags {
-    fn plan(&self, mut experiment: Experiment) -> Result<Trial, Failure> {
-        self.apply(&mut experiment)?;
+    fn plan(&self, experiment: Experiment) -> Result<Trial, Failure> {
         let name = folder_name(catalog::name_of(&self.experiment))
             .map_err(|problem| Failure::bad_input(format!("the experiment's name: {problem}")))?;
         let user = process::user_name();
@@ -102,7 +110,7 @@ impl StartFlags {
         });
         let folder = text(std::path::absolute(self.out.join(&name).join(trial)))?;
         let plan = Plan {
-            id: format!("{:016x}", RandomState::new().hash_one(SystemTime::now())),
+            id: store::random_id(),
             name,
             user,
             created_unix_ms: SystemTime::UNIX_EPOCH
@@ -113,9 +121,28 @@ impl StartFlags {
             working_folder: text(std::env::current_dir())?,
             keep_on_failure: self.keep_on_failure,
             skip: self.skip.clone(),
+            has_secret: self.makes_a_secret(&experiment),
+            binary: (self.mode == Mode::Ssh).then(Binary::own).transpose()?,
             experiment,
         };
         Ok(Trial { folder: folder.into(), plan })
+    }
+
+    /// A case has one secret or none, so every group must take it.
+    fn makes_a_secret(&self, experiment: &Experiment) -> bool {
+        let mut flags = experiment.cases.iter().flat_map(|case| &case.flags);
+        let has_its_own = flags.any(|flag| flag.starts_with("--secret-file="));
+        // Workers that are kept on loopback are there to be used by hand.
+        if self.no_secret || has_its_own || (self.mode == Mode::Local && self.keep_on_failure) {
+            return false;
+        }
+        let other = experiment.groups.iter().find(|group| !group.takes_a_secret());
+        if let Some(Group { name, .. }) = other.filter(|_| self.mode != Mode::Local) {
+            say(format!(
+                "note: group {name:?} takes no secret, so anyone who can reach a worker can use it"
+            ));
+        }
+        other.is_none()
     }
 
     fn apply(&self, experiment: &mut Experiment) -> Result<(), Failure> {
@@ -127,7 +154,7 @@ impl StartFlags {
         if (0..cases).all(|case| self.skip.contains(&case)) {
             return bad("--skip leaves no case to run");
         }
-        if self.mode == Mode::Local && (self.partition.is_some() || self.image.is_some()) {
+        if self.mode != Mode::Slurm && (self.partition.is_some() || self.image.is_some()) {
             return bad("--partition and --image need --mode slurm");
         }
 
@@ -136,9 +163,6 @@ impl StartFlags {
         for group in &mut experiment.groups {
             group.image = self.image.clone().or(group.image.take());
             group.resources.partition = self.partition.clone().or(group.resources.partition.take());
-            if self.mode == Mode::Local && group.image.is_some() {
-                say(format!("note: group {:?} runs here without its image", group.name));
-            }
             // Two would race for it, and the loser would publish the winner's address.
             if self.mode == Mode::Local && group.port.is_some() && group.count > 1 {
                 return bad(&format!("group {:?} has one port for several workers", group.name));
@@ -195,11 +219,13 @@ fn dry_run(trial: &Trial) -> Result<Status, Failure> {
     if plan.mode == Mode::Slurm {
         print(format!("\n# job.sh\n{}\n# the controller, then each group", submit::SCRIPT));
         for role in Role::all(trial) {
-            print(shell_line(&submit::command(trial, role, true)?));
+            print(shell_line(&submit::command(trial, role, Some("CONTROLLER"), true)?));
         }
     }
     for group in &plan.experiment.groups {
-        print(format!("\n# group {}: {} of", group.name, group.count));
+        let nodes = Some(group.placed.join(",")).filter(|nodes| !nodes.is_empty());
+        let nodes = nodes.map(|nodes| format!(", on {nodes}")).unwrap_or_default();
+        print(format!("\n# group {}{nodes}: {} of", group.name, group.count));
         let variables = group.env.iter().map(|(name, value)| format!("{name}={value}"));
         let env = (!group.env.is_empty()).then(|| "env".into()).into_iter().chain(variables);
         print(shell_line(&env.chain(worker_command::template(plan, group)).collect::<Vec<_>>()));

@@ -35,7 +35,7 @@ pub fn stop(trial: &Trial) -> Result<Status, Failure> {
 /// Whether the controller runs, or may yet.
 pub fn has_controller(trial: &Trial) -> Result<bool, Failure> {
     Ok(match trial.plan.mode {
-        Mode::Local => local::controller(trial)?.is_some(),
+        Mode::Local | Mode::Ssh => local::controller(trial)?.is_some(),
         Mode::Slurm => Queue::read(trial)?.has_controller(),
     })
 }
@@ -43,7 +43,7 @@ pub fn has_controller(trial: &Trial) -> Result<bool, Failure> {
 /// Asks the controller to end the trial, and waits until it has or `is_impatient`.
 pub fn drain(trial: &Trial, mut is_impatient: impl FnMut() -> bool) -> Result<(), Failure> {
     let pause = match trial.plan.mode {
-        Mode::Local => {
+        Mode::Local | Mode::Ssh => {
             local::controller(trial)?.map_or(Ok(()), |process| process.signal(Signal::SIGTERM))?;
             TICK
         }
@@ -66,7 +66,7 @@ pub fn drain(trial: &Trial, mut is_impatient: impl FnMut() -> bool) -> Result<()
 /// Ends whatever still runs. If the controller never gave a verdict, the trial fails for `reason`.
 pub fn clean_up(trial: &Trial, reason: String) -> Result<State, Failure> {
     match trial.plan.mode {
-        Mode::Local => {
+        Mode::Local | Mode::Ssh => {
             if let Some(controller) = local::controller(trial)? {
                 controller.signal(Signal::SIGKILL)?;
                 process::wait_until(local::STOP_LIMIT, TICK, || !controller.is_alive());

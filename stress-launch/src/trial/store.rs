@@ -1,16 +1,18 @@
 //! A trial's directory. Each file has one writer at a time, and is replaced by atomic rename.
 
 use std::{
-    fs, io,
+    fs,
+    hash::{BuildHasher, RandomState},
+    io,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use stress_report::json;
 
-use super::process::Process;
+use super::{process::Process, remote::binary::Binary};
 use crate::{
     Failure, Status,
     experiment::{Experiment, slug},
@@ -19,7 +21,7 @@ use crate::{
 
 pub const READY: &str = "ready.json";
 pub const ENDED: &str = "ended.json";
-const PLAN: &str = "trial.json";
+pub const PLAN: &str = "trial.json";
 const STATE: &str = "state.json";
 const LOCAL_CONTROLLER: &str = "controller.json";
 
@@ -28,6 +30,7 @@ const LOCAL_CONTROLLER: &str = "controller.json";
 pub enum Mode {
     Local,
     Slurm,
+    Ssh,
 }
 
 /// What the launcher decided. It never changes.
@@ -46,6 +49,23 @@ pub struct Plan {
     pub keep_on_failure: bool,
     pub skip: Vec<usize>,
     pub experiment: Experiment,
+    /// Whether the workers serve only those who can read the trial's secret.
+    #[serde(default)]
+    pub has_secret: bool,
+    /// What is copied to nodes, over ssh.
+    #[serde(default)]
+    pub binary: Option<Binary>,
+}
+
+impl Plan {
+    /// Unless Slurm chooses it, or the trial is local.
+    pub fn node_of(&self, group: usize, index: u32) -> Option<&str> {
+        Some(self.experiment.groups.get(group)?.placed.get(index as usize)?)
+    }
+}
+
+pub fn random_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(SystemTime::now()))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,6 +164,7 @@ impl Trial {
             .try_for_each(fs::create_dir_all)
             .and_then(|()| fs::write(self.folder.join("experiment.toml"), experiment_text))
             .map_err(|error| cannot("write in", &self.folder, error))?;
+        self.secret_file().map_or(Ok(()), |path| super::secret::create(&path))?;
         let outcome = |case| match self.plan.skip.contains(&case) {
             true => RunStatus::Skipped,
             false => RunStatus::NotRun,
@@ -202,6 +223,10 @@ impl Trial {
         write(&self.folder.join(STATE), state)
     }
 
+    pub fn secret_file(&self) -> Option<PathBuf> {
+        self.plan.has_secret.then(|| self.folder.join("secret"))
+    }
+
     pub fn local_controller(&self) -> PathBuf {
         self.folder.join(LOCAL_CONTROLLER)
     }
@@ -254,7 +279,11 @@ impl Trial {
     }
 
     pub fn start_timeout(&self) -> Duration {
-        let default = Duration::from_secs(if self.plan.mode == Mode::Slurm { 600 } else { 120 });
+        let default = Duration::from_secs(match self.plan.mode {
+            Mode::Local => 120,
+            Mode::Ssh => 300,
+            Mode::Slurm => 600,
+        });
         self.plan.experiment.start_timeout_ms.map_or(default, Duration::from_millis)
     }
 

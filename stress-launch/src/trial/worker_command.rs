@@ -1,18 +1,36 @@
 //! The command line and environment of one worker.
 
-use std::path::Path;
-
-use super::store::{Mode, Plan};
+use super::{
+    order::{Order, Port},
+    secret,
+    store::{Mode, Plan, Trial},
+};
 use crate::experiment::group::{Group, WorkerKind};
 
+pub const SECRET_ON_STDIN: &str = "--secret-file=-";
 const CUDA_WORKER: &str = "worker-cuda";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
-/// Whether the command is told its port. Any other prints `listening on ADDRESS`, or has a fixed one.
-pub fn is_given_a_port(group: &Group) -> bool {
+pub fn order(trial: &Trial, number: usize, index: u32) -> Order {
+    let (plan, group) = (&trial.plan, &trial.plan.experiment.groups[number]);
+    let devices = local_devices(plan, number, index).map(|list| (VISIBLE_DEVICES.into(), list));
+    Order {
+        mode: plan.mode,
+        program: plan.program.clone(),
+        words: template(plan, group),
+        env: devices.into_iter().chain(group.env.clone()).collect(),
+        folder: plan.working_folder.clone(),
+        index,
+        port: port(group),
+        secret: trial.secret_file().map(secret::Source::File),
+    }
+}
+
+fn port(group: &Group) -> Port {
     let mut words = group.command.iter().chain(&group.args);
-    group.kind == WorkerKind::Command
-        && words.any(|word| word.contains("{port}") || word.contains("{address}"))
+    let is_given = group.kind == WorkerKind::Command
+        && words.any(|word| word.contains("{port}") || word.contains("{address}"));
+    group.port.map_or(if is_given { Port::Given } else { Port::Announced }, Port::Fixed)
 }
 
 /// With `{host}`, `{port}`, `{address}` and `{index}` still in it.
@@ -28,7 +46,8 @@ pub fn template(plan: &Plan, group: &Group) -> Vec<String> {
             (!mounts.is_empty()).then(|| format!("--container-mounts={}", mounts.join(","))),
         );
         // Otherwise the image's own values win.
-        let names: Vec<_> = group.env.keys().map(String::as_str).collect();
+        let mut names: Vec<_> = group.env.keys().map(String::as_str).collect();
+        names.extend(group.real_gpus().map(|_| VISIBLE_DEVICES));
         words.extend((!names.is_empty()).then(|| format!("--container-env={}", names.join(","))));
         words.extend(group.resources.cpus.map(|cpus| format!("--cpus-per-task={cpus}")));
     }
@@ -39,19 +58,19 @@ pub fn template(plan: &Plan, group: &Group) -> Vec<String> {
             words.extend(group.gpus.map(|gpus| format!("--gpus={gpus}")));
         }
         WorkerKind::Cuda if group.command.is_empty() => {
-            let beside = Path::new(&plan.program).with_file_name(CUDA_WORKER);
-            let is_beside = image.is_none() && beside.exists();
-            words.push(if is_beside { beside.display().to_string() } else { CUDA_WORKER.into() });
+            words.extend(image.is_none().then(|| plan.program.clone()));
+            words.push(CUDA_WORKER.into());
         }
         WorkerKind::Cuda | WorkerKind::Command => {}
     }
     words.extend((group.kind != WorkerKind::Command).then(|| "--listen={address}".into()));
     words.extend(group.args.iter().cloned());
+    words.extend(plan.has_secret.then(|| SECRET_ON_STDIN.into()));
     words
 }
 
 /// Slurm shares out the cards on a node. Locally, workers take them in order.
-pub fn local_devices(plan: &Plan, group: usize, index: u32) -> Option<(&'static str, String)> {
+fn local_devices(plan: &Plan, group: usize, index: u32) -> Option<String> {
     let groups = &plan.experiment.groups;
     let each = groups[group]
         .real_gpus()
@@ -64,5 +83,5 @@ pub fn local_devices(plan: &Plan, group: usize, index: u32) -> Option<(&'static 
         }
         Err(_) => (first..first + each).map(|device| device.to_string()).collect(),
     };
-    Some((VISIBLE_DEVICES, devices.join(",")))
+    Some(devices.join(","))
 }

@@ -1,7 +1,7 @@
 //! The worker for this machine's GPUs, which is this program again.
 
 use std::{
-    io::{self, BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read, Write},
     net::SocketAddr,
     os::unix::process::CommandExt,
     process::{Child, Command, ExitStatus, Stdio},
@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use clockwork_io::Secret;
 use stress_controller::policies::Level;
 use stress_launch::{Failure, Status};
 
@@ -20,25 +21,37 @@ const PASSIVE_START_LIMIT: Duration = Duration::from_secs(30);
 const EXIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: u64 = 1000;
 
+/// What makes this program the worker of a check, on any machine.
+pub fn arguments(level: Level) -> [&'static str; 2] {
+    ["worker-cuda", if level == Level::Passive { "--passive" } else { "--checksums" }]
+}
+
 /// It ends when this is dropped, or when this process dies and so closes its standard input.
 pub struct OwnWorker(Child);
 
 impl OwnWorker {
-    /// `None` if it could not start and has said why, as when there is no GPU.
-    pub fn start(level: Level) -> Result<Option<(Self, SocketAddr)>, Failure> {
-        let (mode, limit) = match level {
-            Level::Passive => ("--passive", PASSIVE_START_LIMIT),
-            _ => ("--checksums", START_LIMIT),
-        };
+    /// `None` if it could not start and has said why, as when there is no GPU. The secret keeps
+    /// this machine's other users out.
+    pub fn start(level: Level) -> Result<Option<(Self, SocketAddr, Secret)>, Failure> {
+        let limit = if level == Level::Passive { PASSIVE_START_LIMIT } else { START_LIMIT };
+        let text = Secret::invent().map_err(cannot_start)?;
+        let secret = Secret::new(text.as_bytes()).map_err(cannot_start)?;
         let mut command = Command::new(std::env::current_exe().map_err(cannot_start)?);
-        command.args(["worker-cuda", "--listen", "127.0.0.1:0", "--until-stdin-closes", mode]);
-        Self::spawn(command, limit)
+        command.args(arguments(level));
+        command.args(["--listen=127.0.0.1:0", "--until-stdin-closes", "--secret-file=-"]);
+        Ok(Self::spawn(command, &text, limit)?.map(|(worker, address)| (worker, address, secret)))
     }
 
-    fn spawn(mut command: Command, limit: Duration) -> Result<Option<(Self, SocketAddr)>, Failure> {
+    fn spawn(
+        mut command: Command,
+        secret: &str,
+        limit: Duration,
+    ) -> Result<Option<(Self, SocketAddr)>, Failure> {
         // In a group of its own, so that it outlasts Ctrl-C while the run drains.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
         let mut worker = Self(command.spawn().map_err(cannot_start)?);
+        // One that has ended already is found out below.
+        let _ = writeln!(worker.0.stdin.as_ref().expect("it is piped"), "{secret}");
         let mut stdout = BufReader::new(worker.0.stdout.take().expect("it is piped"));
         let (sender, first_line) = mpsc::sync_channel(1);
         let read = move || {
@@ -96,7 +109,7 @@ mod tests {
     fn spawn(script: &str) -> Result<Option<(OwnWorker, SocketAddr)>, Failure> {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        OwnWorker::spawn(command, START_LIMIT)
+        OwnWorker::spawn(command, "", START_LIMIT)
     }
 
     #[test]

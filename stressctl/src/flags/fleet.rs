@@ -1,9 +1,12 @@
 //! The flags that name the workers, and say how long to wait for them.
 
+use std::path::PathBuf;
+
 use clap::Args;
+use clockwork_io::Secret;
 use serde::Serialize;
 use stress_controller::{Builder, Controller, Endpoint};
-use stress_launch::{Failure, worker_list};
+use stress_launch::{Failure, retest::Retest, worker_list};
 
 use super::values::Span;
 
@@ -14,10 +17,21 @@ pub struct FleetFlags {
     #[arg(
         long,
         value_name = "A,B,...",
-        value_delimiter = ',',
-        help = "host:port, [::1]:port, host (port 12345), http://host:port or grpc://host:port for an inference server, or @file with one a line [default: an embedded simulated worker]"
+        help = "host:port, [::1]:port, host (port 12345), gpu[01-32]:port, dns:NAME:PORT, http://host:port or grpc://host:port for an inference server, or @file with a list, a hostfile or a sheet [default: an embedded simulated worker]"
     )]
     pub workers: Vec<String>,
+    /// Only the workers that had a GPU that did not pass in this stored run, or were missing
+    #[arg(long, value_name = "DIR", conflicts_with = "workers")]
+    #[serde(skip)]
+    pub retest: Option<PathBuf>,
+    /// Speak only to workers that hold the secret in this file, and over TLS
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_file: Option<SecretFile>,
+    /// Where a worker that a trial has named after its node listens
+    #[arg(long, hide = true, value_name = "WORKER=ADDRESS", value_parser = route)]
+    #[serde(skip)]
+    route: Vec<(Endpoint, Endpoint)>,
     /// Use only the first N GPUs of each worker
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
@@ -35,9 +49,52 @@ pub struct FleetFlags {
     pub ignore_worker_errors: bool,
 }
 
+/// Only its path is stored with results.
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
+pub struct SecretFile {
+    path: String,
+    /// A failure waits for [`FleetFlags::resolve_workers`], so that `--help` needs no file.
+    #[serde(skip)]
+    secret: Result<Secret, String>,
+}
+
+impl From<String> for SecretFile {
+    fn from(path: String) -> Self {
+        // Flags are parsed more than once, and handed on to other processes.
+        let is_stream = path == "-" || std::fs::metadata(&path).is_ok_and(|file| !file.is_file());
+        let secret = match is_stream {
+            true => Err("a controller needs its secret in an ordinary file".into()),
+            false => Secret::read(path.as_ref()).map_err(|error| error.to_string()),
+        };
+        Self { path, secret }
+    }
+}
+
+fn route(text: &str) -> Result<(Endpoint, Endpoint), String> {
+    let (worker, address) = text.split_once('=').ok_or("expected WORKER=ADDRESS")?;
+    let parse = |text: &str| text.parse::<Endpoint>().map_err(|error| error.to_string());
+    Ok((parse(worker)?, parse(address)?))
+}
+
 impl FleetFlags {
+    /// Reads the run that `--retest` names, once.
+    pub fn take_retest(&mut self) -> Result<Option<Retest>, Failure> {
+        let read = |folder: PathBuf| Retest::read(&folder).map_err(|error| error.about("--retest"));
+        self.retest.take().map(read).transpose()
+    }
+
     /// Reads any `@file`, and leaves the addresses themselves in `workers`.
     pub fn resolve_workers(&mut self) -> Result<Vec<Endpoint>, Failure> {
+        self.take_retest()?.into_iter().for_each(|retest| self.workers = retest.workers);
+        if let Some(SecretFile { path, secret: Err(problem) }) = &self.secret_file {
+            return Err(Failure::bad_input(format!("--secret-file: {path:?}: {problem}")));
+        }
+        if self.workers.is_empty() && self.secret_file.is_some() {
+            return Err(Failure::bad_input(
+                "--secret-file: it needs --workers that hold the secret",
+            ));
+        }
         let workers =
             worker_list::resolve(&self.workers).map_err(|error| error.about("--workers"))?;
         self.workers = workers.iter().map(Endpoint::to_string).collect();
@@ -51,6 +108,16 @@ impl FleetFlags {
             .load_timeout(self.load_timeout.0)
             .connect_timeout(self.connect_timeout.0)
             .ignore_worker_errors(self.ignore_worker_errors);
+        let secret = self.secret_file.iter().filter_map(|file| file.secret.clone().ok());
+        let builder = secret.fold(builder, Builder::shared_secret);
+        let routes = self.route.iter().cloned();
+        let builder = routes.fold(builder, |it, (worker, address)| it.route(worker, Ok(address)));
         self.gpus.into_iter().fold(builder, Builder::gpus_per_worker)
+    }
+
+    /// The flags that another process needs to reach the same workers.
+    pub fn access(&self) -> impl Iterator<Item = String> {
+        let routes = self.route.iter().map(|(worker, to)| format!("--route={worker}={to}"));
+        routes.chain(self.secret_file.iter().map(|file| format!("--secret-file={}", file.path)))
     }
 }

@@ -57,6 +57,7 @@ pub fn measure(
     command.args(["sweep", "cpu-point"]);
     command.args(workers.iter().map(|worker| format!("--workers={worker}")));
     command.args([format!("--actions={actions}"), format!("--exec={}", Span(exec))]);
+    command.args(fleet.access());
     command.args(fleet.gpus.map(|gpus| format!("--gpus={gpus}")));
     for (flag, time) in [
         ("timeout", Span(fleet.timeout.0 + exec)),

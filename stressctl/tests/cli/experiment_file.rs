@@ -96,11 +96,12 @@ fn every_key_of_format_1_reaches_the_dry_run() {
     assert_has(
         &plan,
         &[
-            "--time=123 --partition=cpu --cpus-per-task=2 --mem=4G",
-            &format!("--array=0-999 {needs}"),
+            "--time=128 --partition=cpu --cpus-per-task=2 --mem=4G",
+            &format!("--time=128 --dependency=after:CONTROLLER --array=0-999 {needs}"),
             &format!("--array=0-199 {needs}"),
             "env 'GREETING=a b; $c' srun",
             "--container-image=worker.sqsh --container-mounts=/models:/models",
+            "--container-env=GREETING,CUDA_VISIBLE_DEVICES",
             "worker-cuda '--listen={address}' --checksums",
             "serve --name 'worker {index}'",
             "worker-sim --gpus=2",

@@ -3,12 +3,14 @@
 mod check;
 mod config;
 mod experiment_file;
+mod fleet;
 mod handover;
 mod local_trial;
 mod open_loop;
 mod output;
 mod real_servers;
 mod real_slurm;
+mod real_ssh;
 mod run;
 mod servers;
 mod stored;

@@ -1,13 +1,14 @@
-//! Trials on the cluster of `scripts/with-slurm.sh`. `.ci/steps/50-slurm.sh` runs them.
+//! Trials and checks on the cluster of `scripts/with-slurm.sh`. `.ci/steps/50-slurm.sh` runs them.
 
-use std::process::Command;
+use std::{fs, process::Command};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::{support::send, trial_support::*};
+use crate::{support::*, trial_support::*};
 
 const SLURM: &str = "--mode slurm";
+const CHECK: &str = "check --level passive --mode slurm";
 
 fn slurm(line: &str) -> String {
     let mut words = line.split(' ');
@@ -198,4 +199,140 @@ fn names_paths_and_values_stay_text() {
         assert_text_stays_text("slurm", out);
     }
     assert_nothing_is_left(&lab);
+}
+
+fn await_idle_fleet() {
+    wait_for("an empty queue", || slurm("squeue --noheader").is_empty());
+    wait_for("idle nodes", || slurm("sinfo --noheader --partition=fleet --format=%T") == "idle");
+}
+
+/// Keeps other jobs off a node until it is cancelled.
+fn occupy(node: &str) -> String {
+    let options = format!("--parsable --partition=fleet --nodelist={node} --output=/dev/null");
+    let job = slurm(&format!("sbatch {options} --wrap=sleep\t600"));
+    wait_for("the job", || slurm(&format!("squeue --noheader --format=%T -j{job}")) == "RUNNING");
+    job
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn a_check_tests_exactly_its_nodes_and_names_those_left_out() {
+    let lab = lab(&[""]);
+    // The first check of a node copies the program, which the time limit below is not about.
+    stressctl(lab.path(), &format!("{CHECK} --nodes gpu1")).expect(0);
+    let other = occupy("gpu2");
+    let flags = "--nodes gpu[1-2],absent1,unknown --start-timeout 15s --out intake";
+    let intake = stressctl(lab.path(), &format!("{CHECK} {flags}"));
+    slurm(&format!("scancel {other}"));
+    assert_has(
+        &intake.expect(1).stderr,
+        &[
+            "gpu2 is left out: its worker never came in 15s: its job is PENDING (",
+            "absent1 is left out: Slurm has it as down",
+            "unknown is left out: Slurm has no such node",
+        ],
+    );
+    let summary = read_json(lab.path().join("intake/summary.json"));
+    assert_eq!(statuses(&summary), "gpu1 pass, gpu1 pass");
+    await_idle_fleet();
+
+    // Slurm says that it has two cards.
+    let mut retest = assert_cmd::Command::new(PROGRAM);
+    retest.args(["check", "--level=passive", "--retest=intake", "--out=again"]);
+    retest.env("STAND_IN_GPUS", "1").current_dir(lab.path()).timeout(PATIENCE).assert().code(1);
+    assert_eq!(
+        blamed(&read_json(lab.path().join("again/summary.json"))),
+        "missing-worker absent1, missing-worker unknown, missing-gpu gpu2"
+    );
+    await_idle_fleet();
+    assert_nothing_is_left(&lab);
+    assert_eq!(fs::read_dir(lab.path()).unwrap().count(), 3, "a secret is left");
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn a_killed_check_leaves_no_job_running_or_waiting() {
+    let lab = lab(&[""]);
+    let other = occupy("gpu2");
+    let launcher = lab.spawn(&format!("{CHECK} --nodes gpu[1-2]"));
+    wait_for("the reason", || launcher.stderr().contains("1 node(s): gpu2: its job is PENDING"));
+    assert_has(&slurm("scontrol show step"), &["NodeList=gpu1", "CPUs=2 ", "gres:gpu:2"]);
+    launcher.send(Signal::SIGKILL);
+    wait_for("its jobs to end", || slurm("squeue --noheader --format=%i") == other);
+    slurm(&format!("scancel {other}"));
+    await_idle_fleet();
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn a_wait_for_a_busy_node_does_not_count_against_the_time_limit() {
+    let lab = lab(&[
+        "time-limit = '8s'\n[controller]\npartition = 'main'\n",
+        &simulated(1),
+        "cpus = 2\n",
+        BRIEF_CASE,
+    ]);
+    let other = occupy("gpu3");
+    fs::write(lab.path().join("hostfile"), "gpu1 slots=2\ngpu3 slots=2\n").unwrap();
+    let launcher = lab.launch("--mode slurm --partition fleet --nodes @hostfile");
+    wait_for("the first worker", || lab.file("workers/w/0.ready.json").exists());
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    assert_eq!(lab.json("state.json")["phase"], "waiting-for-workers");
+    slurm(&format!("scancel {other}"));
+    launcher.finish().expect(0);
+    let listed = fs::read_to_string(lab.file("results/0-run/workers.txt")).unwrap();
+    assert!(listed.starts_with("gpu1:") && listed.contains("\ngpu3:"), "{listed}");
+    assert_eq!(
+        lab.json("results/0-run/summary.json")["settings"]["workers"],
+        json!(["gpu1", "gpu3"])
+    );
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn a_users_sbatch_variables_neither_lose_jobs_nor_change_them() {
+    let lab = lab(&[&simulated(1), BRIEF_CASE]);
+    let start = |clusters| {
+        let mut command = assert_cmd::Command::new(PROGRAM);
+        command.args(["start", "e", "--mode=slurm"]).env("SBATCH_CLUSTERS", clusters);
+        command.envs([("SBATCH_EXPORT", "NONE"), ("SBATCH_GRES", "gpu:99"), ("SBATCH_WAIT", "1")]);
+        command.current_dir(lab.path()).timeout(PATIENCE).assert()
+    };
+    let refusal = start("elsewhere").code(2).get_output().stderr.clone();
+    assert_has(&String::from_utf8_lossy(&refusal), &["unset SBATCH_CLUSTERS"]);
+    start("stressctl-test").success();
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn the_prolog_and_the_epilog_drain_a_node_with_the_reason() {
+    let lab = lab(&[""]);
+    let (program, fault) = (node_file("gpu3/stressctl"), node_file("gpu3/gpu1.remap-failed"));
+    std::os::unix::fs::symlink(PROGRAM, &program).unwrap();
+    let job = |script: &str| {
+        let mut srun = Command::new("srun");
+        srun.args(["--partition=fleet", "--nodelist=gpu3", "sh", "-c", script]);
+        srun.current_dir(lab.path()).status().unwrap().success()
+    };
+    let assert_drained = || {
+        let node = || slurm("sinfo --noheader --partition=fleet --nodes=gpu3 --format=%T,%E");
+        wait_for("the drain", || node().starts_with("drained"));
+        assert_has(&node(), &[",stressctl: ecc: GPU 1: a bad row"]);
+    };
+    assert!(job("true"));
+    await_idle_fleet();
+
+    assert!(job("echo 1 > /mnt/gpu1.remap-failed"));
+    assert_drained();
+    slurm("scontrol update NodeName=gpu3 State=RESUME");
+    fs::write(node_file("gpu3/no-epilog"), "").unwrap();
+    assert!(!job("touch ran") && !lab.path().join("ran").exists());
+    assert_drained();
+
+    [program, fault].iter().try_for_each(fs::remove_file).unwrap();
+    slurm("scontrol update NodeName=gpu3 State=RESUME");
+    await_idle_fleet();
 }

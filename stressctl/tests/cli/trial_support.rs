@@ -54,6 +54,26 @@ pub fn pid(value: &Value) -> u32 {
     value.as_u64().unwrap() as u32
 }
 
+/// A file of a test node's own, such as `gpu1/gpu0.xid`. It fails outside the scripts' clusters.
+pub fn node_file(path: &str) -> PathBuf {
+    Path::new(&std::env::var_os("TEST_NODES").unwrap()).join(path)
+}
+
+fn pairs(rows: &Value, keys: [&str; 2]) -> String {
+    let pair = |row: &Value| keys.map(|key| row[key].as_str().unwrap_or("-")).join(" ");
+    Vec::from_iter(rows.as_array().unwrap().iter().map(pair)).join(", ")
+}
+
+/// Each GPU's worker and status.
+pub fn statuses(summary: &Value) -> String {
+    pairs(&summary["gpus"], ["worker", "status"])
+}
+
+/// Each finding's kind and worker.
+pub fn blamed(summary: &Value) -> String {
+    pairs(&summary["findings"], ["kind", "worker"])
+}
+
 /// A folder with experiment `e`, whose trial `t` is stopped when this is dropped.
 pub struct Lab(TempDir);
 
@@ -86,9 +106,13 @@ impl Lab {
 
     /// Starts the trial with a launcher in the foreground.
     pub fn launch(&self, flags: &str) -> Launcher {
+        self.spawn(&format!("start e --trial t {flags}"))
+    }
+
+    pub fn spawn(&self, arguments: &str) -> Launcher {
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| self.path().join(name));
         let mut command = Command::new(PROGRAM);
-        command.args(["start", "e", "--trial", "t"]).args(flags.split_whitespace());
+        command.args(arguments.split_whitespace());
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
         Launcher { child: command.current_dir(self.path()).spawn().unwrap(), stdout, stderr }
     }

@@ -1,14 +1,14 @@
 //! The links to Clockwork workers, all served by the driver's one task.
 
 use std::{
+    collections::HashMap,
     io,
     pin::Pin,
     task::{Context, Poll, Waker},
 };
 
 use bytes::Buf;
-use clockwork_io::{Clock, Socket};
-use tokio::net::TcpStream;
+use clockwork_io::{Clock, Secret, Socket};
 
 use super::{wake::WakeSet, wire::Wire};
 use crate::{
@@ -19,10 +19,34 @@ use crate::{
 
 /// One read can hold thousands of results, and their times should not all be the first one's.
 const RESULTS_PER_CLOCK_READ: u32 = 16;
+/// How a TLS alert begins, which is all that a worker with a secret says to a controller without.
+const TLS_ALERT: &[u8] = &[21, 3, 3, 0, 2];
+
+/// How workers are reached, beyond what their names say.
+#[derive(Clone, Default)]
+pub(crate) struct Access {
+    pub secret: Option<Secret>,
+    /// Where a worker really listens, or why it listens nowhere.
+    pub routes: HashMap<Endpoint, Result<Endpoint, String>>,
+}
+
+impl Access {
+    fn connect(&self, worker: &Endpoint) -> State {
+        let route = self.routes.get(worker).cloned().unwrap_or_else(|| Ok(worker.clone()));
+        let secret = self.secret.clone();
+        State::Connecting(Box::pin(async move {
+            let Endpoint { host, port, .. } = route.map_err(LinkFailure::Refused)?;
+            Socket::connect((host, port), secret).await.map_err(|error| match error.kind() {
+                io::ErrorKind::InvalidData => LinkFailure::Refused("holds another secret".into()),
+                _ => closed(error),
+            })
+        }))
+    }
+}
 
 enum State {
     Closed,
-    Connecting(Pin<Box<dyn Future<Output = io::Result<TcpStream>> + Send>>),
+    Connecting(Pin<Box<dyn Future<Output = Result<Socket, LinkFailure>> + Send>>),
     Open(Socket),
 }
 
@@ -37,6 +61,7 @@ struct Outgoing {
 
 pub(crate) struct TcpLinks {
     endpoints: Vec<Endpoint>,
+    access: Access,
     states: Vec<State>,
     outgoing: Outgoing,
     wake_set: WakeSet,
@@ -82,11 +107,12 @@ fn closed(error: io::Error) -> LinkFailure {
 }
 
 impl TcpLinks {
-    pub fn new(endpoints: Vec<Endpoint>, clock: Clock) -> Self {
+    pub fn new(endpoints: Vec<Endpoint>, access: Access, clock: Clock) -> Self {
         let count = endpoints.len();
         let wires = std::iter::repeat_with(Wire::default).take(count).collect();
         Self {
             endpoints,
+            access,
             states: std::iter::repeat_with(|| State::Closed).take(count).collect(),
             outgoing: Outgoing {
                 wires,
@@ -103,8 +129,8 @@ impl TcpLinks {
         let (state, outgoing) = (&mut self.states[link as usize], &mut self.outgoing);
         let cx = &mut Context::from_waker(&self.wake_set.wakers[link as usize]);
         if let State::Connecting(connecting) = state {
-            let Poll::Ready(stream) = connecting.as_mut().poll(cx) else { return Ok(()) };
-            *state = State::Open(stream.and_then(Socket::new).map_err(closed)?);
+            let Poll::Ready(socket) = connecting.as_mut().poll(cx) else { return Ok(()) };
+            *state = State::Open(socket?);
             sync_clock(&outgoing.clock, &mut session.engine);
             session.engine.link_up(link, Capabilities::WORKER);
         }
@@ -125,6 +151,9 @@ impl TcpLinks {
             }
         }
         socket.lend_buffer();
+        if socket.received.len() == TLS_ALERT.len() + 2 && socket.received.starts_with(TLS_ALERT) {
+            return Err(LinkFailure::Refused("asks for a secret: give --secret-file".into()));
+        }
         if received == Poll::Ready(0) {
             let cut = if socket.received.is_empty() { "" } else { " in the middle of a frame" };
             return Err(LinkFailure::Closed(format!("the worker closed the connection{cut}")));
@@ -163,9 +192,8 @@ impl<P: Policy> Links<P> for TcpLinks {
             self.states[link as usize] = match command {
                 LinkCommand::Disconnect => State::Closed,
                 LinkCommand::Connect => {
-                    let Endpoint { host, port, .. } = self.endpoints[link as usize].clone();
                     self.wake_set.wakers[link as usize].wake_by_ref();
-                    State::Connecting(Box::pin(TcpStream::connect((host, port))))
+                    self.access.connect(&self.endpoints[link as usize])
                 }
             };
         }

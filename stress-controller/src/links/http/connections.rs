@@ -41,8 +41,7 @@ pub(crate) fn connector(needs_tls: bool, protocol: &[u8]) -> io::Result<Connecto
             ));
         }
     }
-    #[allow(deprecated, reason = "the provider that replaces it is a far larger C build")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let mut tls = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(io::Error::other)?

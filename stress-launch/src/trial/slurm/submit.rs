@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
-use super::{ARRAY_SIZE, Role, call};
+use super::{ARRAY_SIZE, Role, array_size, call};
 use crate::{
     Failure,
     experiment::resources::Resources,
     trial::store::{self, Trial},
+    worker_list::node_name,
 };
 
 /// Everything else is an argument, so no name, path or value is ever read by a shell.
@@ -27,28 +28,45 @@ pub fn submit(command: &[String]) -> Result<String, Failure> {
     Ok(answer.lines().last().and_then(|line| line.split(';').next()).unwrap_or_default().into())
 }
 
-pub fn command(trial: &Trial, role: Role, is_dry_run: bool) -> Result<Vec<String>, Failure> {
+/// `controller` is the id of that job, once it has one.
+pub fn command(
+    trial: &Trial,
+    role: Role,
+    controller: Option<&str>,
+    is_dry_run: bool,
+) -> Result<Vec<String>, Failure> {
     let (plan, folder) = (&trial.plan, trial.folder.display().to_string());
-    let minutes = (plan.experiment.time_limit() + MARGIN).as_secs().div_ceil(60);
+    // The first job to start may have to wait that long for the last.
+    let minutes =
+        (trial.start_timeout() + plan.experiment.time_limit() + MARGIN).as_secs().div_ceil(60);
     let mut words =
         Vec::from(["sbatch", "--parsable", "--nodes=1", "--ntasks=1"].map(String::from));
     words.push(format!("--time={minutes}"));
 
     let (log, arguments) = match role {
         Role::Controller => {
-            words.extend(options(&plan.experiment.controller, is_dry_run)?);
+            words.extend(options(&plan.experiment.controller, None, is_dry_run)?);
             let log = log_pattern(&trial.folder.join("logs"), "controller.log", "controller.log");
             (log, vec!["trial-controller".into(), folder.clone()])
         }
         Role::Workers { group: number, first } => {
             let group = &plan.experiment.groups[number];
-            words.push(format!("--array=0-{}", (group.count - first).min(ARRAY_SIZE) - 1));
+            // In a queue of its own, the controller could come long after the workers' time began.
+            let is_apart = group.resources.partition != plan.experiment.controller.partition;
+            words.extend(
+                controller.filter(|_| is_apart).map(|id| format!("--dependency=after:{id}")),
+            );
+            words.push(format!("--array=0-{}", (group.count - first).min(array_size(trial)) - 1));
             let kind = group.gpu_type.as_ref().map(|kind| format!("{kind}:")).unwrap_or_default();
             words.extend(group.real_gpus().map(|gpus| format!("--gres=gpu:{kind}{gpus}")));
-            words.extend(options(&group.resources, is_dry_run)?);
+            let node = plan.node_of(number, first).map(node_name);
+            words.extend(options(&group.resources, node, is_dry_run)?);
             // Task 5 of the second array is worker 1005.
-            let name =
-                if first == 0 { "%a.log".into() } else { format!("{}%3a.log", first / ARRAY_SIZE) };
+            let name = match first {
+                _ if node.is_some() => format!("{first}.log"),
+                0 => "%a.log".into(),
+                _ => format!("{}%3a.log", first / ARRAY_SIZE),
+            };
             let arguments =
                 ["trial-worker".into(), folder.clone(), number.to_string(), first.to_string()];
             (log_pattern(&trial.group_logs(number), &name, "slurm.log"), arguments.into())
@@ -76,7 +94,11 @@ fn log_pattern(folder: &Path, pattern: &str, plain_name: &str) -> String {
     }
 }
 
-fn options(resources: &Resources, is_dry_run: bool) -> Result<Vec<String>, Failure> {
+fn options(
+    resources: &Resources,
+    node: Option<&str>,
+    is_dry_run: bool,
+) -> Result<Vec<String>, Failure> {
     let mut words = Vec::new();
     words.extend(resources.partition.iter().map(|name| format!("--partition={name}")));
     words.extend(resources.cpus.map(|cpus| format!("--cpus-per-task={cpus}")));
@@ -85,7 +107,8 @@ fn options(resources: &Resources, is_dry_run: bool) -> Result<Vec<String>, Failu
     if !resources.features.is_empty() {
         words.push(format!("--constraint={}", resources.features.join("&")));
     }
-    let (nodes, mut exclude) = (resources.nodes.join(","), resources.exclude.clone());
+    let nodes = node.map_or(resources.nodes.join(","), String::from);
+    let mut exclude = resources.exclude.clone();
     // Before 23.02, --nodelist asks for every node in it at once, so the others are excluded instead.
     match nodes.contains([',', '[', ' ']).then(|| all_nodes_but(&nodes)) {
         Some(Ok(others)) => exclude.extend(others),
@@ -102,7 +125,9 @@ fn options(resources: &Resources, is_dry_run: bool) -> Result<Vec<String>, Failu
 
 fn all_nodes_but(list: &str) -> Result<Vec<String>, Failure> {
     let all = call(&["sinfo", "--noheader", "--all", "--Node", "--format=%N"])?;
-    let mut others: BTreeSet<_> = all.split_whitespace().collect();
+    let mut others: BTreeSet<_> = all.lines().map(str::trim).collect();
+    // With SLURM_CLUSTERS set, a heading comes first.
+    others.retain(|line| !line.contains(' '));
     let wanted = call(&["scontrol", "--", "show", "hostnames", list])?;
     for node in wanted.split_whitespace().collect::<BTreeSet<_>>() {
         if !others.remove(node) {
