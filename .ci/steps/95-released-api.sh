@@ -5,18 +5,23 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 crates=(stress_controller clockwork_proto worker_sim)
 
-# The tool would build the dependencies afresh for each crate and version. This reuses clippy's.
+# JSON output is unstable. Allowed for rustdoc alone, since build scripts would otherwise run again.
+cat >"$scratch/rustdoc" <<'END'
+#!/bin/sh
+RUSTC_BOOTSTRAP=1 exec rustdoc "$@" -Z unstable-options --output-format json \
+    --document-hidden-items --cap-lints allow
+END
+chmod +x "$scratch/rustdoc"
+# The tool would build the dependencies afresh for each crate and version.
 describe() {
-    RUSTDOCFLAGS='-Z unstable-options --output-format json --document-private-items --document-hidden-items --cap-lints allow' \
-        RUSTC_BOOTSTRAP=$(IFS=,; echo "${crates[*]}") \
-        cargo doc --quiet --no-deps --lib --all-features --target-dir "$target" "${@:2}"
+    RUSTDOC=$scratch/rustdoc cargo doc --quiet --no-deps --lib --all-features \
+        --document-private-items --target-dir "$target" "${@:2}"
     for crate in "${crates[@]}"; do mv "$target/doc/$crate.json" "$scratch/$1-$crate.json"; done
 }
-only=(--package stress-controller --package clockwork-proto --package worker-sim)
-describe now --locked "${only[@]}"
+describe now --locked --workspace
 git archive --prefix source/ "$release" | tar --extract --touch --directory "$scratch"
-cp Cargo.lock "$scratch/source"
-describe then --manifest-path "$scratch/source/Cargo.toml" "${only[@]}"
+describe then --locked --manifest-path "$scratch/source/Cargo.toml" \
+    --package stress-controller --package clockwork-proto --package worker-sim
 
 tool=$(scripts/install-semver-checks.sh)
 for crate in "${crates[@]}"; do

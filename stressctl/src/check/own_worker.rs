@@ -22,8 +22,10 @@ const EXIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: u64 = 1000;
 
 /// What makes this program the worker of a check, on any machine.
-pub fn arguments(level: Level) -> [&'static str; 2] {
-    ["worker-cuda", if level == Level::Passive { "--passive" } else { "--checksums" }]
+pub fn arguments(level: Level) -> [&'static str; 3] {
+    let mode = if level == Level::Passive { "--passive" } else { "--checksums" };
+    // A check sends no larger batch, and each size takes time to profile.
+    ["worker-cuda", mode, "--max-batch=1"]
 }
 
 /// It ends when this is dropped, or when this process dies and so closes its standard input.
