@@ -23,6 +23,7 @@ mod submit;
 mod summary;
 mod timeouts;
 mod timers;
+mod tokens;
 mod worker;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -44,7 +45,7 @@ use crate::{
     detectors::{Detector, Incident, Judge, Place, Records},
     report::observer::Wanted,
     settings::Settings,
-    stats::{Recorder, Sample},
+    stats::{Recorder, Sample, TokenRecorder},
     types::{Capabilities, Completion, GpuId, LinkCommand, ModelId, Order, Time},
 };
 
@@ -100,6 +101,8 @@ pub(crate) struct Engine {
     /// Successes that `recorder` and `judge` have yet to see.
     samples: Vec<Sample>,
     recorder: Recorder,
+    /// From when a link turns out to be to an LLM server.
+    tokens: Option<Box<TokenRecorder>>,
     pub judge: Judge,
     pub reporter: Reporter,
 
@@ -140,6 +143,7 @@ impl Engine {
             inputs: Inputs::new(settings.seed),
             samples: Vec::new(),
             recorder: Recorder::new(settings.models.len(), wanted.intervals),
+            tokens: None,
             judge: Judge::new(Records::new(settings.clone(), capabilities, workers), detectors),
             reporter: Reporter::new(wanted),
             outbox: Vec::new(),

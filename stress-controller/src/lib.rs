@@ -57,8 +57,8 @@ pub use runtime::{
     Builder, Controller, GpuEvent, GpuEvents, Handle, Mailbox, Run, Stopper, Submitted,
 };
 pub use types::{
-    Action, Completion, ConfigError, Endpoint, GpuId, MAX_OUTSTANDING, ModelId, Outcome, Profile,
-    Refused, Request, Residency, StartError, Time,
+    Action, Completion, ConfigError, Endpoint, GpuId, MAX_OUTSTANDING, MAX_TOKENS, ModelId,
+    Outcome, Profile, Refused, Request, Residency, StartError, Time,
 };
 
 /// What went wrong, where, and what to try next. Every policy's run gets these.
@@ -75,7 +75,8 @@ pub mod findings {
     };
 }
 
-/// Stresses Triton, MLServer, KServe and other servers of the Open Inference Protocol.
+/// Stresses Triton, MLServer, KServe and other servers of the Open Inference Protocol, and LLM
+/// servers that speak OpenAI's API.
 ///
 /// A worker whose [`Endpoint`] is a URL is such a server, and counts as one GPU. It has one copy
 /// of each model. With no model given, the run takes those that every server lists. The runtime
@@ -96,5 +97,8 @@ pub mod findings {
 /// ```
 #[cfg(feature = "http")]
 pub mod http {
-    pub use crate::links::http::Servers;
+    pub use crate::links::{
+        http::{Api, Servers},
+        openai::{Llm, RequestKind},
+    };
 }

@@ -6,6 +6,10 @@ pub(crate) mod clockwork;
 pub(crate) mod http;
 #[cfg(feature = "http")]
 pub(crate) mod open_inference;
+#[cfg(feature = "http")]
+pub(crate) mod openai;
+#[cfg(feature = "http")]
+pub(crate) mod servers;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
 

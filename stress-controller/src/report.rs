@@ -11,6 +11,7 @@ pub(crate) mod observer;
 pub(crate) mod requirement;
 #[doc(hidden)]
 pub mod tallies;
+mod tokens;
 
 use std::collections::BTreeMap;
 
@@ -23,6 +24,7 @@ use self::{
 pub use self::{
     health::{Rate, Reading},
     memory::{Memory, MemorySample},
+    tokens::{Pressure, Tokens},
 };
 use crate::types::{ActionKind, ModelId, Outcome, Time};
 
@@ -50,6 +52,8 @@ pub struct Summary {
     pub breakdown: Breakdowns,
     /// The policy's own requests, if it records any.
     pub requests: Option<Requests>,
+    /// On LLM servers: tokens over the fleet.
+    pub tokens: Option<Tokens>,
     /// Inference servers' memory, if it was watched: one entry for each server and source.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub memory: Vec<Memory>,
@@ -228,6 +232,8 @@ pub struct ModelSummary {
     pub load: Stats,
     /// Its Infers.
     pub infer: Stats,
+    /// Its tokens, on LLM servers.
+    pub tokens: Option<Tokens>,
 }
 
 /// One GPU over the run.
@@ -261,6 +267,11 @@ pub struct GpuSummary {
     pub load: Stats,
     /// Its Infers.
     pub infer: Stats,
+    /// Its tokens, if it is an LLM server.
+    pub tokens: Option<Tokens>,
+    /// What an LLM server's metrics page said, if it was watched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pressure: Option<Pressure>,
 }
 
 /// What a run shows of one GPU, from best to worst.
@@ -294,6 +305,9 @@ pub struct Interval {
     pub evict: Stats,
     /// The requests that ended in it, if the policy records any.
     pub requests: Option<Requests>,
+    /// On LLM servers: the answers that ended in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Tokens>,
     /// Findings that are new. The summary's are final: a later one can explain an earlier one away.
     pub findings: Vec<Finding>,
     /// By worker, then by number.
@@ -323,7 +337,9 @@ impl Interval {
     /// A copy with only the `count` worst GPUs, still in their order. Worst are those with errors,
     /// then those that did nothing, then those furthest over their profile.
     pub fn with_worst_gpus(&self, count: usize) -> Self {
-        let Self { end_ns, length_ns, load, infer, evict, requests, findings, gpus, .. } = self;
+        let Self {
+            end_ns, length_ns, load, infer, evict, requests, tokens, findings, gpus, ..
+        } = self;
         let gpus =
             worst(gpus, count, |gpu| badness(&gpu.load, &gpu.infer)).into_iter().cloned().collect();
         let (load, infer, evict) = (load.clone(), infer.clone(), evict.clone());
@@ -334,6 +350,7 @@ impl Interval {
             infer,
             evict,
             requests: requests.clone(),
+            tokens: tokens.clone(),
             findings: findings.clone(),
             gpus,
             tallies: self.tallies.clone(),

@@ -23,6 +23,7 @@ use crate::{
 
 const MAX_COPIES: u64 = 1 << 16;
 const MAX_PATH_BYTES: usize = 4096;
+const LONGEST_ANSWER: Duration = Duration::from_secs(3600);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 86_400);
 
@@ -155,6 +156,13 @@ impl Settings {
     pub fn timeout_of(&self, kind: ActionKind, capabilities: &Capabilities) -> Duration {
         let is_move = matches!(kind, ActionKind::LoadWeights | ActionKind::EvictWeights);
         if is_move && !capabilities.has_profile { self.load_timeout } else { self.timeout }
+    }
+
+    /// When the engine gives an action up. Where the link keeps the timeouts, this is a backstop.
+    #[inline]
+    pub fn limit_of(&self, kind: ActionKind, capabilities: &Capabilities) -> Duration {
+        let timeout = self.timeout_of(kind, capabilities);
+        if capabilities.is_llm { timeout + LONGEST_ANSWER } else { timeout }
     }
 
     pub fn is_passive(&self) -> bool {

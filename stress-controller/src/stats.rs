@@ -5,9 +5,11 @@ mod requests;
 mod sample;
 mod sketch;
 mod tally;
+mod tokens;
 
 pub(crate) use self::{
     recorder::Recorder,
     sample::{Measured, Sample},
     sketch::Sketch,
+    tokens::TokenRecorder,
 };

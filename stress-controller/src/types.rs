@@ -15,6 +15,8 @@ mod link;
 mod request;
 mod text;
 mod time;
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+mod tokens;
 
 pub use self::{
     action::{Action, MAX_OUTSTANDING, Refused},
@@ -25,6 +27,7 @@ pub use self::{
     request::Request,
     text::{Count, Nanos, printable},
     time::Time,
+    tokens::MAX_TOKENS,
 };
 #[cfg_attr(not(feature = "http"), allow(unused_imports))]
 pub(crate) use self::{
@@ -37,6 +40,7 @@ pub(crate) use self::{
     request::Fate,
     text::{Size, counting, or_dash, per_second},
     time::nanos,
+    tokens::{Answered, Crowding, FIXED_PROMPTS, Gap, Heard, Lengths, Quiz, Replies, Stream},
 };
 
 pub(crate) use clockwork_proto::ActionKind;

@@ -5,6 +5,7 @@ mod counts;
 mod delimited;
 mod header;
 mod json_lines;
+mod lengths;
 mod models;
 mod names;
 mod requests;
@@ -19,7 +20,7 @@ use std::{fmt::Display, path::Path, time::Duration};
 
 use stress_controller::{policies::Arrival, print::printable};
 
-use self::{columns::Columns, rows::Rows};
+use self::{columns::Columns, lengths::Lengths, rows::Rows};
 
 /// Seconds from the start, and the trace's number for the model.
 type Event = (f64, Option<u32>);
@@ -57,6 +58,10 @@ pub struct Layout {
     pub duration: Option<String>,
     /// How long after its time a row's count is spread over.
     pub count_interval: Option<Duration>,
+    /// The tokens of each request's prompt.
+    pub prompt: Option<String>,
+    /// The tokens of each request's answer.
+    pub output: Option<String>,
 }
 
 pub struct Trace {
@@ -71,6 +76,8 @@ pub struct Trace {
     /// Clauses that say what was read from which column, and what was left out.
     pub understood: Vec<String>,
     events: Box<dyn Iterator<Item = Event> + Send>,
+    /// One for each event, or none at all.
+    lengths: Vec<Lengths>,
 }
 
 impl Trace {
@@ -87,8 +94,13 @@ impl Trace {
     }
 
     pub fn arrivals(self, speed: f64) -> impl Iterator<Item = Arrival> + Send {
+        let mut lengths = self.lengths.into_iter();
         self.events.map(move |(seconds, model)| {
-            model.into_iter().fold(Arrival::after(replayed(seconds, speed)), Arrival::model)
+            let arrival = Arrival::after(replayed(seconds, speed));
+            lengths
+                .next()
+                .unwrap_or_default()
+                .apply(model.into_iter().fold(arrival, Arrival::model))
         })
     }
 }

@@ -32,7 +32,7 @@ pub struct Search {
 }
 
 impl Search {
-    /// Checks the settings.
+    /// Checks the settings. An `slo` of zero stands for none, where they give one on tokens.
     pub fn new(slo: Duration, settings: &SearchSettings) -> Result<Self, Error> {
         let plan = Plan::new(slo, settings)?;
         Ok(Self { results: SearchResults::new(&plan), plan })

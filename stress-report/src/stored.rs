@@ -103,6 +103,7 @@ impl StoredRun {
         if let Some(summary) = &self.summary {
             (totals.length_ns, totals.requests) = (summary.measured_ns, summary.requests.clone());
             (totals.load, totals.infer) = (summary.load.clone(), summary.infer.clone());
+            totals.tokens.clone_from(&summary.tokens);
         }
         totals
     }

@@ -1,6 +1,7 @@
 //! A stress run's flags. Serialised, they are the `settings` of its stored results.
 
 mod fleet;
+mod llm;
 mod output;
 pub mod search;
 mod servers;
@@ -10,7 +11,11 @@ mod verdict;
 
 use clap::{Args, builder::ArgPredicate};
 use serde::Serialize;
-use stress_controller::{Builder, Endpoint, http::Servers, policies::Stress};
+use stress_controller::{
+    Builder, Endpoint,
+    http::{RequestKind, Servers},
+    policies::Stress,
+};
 use stress_launch::{Failure, terminal::say};
 
 use self::values::{RunLength, Span};
@@ -22,6 +27,7 @@ pub use self::{
 
 const USUAL_MODEL: &str = "resnet50_v2";
 const USUAL_COPIES: u32 = 40;
+const USUAL_MAX_INFERS: u32 = 2;
 
 #[derive(Args, Clone, Debug, Serialize)]
 pub struct RunFlags {
@@ -64,9 +70,9 @@ pub struct LoadFlags {
     /// Outstanding loads on each GPU
     #[arg(long, value_name = "N", default_value_t = 2)]
     pub max_loads: u32,
-    /// Outstanding Infers on each GPU
-    #[arg(long, value_name = "N", default_value_t = 2)]
-    pub max_infers: u32,
+    /// Outstanding Infers on each GPU [default: 2; in open loop on an LLM server, 16384]
+    #[arg(long, value_name = "N")]
+    pub max_infers: Option<u32>,
     /// Batch size
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub batch: u32,
@@ -135,8 +141,12 @@ impl LoadFlags {
             if self.model.is_empty() {
                 self.model.push(USUAL_MODEL.into());
             }
+            self.max_infers.get_or_insert(USUAL_MAX_INFERS);
             return self.servers.refuse_strays();
         }
+        let adapters = self.servers.llm.adapters()?.into_iter().map(|(name, _)| name.to_owned());
+        let unnamed: Vec<_> = adapters.filter(|name| !self.model.contains(name)).collect();
+        self.model.extend(unnamed);
         if ![1, USUAL_COPIES].contains(&self.copies) {
             say("note: --copies does not apply to inference servers".into());
         }
@@ -150,6 +160,17 @@ impl LoadFlags {
             }
             say("note: sending only Infers, to what is loaded; --model NAME or --all-models allows loading and unloading".into());
         }
+        Ok(())
+    }
+
+    /// After [`resolve`](Self::resolve): refuses these flags unless the workers may stream tokens.
+    pub fn need_tokens_for(&mut self, flags: &[(&str, bool)]) -> Result<(), Failure> {
+        let streams = self.servers.llm.kind() != RequestKind::Embeddings;
+        if self.for_servers.is_none() || !streams {
+            return refuse_given(flags, "LLM servers' chat and completions");
+        }
+        let api = self.servers.api_for(&[flags, &self.servers.llm.given()].concat())?;
+        self.for_servers = self.for_servers.take().map(|servers| servers.api(api));
         Ok(())
     }
 
@@ -169,7 +190,7 @@ impl LoadFlags {
     pub fn stress(&self, cycles: Option<u32>) -> Result<Stress, Failure> {
         let builder = Stress::builder()
             .max_loads(self.max_loads)
-            .max_infers(self.max_infers)
+            .max_infers(self.max_infers.unwrap_or(USUAL_MAX_INFERS))
             .batch(self.batch)
             .infers(!self.no_infer)
             .churn(!self.no_churn);

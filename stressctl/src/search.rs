@@ -14,6 +14,7 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
     let mut search = flags.search()?;
     let (workers, _embedded) = run::workers_or_embedded(&mut flags.fleet)?;
     flags.load.resolve(&workers)?;
+    flags.load.need_tokens_for(&flags.traffic.token_slos())?;
     if let Some(folder) = &flags.out {
         let claimed = claim_folder(folder, &Search::FILES, flags.overwrite);
         claimed.map_err(|error| unusable_output("--out", error))?;
@@ -59,6 +60,7 @@ pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {
 pub fn check(mut flags: SearchFlags) -> Result<(), Failure> {
     let (search, workers) = (flags.search()?, flags.fleet.resolve_workers()?);
     flags.load.resolve(&workers)?;
+    flags.load.need_tokens_for(&flags.traffic.token_slos())?;
     search.next_probe().map_or(Ok(()), |probe| prepare(&flags, &workers, &probe).map(drop))
 }
 

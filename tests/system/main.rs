@@ -12,5 +12,6 @@ mod seeded;
 mod servers;
 mod stress;
 mod support;
+mod tokens;
 mod verdicts;
 mod verify;

@@ -134,6 +134,7 @@ pub(crate) enum Period {
 
 pub(crate) struct Served {
     pub sample: Sample,
+    pub tokens: Option<std::sync::Arc<crate::types::Answered>>,
     pub period: Period,
     /// For how long nothing of its kind had ended, while it was outstanding.
     pub waited: Duration,

@@ -148,7 +148,9 @@ impl Judge {
                 .notes
                 .push(format!("another program kept {} busy", counting(busy as u64, "GPU")));
         }
-        let has_worked = summary.load.count + summary.infer.count > 0 || run.settings.is_passive();
+        let answers = summary.tokens.as_ref().map_or(0, |tokens| tokens.answers);
+        let has_worked =
+            summary.load.count + summary.infer.count + answers > 0 || run.settings.is_passive();
         for (kind, standings) in standings {
             let standings = gpus.iter().map(|gpu| &standings[gpu.index()]);
             let (coverage, is_lacking) = cover(kind, standings, summary, run);

@@ -82,6 +82,9 @@ impl Checker for CorruptOutput {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
+        if let Some(verifier) = run.verifier.as_ref().filter(|_| run.capabilities.is_llm) {
+            return verifier.quizzes(gpu.index).conclude(gpu, run);
+        }
         if run.has_tests {
             if let Some(why) = unchecked(gpu, run) {
                 return Conclusion::NotTested(why.into());

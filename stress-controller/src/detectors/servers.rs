@@ -7,18 +7,20 @@ pub(super) mod drift;
 mod growth;
 pub(super) mod interference;
 pub(super) mod memory;
+pub(super) mod replies;
 pub(super) mod slow;
 pub(super) mod stall;
 pub(super) mod unrun;
 
 use super::{
+    checker::Served,
     records::{GpuRecord, Records},
     series::Excess,
 };
 use crate::{
     report::{finding::Finding, kind::Kind},
     stats::Sketch,
-    types::{GpuId, Nanos},
+    types::{GpuId, Nanos, nanos},
 };
 
 #[cfg(test)]
@@ -30,6 +32,8 @@ use std::collections::BTreeMap;
 pub(super) const MS: f64 = 1e6;
 /// A rise must be this much, or else as long as the fastest Infers take end to end.
 pub(super) const ALLOWANCE_NS: f64 = 2.0 * MS;
+/// The time for each token is a mean over many, so the scheduler moves it less.
+const TOKEN_ALLOWANCE_NS: f64 = 0.5 * MS;
 /// Fewer Infers make no point of a series.
 pub(super) const LEAST_PER_POINT: u64 = 2;
 /// On each side of a comparison.
@@ -49,6 +53,30 @@ impl Times {
 
     fn at(&self, quantile: f64) -> f64 {
         self.sketch.quantile(quantile) as f64
+    }
+}
+
+/// What tells a server's speed. An answer's whole time goes with its length, so for a stream it is
+/// the time for each token.
+#[derive(Clone, Copy)]
+pub(super) struct Yardstick {
+    figure: &'static str,
+    allowance_ns: f64,
+}
+
+impl Yardstick {
+    const END_TO_END: Self = Self { figure: "median end-to-end", allowance_ns: ALLOWANCE_NS };
+    const PER_TOKEN: Self = Self { figure: "median per-token", allowance_ns: TOKEN_ALLOWANCE_NS };
+
+    fn of(run: &Records) -> Self {
+        if run.capabilities.streams { Self::PER_TOKEN } else { Self::END_TO_END }
+    }
+
+    fn measure(served: &Served) -> Option<u64> {
+        match served.tokens.as_ref().filter(|answer| answer.stream.is_some()) {
+            Some(answer) => answer.pace().map(nanos),
+            None => Some(served.sample.measured.e2e_ns),
+        }
     }
 }
 

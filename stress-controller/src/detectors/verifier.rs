@@ -7,9 +7,10 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use twox_hash::XxHash3_64;
 
+use super::servers::replies::Quizzes;
 use crate::{
     settings::Verify,
-    types::{Digest, GpuId, SEEDED_INPUTS, Time},
+    types::{Digest, GpuId, Quiz, SEEDED_INPUTS, Time},
 };
 
 /// The different outputs that are kept for one question, by one GPU and (with a tolerance) by all.
@@ -53,6 +54,7 @@ struct GpuAnswers {
     questions: BTreeMap<Question, Answers>,
     /// By model: outputs that are wrong whatever the others say, such as all zeros or NaN.
     unsound: BTreeMap<(u32, &'static str), u64>,
+    quizzes: Quizzes,
 }
 
 #[derive(Default)]
@@ -129,6 +131,15 @@ impl Verifier {
         Self::tally(seen, answers, question, digest.hash ^ loose)
     }
 
+    /// Like `observe`, for an LLM server.
+    pub fn observe_quiz(&mut self, gpu: GpuId, quiz: Quiz) -> bool {
+        self.gpus[gpu.index()].quizzes.observe(quiz)
+    }
+
+    pub(super) fn quizzes(&self, gpu: usize) -> &Quizzes {
+        &self.gpus[gpu].quizzes
+    }
+
     fn tally(
         seen: &mut Seen,
         answers: &mut GpuAnswers,
@@ -161,7 +172,8 @@ impl Verifier {
         let answers = &self.gpus[gpu.index()];
         let compared =
             answers.questions.iter().filter(|(question, _)| self.questions[question].total > 1);
-        compared.map(|(_, answers)| answers.total()).chain(answers.unsound.values().copied()).sum()
+        let others = answers.unsound.values().copied().chain([answers.quizzes.answers_compared()]);
+        compared.map(|(_, answers)| answers.total()).chain(others).sum()
     }
 
     /// The answer of more than half of the GPUs that agree with themselves.

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     detectors::{Incident, News, Place},
+    stats::TokenRecorder,
     types::{Capabilities, LinkCommand, LinkFailure, ModelId, Outcome, StartError, Time},
 };
 
@@ -25,12 +26,14 @@ impl Engine {
 
     /// How long an attempt to connect and hear the worker's state may go on.
     pub(super) fn attempt_deadline(&self) -> Time {
-        let from = if self.schedule.phase == Phase::Connecting { Time::ZERO } else { self.now };
+        let is_first = self.schedule.phase == Phase::Connecting;
+        let from = if is_first { self.schedule.connecting_from } else { self.now };
         from + self.settings.connect_timeout
     }
 
     pub(super) fn tend_workers(&mut self) {
         self.next_worker_deadline = Time::MAX;
+        self.schedule.connecting_from = self.schedule.connecting_from.min(self.now);
         if self.schedule.phase >= Phase::Draining {
             return;
         }
@@ -76,8 +79,19 @@ impl Engine {
                 (self.now, self.now, Time::MAX);
             session.capabilities = capabilities;
             tracing::debug!(parent: &session.span, "connected, and asking for its state");
+            if capabilities.is_llm && self.tokens.is_none() {
+                self.tokens = Some(Box::new(TokenRecorder::new(self.settings.models.len())));
+                let known = &mut self.judge.records.capabilities;
+                (known.is_llm, known.streams) = (true, capabilities.streams);
+            }
             self.begin_handshake(worker);
         }
+    }
+
+    /// Says which entries of the settings' models stay loaded on a worker that can move others.
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
+    pub fn fix_models(&mut self, worker: u32, entries: Vec<u32>) {
+        self.workers[worker as usize].fixed = entries;
     }
 
     /// Ends a connection or an attempt, completes what it had outstanding, and plans the next.

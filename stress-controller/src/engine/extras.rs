@@ -1,5 +1,7 @@
 //! What only some links tell: counters, memory, digests, and Infers that run side by side.
 
+use std::{sync::Arc, time::Duration};
+
 use clockwork_proto::ActionKind;
 
 use super::{
@@ -10,22 +12,33 @@ use super::{
 use crate::{
     detectors::{Incident, News, Period, Place, Served, Unload},
     stats::Sample,
-    types::{Counted, Extras, ModelId, Readings, Residency, Time},
+    types::{Answered, Counted, Extras, ModelId, Readings, Residency, Time},
 };
 
 impl Engine {
-    pub(super) fn served(&mut self, action: &Pending, sample: Sample, waiting_since: Time) {
+    pub(super) fn served(
+        &mut self,
+        action: &Pending,
+        sample: Sample,
+        waiting_since: Time,
+        tokens: Option<Arc<Answered>>,
+    ) {
         let (gpu, entry) = (sample.gpu, sample.entry);
+        tokens.iter().for_each(|answer| self.record_tokens(gpu, entry, answer));
         let (lanes, since) = (&self.gpus[gpu.index()].lanes, waiting_since.max(action.submitted));
+        // A stream shows life with each token, and may have waited since before the last one ended.
+        let stream = tokens.as_ref().and_then(|answer| answer.stream.as_ref());
+        let (since, waited) =
+            stream.map_or((since, self.now - since), |it| (action.submitted, it.silence));
         let served = Served {
             sample,
+            tokens,
             period: match self.schedule.phase {
                 Phase::WarmingUp => Period::WarmUp,
                 Phase::Measuring => Period::Measured,
                 _ => Period::Drain,
             },
-            waited: self.now
-                - if self.schedule.can_blame(since, self.now) { since } else { self.now },
+            waited: if self.schedule.can_blame(since, self.now) { waited } else { Duration::ZERO },
             concurrency: lanes.infer.outstanding + 1,
             beside_move: lanes.load.outstanding > 0 || lanes.load.waiting_since > action.submitted,
         };

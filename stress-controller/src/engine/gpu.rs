@@ -57,6 +57,18 @@ impl<'a> Gpu<'a> {
         self.worker.capabilities.can_load
     }
 
+    /// Whether it takes loads and evicts of this model. The base model of adapters stays loaded.
+    #[inline]
+    pub fn can_move(self, model: ModelId) -> bool {
+        self.can_load() && !self.worker.is_fixed(model)
+    }
+
+    /// Whether it is an LLM server, which batches all that it is sent and counts tokens.
+    #[inline]
+    pub fn is_llm(self) -> bool {
+        self.worker.capabilities.is_llm
+    }
+
     /// Whether some of the run's models have turned out to share parts on a server, as an ensemble
     /// and its step do. An evict then frees only what no other resident model needs.
     pub fn models_overlap(self) -> bool {

@@ -37,8 +37,8 @@ pub(super) struct Handshake {
 impl Engine {
     pub(super) fn begin_handshake(&mut self, worker: u32) {
         self.workers[worker as usize].connection = Connection::Handshake(Box::default());
-        let (patience, task) =
-            (self.attempt_deadline() - self.now, Task::Describe { wants_residency: true });
+        let patience = self.attempt_deadline() - self.now;
+        let task = Task::Describe { wants_residency: true, wants_quiz: false };
         self.send_own(worker, Purpose::Handshake(0), patience, task);
     }
 

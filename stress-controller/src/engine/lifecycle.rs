@@ -11,7 +11,7 @@ use super::{
 use crate::{
     detectors::{News, WINDOW},
     report::observer::Report,
-    types::{GpuId, LANES, LinkCommand, Outcome, Time},
+    types::{ActionKind, GpuId, LANES, LinkCommand, Outcome, Time},
 };
 
 /// They come closer together at first, so that the last covers half of a killed run or more.
@@ -205,15 +205,19 @@ impl Engine {
 
     /// A server's load, or an Infer behind a backlog of inputs, may rightly need longer than the drain.
     pub fn close_if_drained(&mut self) {
-        if !self.is_drained() {
+        if !self.is_drained() || (self.pending.len() == 0 && self.begin_last_quiz()) {
             return;
         }
         let needs_longer = |action: &Pending| {
             let capabilities = &self.workers[action.worker as usize].capabilities;
             matches!(action.purpose, Purpose::Work(work) if work.sending != Sending::AtOnce)
-                || self.settings.timeout_of(action.kind, capabilities) > self.settings.timeout
+                || self.settings.limit_of(action.kind, capabilities) > self.settings.timeout
         };
-        let limit = self.schedule.measured_until + self.settings.load_timeout + DRAIN_GRACE;
+        let longest = match &self.judge.records.capabilities {
+            llm if llm.is_llm => self.settings.limit_of(ActionKind::LoadWeights, llm),
+            _ => self.settings.load_timeout,
+        };
+        let limit = self.schedule.measured_until + longest + DRAIN_GRACE;
         if self.now >= limit || !self.pending.iter().any(needs_longer) {
             return self.close();
         }

@@ -29,6 +29,7 @@ pub(super) enum Purpose {
     /// A step of the handshake; for a registration, which entry of the settings' models.
     Handshake(u32),
     Probe,
+    LastQuiz,
 }
 
 /// A policy's action.

@@ -1,6 +1,6 @@
 //! Matches answers to actions, and completes each action once.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Status};
@@ -17,7 +17,8 @@ use crate::{
     report::ActionRecord,
     stats::{Measured, Sample},
     types::{
-        Answer, Completion, Ending, ModelId, Observation, Outcome, Time, lane_name, printable,
+        Answer, Answered, Completion, Ending, ModelId, Observation, Outcome, Time, lane_name,
+        printable,
     },
 };
 
@@ -42,7 +43,9 @@ impl Engine {
         let Some(mut action) = self.pending.take(id, worker) else {
             return self.stray_result(worker, id, received_ns);
         };
-        if let (Some(extras), Purpose::Work(work)) = (extras, action.purpose) {
+        let mut tokens = None;
+        if let (Some(mut extras), Purpose::Work(work)) = (extras, action.purpose) {
+            tokens = extras.tokens.take();
             action.submitted = (action.submitted + extras.overhead).min(self.now);
             self.read_extras(&action, work, matches!(ending, Ending::Done(_)), *extras);
         }
@@ -51,12 +54,16 @@ impl Engine {
             return self.complete(&action, Outcome::Invalid, flaw, None);
         }
         match (ending, action.purpose) {
-            (Ending::Done(seen), Purpose::Work(work)) => self.work_succeeded(&action, work, seen),
+            (Ending::Done(seen), Purpose::Work(work)) => {
+                self.work_succeeded(&action, work, seen, tokens)
+            }
             (Ending::Failed(status, message), _) => {
                 let message = printable(&message, MESSAGE_CHARS);
                 self.complete(&action, Outcome::Failed(status), message, None)
             }
             (Ending::Shed(status, message), _) => self.shed(&action, status, &message),
+            (Ending::TimedOut(what), _) => self.complete(&action, Outcome::TimedOut, what, None),
+            (Ending::Abandoned, Purpose::Work(work)) => self.stream_abandoned(&action, work),
             (ending, _) => self.complete(&action, Outcome::Succeeded, String::new(), Some(ending)),
         }
     }
@@ -73,13 +80,16 @@ impl Engine {
             Purpose::Work(work @ Work { gpu, model, .. }) => {
                 self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
                 self.judge.tell(&News::Shed { gpu, entry: self.models[model.index()] }, self.now);
-                self.deliver(action, work, outcome, None, message.into());
+                let done = self.completion(action, work, outcome, None, message.into());
+                self.deliver(action, work, done);
             }
             Purpose::Probe => {
                 self.count(action, outcome, None);
                 self.probe_ended(action, outcome, None);
             }
-            Purpose::Handshake(_) => self.complete(action, outcome, message, None),
+            Purpose::Handshake(_) | Purpose::LastQuiz => {
+                self.complete(action, outcome, message, None)
+            }
         }
     }
 
@@ -125,7 +135,13 @@ impl Engine {
     }
 
     #[inline]
-    fn work_succeeded(&mut self, action: &Pending, work: Work, seen: Observation) {
+    fn work_succeeded(
+        &mut self,
+        action: &Pending,
+        work: Work,
+        seen: Observation,
+        tokens: Option<Arc<Answered>>,
+    ) {
         let (Work { gpu, model, batch, .. }, kind) = (work, action.kind);
         let (state, session) = (&mut self.gpus[gpu.index()], &self.workers[action.worker as usize]);
         let profile = session.profile(model);
@@ -151,7 +167,7 @@ impl Engine {
             self.judge.records.gpus[gpu.index()].cache_full_at = Some(self.now);
         }
         if !session.capabilities.has_lanes {
-            self.served(action, sample, waiting_since);
+            self.served(action, sample, waiting_since, tokens.clone());
         } else if Duration::from_nanos(self.now.0 - waiting_since.0)
             >= self.settings.thresholds.stall
         {
@@ -168,6 +184,14 @@ impl Engine {
             Phase::WarmingUp => {
                 self.judge.records.warm_up(&sample, self.now >= self.schedule.mid_warmup)
             }
+            // A short trace may be over before the first of its answers is.
+            _ if tokens
+                .as_ref()
+                .and_then(|it| it.due)
+                .is_some_and(|due| self.schedule.is_measured(due)) =>
+            {
+                self.judge.records.measure(&sample)
+            }
             _ => self.judge.records.gpus[gpu.index()].succeeded(kind),
         }
         let records = &mut self.judge.records;
@@ -175,13 +199,15 @@ impl Engine {
             records.has_news |=
                 verifier.observe(gpu, (sample.entry, work.batch, input), &seen.output);
         }
-        self.deliver(action, work, Outcome::Succeeded, sample.measured.device_ns, seen.output);
+        let device_ns = sample.measured.device_ns;
+        let done = self.completion(action, work, Outcome::Succeeded, device_ns, seen.output);
+        self.deliver(action, work, Completion { tokens, ..done });
     }
 
     /// When the worker could first have begun it: after its `earliest`, and once it was sent.
     fn due(&self, action: &Pending) -> Time {
         let capabilities = &self.workers[action.worker as usize].capabilities;
-        action.expires - self.settings.timeout_of(action.kind, capabilities)
+        action.expires - self.settings.limit_of(action.kind, capabilities)
     }
 
     /// An action may wait for all those before it, but its lane should never stand still.
@@ -237,6 +263,10 @@ impl Engine {
                 self.report_failure(action, outcome, &message);
                 self.probe_ended(action, outcome, ending);
             }
+            Purpose::LastQuiz => {
+                self.count(action, outcome, None);
+                self.report_failure(action, outcome, &message);
+            }
         }
     }
 
@@ -269,7 +299,8 @@ impl Engine {
                 self.judge.records.failed(gpu, kind, self.due(action), self.now);
             }
         }
-        self.deliver(action, work, outcome, None, message.into());
+        let done = self.completion(action, work, outcome, None, message.into());
+        self.deliver(action, work, done);
     }
 
     fn report_failure(&mut self, action: &Pending, outcome: Outcome, message: &str) {
@@ -277,6 +308,10 @@ impl Engine {
         match outcome {
             Outcome::Failed(status) => {
                 self.incident(place, Incident::Error(status), || message.into())
+            }
+            // Only a link's word on a load or an unload that never ended comes with a message.
+            Outcome::TimedOut if !message.is_empty() => {
+                self.incident(place, Incident::Stall, || message.into())
             }
             Outcome::TimedOut => self.incident(place, Incident::Timeout, || name.into()),
             // A run that was cut short has a finding for that, and a connection that ended for its end.
@@ -313,18 +348,17 @@ impl Engine {
     }
 
     #[inline]
-    fn deliver(
-        &mut self,
+    pub(super) fn completion(
+        &self,
         action: &Pending,
         work: Work,
         outcome: Outcome,
         device_ns: Option<u64>,
         payload: Bytes,
-    ) {
-        self.count(action, outcome, device_ns);
-        let Work { gpu, model, batch, tag, sink, .. } = work;
+    ) -> Completion {
+        let Work { gpu, model, batch, tag, .. } = work;
         let Pending { kind, submitted, .. } = *action;
-        let done = Completion {
+        Completion {
             gpu,
             model,
             kind,
@@ -335,11 +369,18 @@ impl Engine {
             completed: self.now,
             device_ns,
             payload,
-        };
+            tokens: None,
+            was_abandoned: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn deliver(&mut self, action: &Pending, work: Work, done: Completion) {
+        self.count(action, done.outcome, done.device_ns);
         if self.schedule.phase == Phase::Measuring {
             self.judge.observe(&done);
         }
-        self.events.push_back(Event::Completed(done, sink));
+        self.events.push_back(Event::Completed(done, work.sink));
     }
 
     #[inline]

@@ -16,6 +16,9 @@ pub(crate) struct Schedule {
     pub(super) phase: Phase,
     pub start_error: Option<StartError>,
     pub(super) submits_while_draining: bool,
+    pub(super) has_had_last_quiz: bool,
+    /// Servers may have been asked much before the engine first runs.
+    pub(super) connecting_from: Time,
     /// When the controller last woke far too late. Silence before that may have been its own.
     pub(super) stood_still_until: Time,
     pub(super) started: Time,
@@ -37,6 +40,8 @@ impl Schedule {
             phase: Phase::Connecting,
             start_error: None,
             submits_while_draining: false,
+            has_had_last_quiz: false,
+            connecting_from: Time::MAX,
             stood_still_until: Time::ZERO,
             started: Time::MAX,
             mid_warmup: Time::MAX,

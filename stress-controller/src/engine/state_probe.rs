@@ -65,7 +65,8 @@ impl Engine {
                 session.probe.asked.push((gpu, model));
             }
         }
-        let task = Task::Describe { wants_residency: !session.probe.asked.is_empty() };
+        let wants_residency = !session.probe.asked.is_empty();
+        let task = Task::Describe { wants_residency, wants_quiz: false };
         self.send_own(worker, Purpose::Probe, self.settings.timeout.max(SHORTEST_PATIENCE), task);
     }
 

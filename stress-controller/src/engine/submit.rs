@@ -48,7 +48,7 @@ impl Engine {
             }
         }
 
-        let timeout = self.settings.timeout_of(kind, &self.workers[worker as usize].capabilities);
+        let timeout = self.settings.limit_of(kind, &self.workers[worker as usize].capabilities);
         let expires = action.earliest.map_or(self.now, |earliest| earliest.max(self.now)) + timeout;
         let work = Work {
             gpu,
@@ -68,8 +68,8 @@ impl Engine {
         if let Some(earliest) = earliest.filter(|&earliest| earliest > self.now) {
             state.lanes[kind].scheduled_until = earliest.max(state.lanes[kind].scheduled_until);
         }
-        let job =
-            Job { kind, gpu: gpu_id, model: model_id, batch, input, earliest, latest, profiled_ns };
+        let (gpu, model, ask) = (gpu_id, model_id, action.ask);
+        let job = Job { kind, gpu, model, batch, input, earliest, latest, profiled_ns, ask };
         self.send(worker, Purpose::Work(work), expires, Task::Run(job));
         Ok(())
     }

@@ -37,6 +37,7 @@ impl Engine {
     pub(super) fn close_interval(&mut self) {
         let length_ns =
             self.now.0 - std::mem::replace(&mut self.schedule.interval_from, self.now).0;
+        let tokens = self.tokens.as_mut().map(|tokens| tokens.close_interval(length_ns));
         if self.reporter.wanted.intervals && length_ns > 0 {
             let mut interval =
                 self.recorder.interval(self.now.0 - self.schedule.measured_from.0, length_ns);
@@ -52,6 +53,7 @@ impl Engine {
             };
             interval.gpus = self.gpus_in_order().map(row).collect();
             *interval.tallies = self.recorder.take_tallies();
+            interval.tokens = tokens;
             interval.findings = self.judge.new_findings(self.now);
             self.reporter.reports.push(Report::Interval(Box::new(interval)));
         }
@@ -64,10 +66,12 @@ impl Engine {
         let measured_ns =
             schedule.measured_until.min(self.now).0.saturating_sub(schedule.measured_from.0);
         let [load, infer, evict] = self.recorder.fleet_totals(measured_ns);
+        let tokens = self.tokens.as_deref();
         let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
             let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);
             let outputs_checked =
                 self.judge.records.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
+            let (tokens, pressure) = tokens.map(|all| all.of_server(gpu, measured_ns)).unzip();
             GpuSummary {
                 worker: self.workers[worker].name.clone(),
                 gpu: number,
@@ -81,11 +85,14 @@ impl Engine {
                 outputs_checked,
                 load,
                 infer,
+                tokens,
+                pressure: pressure.flatten(),
             }
         };
         let model = |(entry, spec): (usize, &ModelSpec)| {
             let [load, infer] = self.recorder.model_totals(entry, measured_ns);
-            ModelSummary { name: spec.path.clone(), load, infer }
+            let tokens = tokens.map(|all| all.of_model(entry, measured_ns));
+            ModelSummary { name: spec.path.clone(), load, infer, tokens }
         };
         let started = UNIX_EPOCH + Duration::from_nanos(self.epoch_ns);
         let mut summary = Summary {
@@ -99,6 +106,7 @@ impl Engine {
             evict,
             breakdown: self.recorder.breakdown(),
             requests: self.recorder.requests(measured_ns),
+            tokens: tokens.map(|all| all.of_fleet(measured_ns)),
             memory: Vec::new(),
             findings: Vec::new(),
             checks: Default::default(),
@@ -110,9 +118,11 @@ impl Engine {
             gpus: self.gpus_in_order().map(gpu).collect(),
         };
         summary.notes.extend(self.recorder.caveat());
+        summary.notes.extend(tokens.into_iter().flat_map(|all| all.caveats()));
         let gpus: Vec<_> = self.gpus_in_order().map(|(.., gpu)| gpu).collect();
         let stage = if schedule.is_over() { Stage::End } else { Stage::Checkpoint };
         self.judge.conclude(&mut summary, &gpus, stage, self.now.min(schedule.measured_until));
+        Self::add_pressure_to_findings(&mut summary);
         summary
     }
 }

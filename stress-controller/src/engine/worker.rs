@@ -43,6 +43,8 @@ pub(crate) struct WorkerSession {
     pub(super) model_ids: Vec<i32>,
     /// One for each entry of the settings' models.
     pub(super) profiles: Vec<Profile>,
+    /// The entries that it cannot unload.
+    pub(super) fixed: Vec<u32>,
 }
 
 impl WorkerSession {
@@ -67,7 +69,13 @@ impl WorkerSession {
             entries,
             model_ids: Vec::new(),
             profiles: Vec::new(),
+            fixed: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub fn is_fixed(&self, model: ModelId) -> bool {
+        self.fixed.contains(&self.entries[model.index()])
     }
 
     #[inline]

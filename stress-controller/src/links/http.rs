@@ -3,11 +3,13 @@
 
 pub(super) mod client;
 pub(super) mod connections;
+pub(super) mod discovery;
 pub(super) mod gauges;
 #[cfg(feature = "grpc")]
 pub(super) mod grpc;
 mod headers;
 pub(super) mod options;
+pub(super) mod refusals;
 pub(super) mod samples;
 
 use std::{
@@ -39,10 +41,12 @@ use super::{Links, Restoring, sync_clock};
 use crate::{
     engine::{Engine, Policy, Session},
     settings::Settings,
-    types::{Answer, Capabilities, Counted, Ending, LinkCommand, LinkFailure, Order, Task, Time},
+    types::{
+        Answer, Capabilities, Counted, Ending, Heard, LinkCommand, LinkFailure, Order, Task, Time,
+    },
 };
 
-pub use self::options::Servers;
+pub use self::options::{Api, Servers};
 
 const COUNTERS_EVERY: Duration = Duration::from_millis(250);
 const CPU_TIME_EVERY: Duration = Duration::from_millis(10);
@@ -57,6 +61,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// What the server has counted for each model that has served since the last time.
     fn count_all(&self) -> impl Future<Output = Vec<(u32, Counted)>> + Send;
 
+    /// What it has learnt apart from any order, since the last time.
+    fn news(&self) -> Vec<Heard> {
+        Vec::new()
+    }
+
     fn has_moved_models(&self) -> bool;
 
     /// Puts the models back as they were found, and returns what could not be.
@@ -64,7 +73,9 @@ pub(crate) trait Backend: Send + Sync + 'static {
 }
 
 pub(crate) struct Connected {
-    pub can_load: bool,
+    pub capabilities: Capabilities,
+    /// The entries of the settings' models that stay loaded, even if others come and go.
+    pub fixed: Vec<u32>,
     pub notes: Vec<String>,
 }
 
@@ -86,6 +97,7 @@ type Ended = (u32, u64, Progress);
 struct Link<B> {
     server: Arc<B>,
     connection: u64,
+    capabilities: Capabilities,
     /// Ends this connection's tasks, other than its loads and unloads.
     cancel: CancellationToken,
 }
@@ -109,8 +121,12 @@ pub(crate) struct HttpLinks<B> {
 impl<B: Backend> HttpLinks<B> {
     pub fn new(servers: Vec<B>, settings: Settings, clock: Clock) -> Self {
         let cancel = CancellationToken::new();
-        let link =
-            |server| Link { server: Arc::new(server), connection: 0, cancel: cancel.child_token() };
+        let link = |server| Link {
+            server: Arc::new(server),
+            connection: 0,
+            capabilities: Capabilities::SERVER,
+            cancel: cancel.child_token(),
+        };
         Self {
             links: servers.into_iter().map(link).collect(),
             settings,
@@ -167,19 +183,26 @@ impl<B: Backend> HttpLinks<B> {
 
     fn tell(&mut self, engine: &mut Engine, worker: u32, progress: Progress) {
         match progress {
-            Progress::Connected(Connected { can_load, notes }) => {
+            Progress::Connected(Connected { capabilities, fixed, notes }) => {
                 notes.iter().for_each(|note| engine.reporter.note(note));
-                engine.link_up(worker, Capabilities { can_load, ..Capabilities::SERVER });
+                self.links[worker as usize].capabilities = capabilities;
+                engine.fix_models(worker, fixed);
+                engine.link_up(worker, capabilities);
                 self.read_counters(worker, true);
             }
             Progress::Answered(answer) => {
                 if answer.kind == Some(ActionKind::LoadWeights) {
                     self.read_counters(worker, false);
                 }
+                let may_have_news = answer.kind != Some(ActionKind::Infer);
                 engine.answered(worker, answer);
+                if may_have_news {
+                    engine.hear(worker, || self.links[worker as usize].server.news());
+                }
             }
             Progress::Counted { models, is_regular } => {
                 models.iter().for_each(|(entry, counted)| engine.counted(worker, *entry, counted));
+                engine.hear(worker, || self.links[worker as usize].server.news());
                 if is_regular {
                     self.read_counters(worker, true);
                 }
@@ -202,12 +225,12 @@ impl<B: Backend> HttpLinks<B> {
     }
 
     fn start(&mut self, worker: u32, order: Order) {
-        let Link { server, connection, cancel } = &self.links[worker as usize];
+        let Link { server, connection, capabilities, cancel } = &self.links[worker as usize];
         let (server, connection, clock, kind) =
             (server.clone(), *connection, self.clock, order.task.kind());
         // Longer than the engine waits, so that it can count late results.
-        let patience = 2 * self.settings.timeout_of(kind, &Capabilities::SERVER)
-            + self.settings.connect_timeout;
+        let patience =
+            2 * self.settings.limit_of(kind, capabilities) + self.settings.connect_timeout;
         let performing = async move { in_its_time(&*server, &order, clock, patience).await };
         if kind == ActionKind::LoadWeights {
             self.read_counters(worker, false);

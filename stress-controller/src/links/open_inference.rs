@@ -13,15 +13,9 @@ mod tensors;
 use std::sync::Arc;
 
 use clockwork_io::reserve_open_files;
-use parking_lot::Mutex;
 
 use self::{api::Api, discovery::common_models, repository::Repository, server::Server};
-use super::http::{
-    Backend, Servers,
-    client::Client,
-    connections::connector,
-    gauges::{Gauges, ProcessTree},
-};
+use super::http::{Backend, Servers, client::Client, connections::connector};
 use crate::{
     settings::{ModelSpec, Settings},
     types::{Endpoint, StartError},
@@ -66,19 +60,8 @@ pub(crate) async fn open_servers(
 
     let (settings, cache) = (Arc::new(settings.clone()), Arc::default());
     let server = |(index, repository): (usize, Arc<Repository>)| {
-        let page = options.metrics.get(index).map(|page| {
-            // Secrets are for the server, and another port may be anybody's.
-            let headers = page.shares_origin(&workers[index]).then(|| options.all_headers());
-            Client::new(&connecting, page, headers.unwrap_or_default())
-        });
-        let tree = options.pids.get(index).map(|&pid| Mutex::new(ProcessTree::new(pid)).into());
-        Server::new(
-            repository,
-            Gauges { page, tree },
-            settings.clone(),
-            options.clone(),
-            Arc::clone(&cache),
-        )
+        let gauges = options.gauges(index, &workers[index], &connecting);
+        Server::new(repository, gauges, settings.clone(), options.clone(), Arc::clone(&cache))
     };
     Ok((repositories.into_iter().enumerate().map(server).collect(), notes))
 }

@@ -66,8 +66,9 @@ impl OpenLoop {
         for _ in 0..most {
             match self.traffic.peek() {
                 Some((due, model)) if due <= cx.now() && due < cx.measured_until() => {
+                    let lengths = self.traffic.lengths;
                     self.traffic.advance();
-                    self.fleet.arrive(cx, due, model)?;
+                    self.fleet.arrive(cx, due, model, lengths)?;
                 }
                 _ => break,
             }

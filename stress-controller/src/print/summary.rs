@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{
     findings::{groups, paragraph},
-    table::{Row, gpu_name, gpus_to_list, header, lines, name_width, requests_line},
+    table::{Row, gpu_name, gpus_to_list, header, lines, name_width, requests_line, tokens_line},
     verdict::untested,
 };
 use crate::{
@@ -61,12 +61,15 @@ impl Summary {
     }
 
     fn percentiles(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let requests = self.requests.as_ref();
+        let (requests, tokens) = (self.requests.as_ref(), self.tokens.as_ref());
         let rows = [
             ("load device", self.load.exec_ns.as_ref()),
             ("load e2e", self.load.e2e_ns.as_ref()),
             ("infer device", self.infer.exec_ns.as_ref()),
             ("infer e2e", self.infer.e2e_ns.as_ref()),
+            ("TTFT", tokens.and_then(|tokens| tokens.ttft_ns.as_ref())),
+            ("TPOT", tokens.and_then(|tokens| tokens.tpot_ns.as_ref())),
+            ("ITL", tokens.and_then(|tokens| tokens.itl_ns.as_ref())),
             ("request latency", requests.and_then(|requests| requests.latency_ns.as_ref())),
             ("pacing lag", requests.and_then(|requests| requests.lag_ns.as_ref())),
         ];
@@ -95,6 +98,32 @@ impl Summary {
         let rows = [("load", &self.breakdown.load), ("infer", &self.breakdown.infer)]
             .map(|(name, parts)| (name, parts.as_ref().map(cells)));
         grid(f, "mean e2e is", ["network", "queue", "copy in", "device", "copy out"], rows)
+    }
+
+    fn token_totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(tokens) = &self.tokens else { return Ok(()) };
+        if tokens.ttft_ns.is_some() {
+            writeln!(f, "{}", tokens_line(tokens))?;
+        }
+        let [input, output] = [tokens.input, tokens.output].map(|sum| or_dash(sum.map(Count)));
+        let answers = counting(tokens.answers, "answer");
+        writeln!(f, "the server counted: {input} tokens in and {output} out, in {answers}")?;
+        if tokens.abandoned > 0 {
+            let streams = counting(tokens.abandoned, "stream");
+            writeln!(f, "abandoned: {streams}, on purpose; they are among the lost")?;
+        }
+        let watched = self.gpus.iter().filter_map(|gpu| Some((gpu, gpu.pressure.as_ref()?)));
+        for (gpu, pressure) in watched.take(LISTED_MODELS) {
+            writeln!(
+                f,
+                "pressure on {}: most in its queue {}, most of its KV cache {}, preemptions {}",
+                printable(&gpu.worker, 60),
+                or_dash(pressure.queue_max),
+                or_dash(pressure.kv_cache_max.map(|share| format!("{:.0}%", 100.0 * share))),
+                or_dash(pressure.preemptions.map(Count))
+            )?;
+        }
+        Ok(())
     }
 
     fn totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -129,6 +158,7 @@ impl Summary {
                 )?;
             }
         }
+        self.token_totals(f)?;
         let checked = || self.gpus.iter().filter_map(|gpu| gpu.outputs_checked);
         if let (Some(least), Some(most)) = (checked().min(), checked().max()) {
             writeln!(

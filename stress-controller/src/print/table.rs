@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::findings::{groups, headline};
 use crate::{
-    report::{Distribution, Interval, Requests, Stats},
+    report::{Distribution, Interval, Requests, Stats, Tokens},
     types::{Count, Nanos, or_dash, per_second, printable},
 };
 
@@ -108,6 +108,20 @@ pub(super) fn requests_line(requests: &Requests) -> String {
     )
 }
 
+/// One line on an LLM's answers over a period.
+pub(super) fn tokens_line(tokens: &Tokens) -> String {
+    let p99 = |times: &Option<Distribution>| {
+        or_dash(times.as_ref().and_then(|times| times.p99).map(|ns| Nanos(ns as f64)))
+    };
+    format!(
+        "tokens: {}/s out; p99 of TTFT {}, TPOT {}, ITL {}",
+        or_dash(tokens.output_per_second.map(per_second)),
+        p99(&tokens.ttft_ns),
+        p99(&tokens.tpot_ns),
+        p99(&tokens.itl_ns),
+    )
+}
+
 #[derive(Debug, Default)]
 pub(super) struct LiveTable {
     width: usize,
@@ -141,6 +155,7 @@ impl LiveTable {
         }
         let mut lines = lines(&rows, self.width);
         lines.extend(interval.requests.as_ref().map(requests_line));
+        lines.extend(interval.tokens.iter().filter(|it| it.ttft_ns.is_some()).map(tokens_line));
         lines.extend(
             groups(&interval.findings).iter().map(|group| format!("! {}", headline(group))),
         );

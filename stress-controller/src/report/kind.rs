@@ -54,7 +54,7 @@ kinds! {
     /// A connection ended.
     Disconnect "disconnect" Failure "Read the worker's log and its host's kernel log for a crash or an out-of-memory kill.",
     /// A worker broke the protocol.
-    Protocol "protocol" Failure "Check that this is a Clockwork worker, and that no other controller is using it.",
+    Protocol "protocol" Failure "Read the worker's log, and any proxy's. Check that no other controller is using it.",
     /// A burn-in test got a wrong result, or outputs differ for the same input or are NaN, empty or zeros.
     CorruptOutput "corrupt-output" Failure "Take the GPU out of service and test its memory. For unlike cards, set a tolerance.",
     /// A card has uncorrected ECC errors, or bad rows of memory that are not remapped.

@@ -62,6 +62,14 @@ fn figures() -> Vec<(String, bool)> {
         add(stats, &["cache_hit_rate"], false);
     }
     add("requests", &["offered", "met", "missed", "dropped", "served", "cold_starts"], false);
+    add("requests", &["offered_per_second", "achieved_per_second", "goodput_per_second"], false);
+    for tokens in ["tokens", "gpu.tokens", "model.tokens"] {
+        add(tokens, &["answers", "abandoned", "input", "output", "output_per_second"], false);
+        for times in ["ttft", "itl", "tpot"] {
+            add(&format!("{tokens}.{times}"), &PERCENTILES, true);
+        }
+    }
+    add("gpu.pressure", &["queue_max", "queue_mean", "kv_cache_max", "preemptions"], false);
     add("requests.latency", &PERCENTILES, true);
     add("requests.lag", &PERCENTILES, true);
     add("breakdown.load", &["network", "queue", "exec"], true);
@@ -75,7 +83,8 @@ fn figures() -> Vec<(String, bool)> {
 fn total_of(figure: &str) -> Option<&'static [&'static str]> {
     match figure.rsplit_once('.')? {
         ("figures", _) | (_, "offered" | "sent") => None,
-        (_, "efficiency" | "cache_hit_rate") => Some(&[]),
+        (_, name) if name.ends_with("per_second") => None,
+        (_, "efficiency" | "cache_hit_rate" | "kv_cache_max") => Some(&[]),
         (_, "count" | "errors") => Some(&["count", "errors"]),
         ("requests", _) => Some(&["offered"]),
         ("actions", _) => Some(&["sent"]),

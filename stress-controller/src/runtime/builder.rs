@@ -200,7 +200,7 @@ impl Builder {
     /// Says how to treat workers that are inference servers.
     #[cfg(feature = "http")]
     pub fn servers(mut self, servers: crate::links::http::Servers) -> Self {
-        self.settings.watches_memory = !servers.metrics.is_empty() || !servers.pids.is_empty();
+        self.settings.watches_memory = servers.asks_for_memory();
         self.servers = servers;
         self
     }

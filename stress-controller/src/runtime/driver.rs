@@ -168,12 +168,7 @@ async fn open_links<P: Policy>(
     #[cfg(feature = "http")]
     if builder.workers.iter().any(crate::types::Endpoint::is_server) {
         let Builder { workers, servers, settings, .. } = builder;
-        let (servers, notes) =
-            crate::links::open_inference::open_servers(workers, servers, settings).await?;
-        return Ok((
-            Box::new(crate::links::http::HttpLinks::new(servers, settings.clone(), clock)),
-            notes,
-        ));
+        return crate::links::servers::open(workers, servers, settings, clock).await;
     }
     Ok((
         Box::new(TcpLinks::new(builder.workers.clone(), builder.access.clone(), clock)),

@@ -69,14 +69,15 @@ struct RequestTally {
 impl RequestTally {
     fn add(&mut self, request: Request, is_served: bool, now: Time) {
         let counts = &mut self.counts;
-        counts.offered += 1;
-        counts.served += u64::from(is_served);
-        counts.cold_starts += u64::from(request.cold_start);
         *match request.fate {
             Fate::Met => &mut counts.met,
             Fate::Late | Fate::Shed => &mut counts.missed,
             Fate::Dropped => &mut counts.dropped,
+            Fate::Abandoned => return,
         } += 1;
+        counts.offered += 1;
+        counts.served += u64::from(is_served);
+        counts.cold_starts += u64::from(request.cold_start);
         for ((spread, percentiles), time) in
             self.times.iter_mut().zip([is_served.then(|| now - request.due), request.lag])
         {

@@ -1,7 +1,11 @@
 use bytes::Bytes;
 use clockwork_proto::ActionKind;
 
-use super::{fleet::ModelId, time::Time};
+use super::{
+    fleet::ModelId,
+    time::Time,
+    tokens::{Ask, MAX_TOKENS},
+};
 
 /// How many actions may be outstanding over the whole fleet, and how many timers may be set.
 pub const MAX_OUTSTANDING: usize = 1 << 20;
@@ -18,6 +22,7 @@ pub struct Action {
     pub(crate) latest: Option<Time>,
     pub(crate) may_be_late: bool,
     pub(crate) tag: u64,
+    pub(crate) ask: Option<Box<Ask>>,
 }
 
 impl Action {
@@ -32,6 +37,7 @@ impl Action {
             latest: None,
             may_be_late: false,
             tag: 0,
+            ask: None,
         }
     }
 
@@ -89,6 +95,25 @@ impl Action {
     #[inline]
     pub fn may_be_late(mut self) -> Self {
         self.may_be_late = true;
+        self
+    }
+
+    /// For an Infer on an LLM server: when its request was meant to arrive, from which TTFT runs.
+    pub fn due(mut self, time: Time) -> Self {
+        self.ask.get_or_insert_default().due = Some(time);
+        self
+    }
+
+    /// For an Infer on an LLM server: about how long its prompt is, from 1 to
+    /// [`MAX_TOKENS`](crate::MAX_TOKENS), in place of the run's length.
+    pub fn prompt_tokens(mut self, count: u32) -> Self {
+        self.ask.get_or_insert_default().lengths.prompt = Some(count.clamp(1, MAX_TOKENS));
+        self
+    }
+
+    /// The same for its answer.
+    pub fn output_tokens(mut self, count: u32) -> Self {
+        self.ask.get_or_insert_default().lengths.output = Some(count.clamp(1, MAX_TOKENS));
         self
     }
 

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Status};
@@ -6,6 +6,7 @@ use clockwork_proto::{ActionKind, Status};
 use super::{
     fleet::{GpuId, ModelId},
     time::Time,
+    tokens::Answered,
 };
 
 /// How an action ended.
@@ -38,6 +39,8 @@ pub struct Completion {
     pub(crate) device_ns: Option<u64>,
     /// An Infer's output, or an error's message.
     pub(crate) payload: Bytes,
+    pub(crate) tokens: Option<Arc<Answered>>,
+    pub(crate) was_abandoned: bool,
 }
 
 impl Completion {
@@ -101,8 +104,30 @@ impl Completion {
         self.device_ns.map(Duration::from_nanos)
     }
 
+    /// For an LLM's answer: from when it was [due](crate::Action::due), or else sent, until its
+    /// first token.
+    pub fn time_to_first_token(&self) -> Option<Duration> {
+        Some(self.tokens.as_ref()?.stream.as_ref()?.to_first)
+    }
+
+    /// For an LLM's answer: its tokens, if the server counted them.
+    pub fn output_tokens(&self) -> Option<u32> {
+        self.tokens.as_ref()?.counted.output
+    }
+
+    /// For an LLM's answer of two or more tokens: from the first to the last, over one fewer than
+    /// the server counted.
+    pub fn time_per_output_token(&self) -> Option<Duration> {
+        self.tokens.as_ref()?.time_per_token()
+    }
+
+    /// Whether it is a stream that was dropped part-way on purpose. Its outcome is [`Outcome::Lost`].
+    pub fn was_abandoned(&self) -> bool {
+        self.was_abandoned
+    }
+
     /// A successful Infer's output. Empty if it was sent without an input. From an inference
-    /// server it is the whole response.
+    /// server it is the whole response. A streamed answer is not kept.
     pub fn output(&self) -> &[u8] {
         if self.is_ok() { &self.payload } else { &[] }
     }

@@ -9,7 +9,7 @@ use clockwork_proto::DEFAULT_PORT;
 use super::error::ConfigError;
 
 /// Where a worker is: `host:port`, `[::1]:port`, or `host` for port 12345. An inference
-/// server is `http://host:port` or `https://host:port`, with any path that comes before `/v2`;
+/// server is `http://host:port` or `https://host:port`, with any path that comes before `/v1` or `/v2`;
 /// over gRPC it is `grpc://host:port` or `grpcs://host:port`.
 ///
 /// It prints as it was spelled, and reports name the worker that way.
@@ -81,6 +81,15 @@ impl Endpoint {
 
     pub(crate) fn shares_origin(&self, other: &Self) -> bool {
         (self.is_secure(), &self.host, self.port) == (other.is_secure(), &other.host, other.port)
+    }
+
+    /// OpenAI's clients are given a URL that ends in `/v1`, so people write it that way.
+    pub(crate) fn before_v1(&self) -> Self {
+        let mut base = self.clone();
+        if let Some(Url { path, .. }) = &mut base.url {
+            path.truncate(path.strip_suffix("/v1").unwrap_or(path).len());
+        }
+        base
     }
 
     /// As a `Host` header has it: without the scheme's usual port.

@@ -1,7 +1,7 @@
 //! The seam between the engine and a link: orders go down, answers come up, and neither is in any
 //! protocol's terms.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Status};
@@ -11,6 +11,7 @@ use super::{
     gauges::{Counted, GaugeError, Readings},
     grpc_code,
     time::Time,
+    tokens::{Answered, Ask},
 };
 
 /// What a link's workers can do. The engine asks these, and never which protocol it has.
@@ -21,6 +22,10 @@ pub(crate) struct Capabilities {
     pub has_lanes: bool,
     /// It promises sizes and times. Otherwise outputs have any size, and a load may take minutes.
     pub has_profile: bool,
+    /// It counts tokens. An answer may rightly take any time, so its link says what has timed out.
+    pub is_llm: bool,
+    /// Its answers come a token at a time.
+    pub streams: bool,
     /// Words an error's status.
     pub status_name: fn(Status) -> String,
 }
@@ -30,12 +35,16 @@ impl Capabilities {
         can_load: true,
         has_lanes: true,
         has_profile: true,
+        is_llm: false,
+        streams: false,
         status_name: |status| status.to_string(),
     };
     pub const SERVER: Self = Self {
         can_load: true,
         has_lanes: false,
         has_profile: false,
+        is_llm: false,
+        streams: false,
         // Lower numbers are the link's own, for requests that got no response.
         status_name: |Status(code)| match code {
             grpc_code::FIRST_STATUS.. => grpc_code::name((code - grpc_code::FIRST_STATUS) as u8),
@@ -80,6 +89,8 @@ pub(crate) enum Task {
     /// Asks for an [`Inventory`]. Without `wants_residency`, it may list no model as resident.
     Describe {
         wants_residency: bool,
+        /// An LLM server's loaded models are first asked the fixed prompts.
+        wants_quiz: bool,
     },
     Register(Box<Registration>),
     Run(Job),
@@ -116,13 +127,24 @@ pub(crate) struct Job {
     pub earliest: Option<Time>,
     pub latest: Time,
     pub profiled_ns: u64,
+    pub ask: Option<Box<Ask>>,
 }
 
 impl Job {
     /// With no deadline, no input and no profile.
     pub fn new(kind: ActionKind, gpu: u32, model: i32) -> Self {
         let (input, latest) = (Bytes::new(), Time::MAX);
-        Self { kind, gpu, model, batch: 1, input, earliest: None, latest, profiled_ns: 0 }
+        Self {
+            kind,
+            gpu,
+            model,
+            batch: 1,
+            input,
+            earliest: None,
+            latest,
+            profiled_ns: 0,
+            ask: None,
+        }
     }
 }
 
@@ -151,6 +173,10 @@ pub(crate) enum Ending {
     Shed(Status, String),
     /// How the response breaks the protocol.
     Malformed(String),
+    /// The link gave up waiting. For a load or an unload, the text says which.
+    TimedOut(String),
+    /// The link dropped the stream on purpose.
+    Abandoned,
 }
 
 /// What a success shows. A link leaves out whatever its protocol does not tell.
@@ -181,6 +207,7 @@ pub(crate) struct Extras {
     /// For a load: the model turns out to be one that the link cannot run.
     pub takes_no_infers: bool,
     pub notes: Vec<String>,
+    pub tokens: Option<Arc<Answered>>,
 }
 
 /// An output of typed tensors, for an input that the link chose.

@@ -8,6 +8,7 @@ pub(crate) enum Fate {
     Late,
     Shed,
     Dropped,
+    Abandoned,
 }
 
 /// The end of a request of a policy's own, for [`Context::record`](crate::Context::record).
@@ -46,6 +47,11 @@ impl Request {
     /// There was no room for it in the backlog.
     pub fn dropped(due: Time) -> Self {
         Self::new(due, Fate::Dropped)
+    }
+
+    /// Its sender left on purpose, so it is counted neither way.
+    pub fn abandoned(due: Time) -> Self {
+        Self::new(due, Fate::Abandoned)
     }
 
     /// Whether it had to wait for its model to be loaded.

@@ -1,6 +1,6 @@
 //! Which column holds what, from the flags and the header.
 
-use super::{Layout, TraceError, listed, names, quoted, timestamps};
+use super::{Layout, TraceError, lengths::ROLES, listed, names, quoted, timestamps};
 
 #[derive(Debug, thiserror::Error)]
 pub enum HeaderError {
@@ -28,6 +28,8 @@ pub enum HeaderError {
     OnlyEnds(String),
     #[error("--count-interval needs a column of counts; name it with --count-column")]
     NothingToSpread,
+    #[error("a row that counts requests has no one length; pass --count-column '' if each is one")]
+    CountedLengths,
 }
 
 impl HeaderError {
@@ -69,6 +71,8 @@ pub struct RequestColumns {
     pub duration: Option<Timed>,
     pub model: Vec<usize>,
     pub count: Option<usize>,
+    /// Those of the prompt and of the answer.
+    pub lengths: [Option<usize>; 2],
 }
 
 pub struct CountColumns {
@@ -91,7 +95,12 @@ impl Layout {
 
     /// Whether it says something that only a row with its own time can have.
     fn has_row_flags(&self) -> bool {
-        self.count.is_some() || self.duration.is_some() || self.count_interval.is_some()
+        let names_lengths =
+            [&self.prompt, &self.output].into_iter().flatten().any(|it| !it.is_empty());
+        self.count.is_some()
+            || self.duration.is_some()
+            || self.count_interval.is_some()
+            || names_lengths
     }
 }
 
@@ -238,7 +247,16 @@ impl Table<'_> {
         if count.is_none() && layout.count_interval.is_some() {
             return Err(HeaderError::NothingToSpread);
         }
-        let (per_second, time) = (time.per_second, times.iter().map(|it| it.column).collect());
+        let length = |role: usize| match [&layout.prompt, &layout.output][role].as_deref() {
+            Some("") => Ok(None),
+            Some(_) if count.is_some() => Err(HeaderError::CountedLengths),
+            Some(name) => self.named(name, ROLES[role]).map(Some),
+            None if count.is_some() => Ok(None),
+            None => self.usual(names::LENGTHS[role], ROLES[role]),
+        };
+        let is_mooncake = is_time_guessed && self.names.iter().any(|name| name == names::MOONCAKE);
+        let per_second = time.per_second.or(is_mooncake.then_some(1e3));
+        let time = times.iter().map(|it| it.column).collect();
         let is_called_date = names::is_date(time_name);
         Ok(RequestColumns {
             time,
@@ -248,6 +266,7 @@ impl Table<'_> {
             duration,
             model,
             count,
+            lengths: [length(0)?, length(1)?],
         })
     }
 

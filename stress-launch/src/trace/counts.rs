@@ -158,6 +158,7 @@ pub fn read(rows: &mut Rows, columns: &CountColumns, seed: u64) -> Result<Trace,
         has_unnamed,
         understood,
         events: Box::new(events),
+        lengths: Vec::new(),
     })
 }
 

@@ -19,9 +19,30 @@ const TIMES: [&str; 14] = [
 const ENDS: [&str; 9] =
     ["end", "ended", "finish", "finished", "completion", "completed", "stop", "done", "response"];
 const DURATIONS: [&str; 3] = ["duration", "latency", "elapsed"];
-/// This and the next are in order of preference.
+/// This and the next two are in order of preference.
 pub const MODELS: [&str; 6] = ["model", "modelname", "modelid", "modelpath", "function", "func"];
 pub const COUNTS: [&str; 5] = ["count", "requests", "requestcount", "numrequests", "invocations"];
+/// For prompts and for answers: as Azure, BurstGPT and Mooncake have them, and then as APIs do.
+pub const LENGTHS: [&[&str]; 2] = [
+    &[
+        "contexttokens",
+        "requesttokens",
+        "inputlength",
+        "prompttokens",
+        "inputtokens",
+        "usageprompttokens",
+    ],
+    &[
+        "generatedtokens",
+        "responsetokens",
+        "outputlength",
+        "completiontokens",
+        "outputtokens",
+        "usagecompletiontokens",
+    ],
+];
+/// Only Mooncake's traces have this column, and their times are milliseconds from the start.
+pub const MOONCAKE: &str = "hash_ids";
 /// What may follow a time's name, and how many of that make a second.
 const UNITS: [(&str, Option<f64>); 13] = [
     ("", None),

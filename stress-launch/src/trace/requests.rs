@@ -6,6 +6,7 @@ use super::{
     Trace, TraceError,
     columns::RequestColumns,
     counts::parse_count,
+    lengths::{Lengths, ROLES},
     models::{Model, Models},
     quoted, replayed,
     rows::Rows,
@@ -32,6 +33,7 @@ pub fn read(
 ) -> Result<Trace, TraceError> {
     let (mut times, mut models) = (Times::new(columns), Models::default());
     let (mut entries, mut totals) = (Vec::new(), Totals::default());
+    let mut lengths = Vec::new();
     while rows.advance()? {
         if is_total(rows, columns) {
             totals.leave_out(rows.line());
@@ -45,16 +47,18 @@ pub fn read(
             model: models.number(rows, &columns.model)?,
             count: columns.count.map_or(Ok(1), |column| count(rows, column))?,
         });
+        if columns.lengths != [None; 2] {
+            lengths.push(Lengths::read(rows, columns.lengths)?);
+        }
     }
     let used = columns.time.iter().chain(&columns.model).chain(&columns.count).copied();
+    let used = used.chain(columns.lengths.into_iter().flatten());
     let left_out = rows.left_out(used.chain(columns.duration.map(|it| it.column)));
     let mut understood = vec![times.finish(rows, left_out.as_deref())?];
 
     let (model_names, renumbered) = models.sorted();
     entries.iter_mut().for_each(|it| it.model = it.model.map(|old| renumbered[old.index()]));
-    entries.sort_unstable_by(|a, b| {
-        a.seconds.total_cmp(&b.seconds).then((a.model, a.count).cmp(&(b.model, b.count)))
-    });
+    let (entries, lengths) = in_order(entries, lengths);
     let interval = count_interval.map_or_else(|| usual_interval(&entries), |it| it.as_secs_f64());
 
     if !columns.model.is_empty() {
@@ -69,6 +73,9 @@ pub fn read(
         };
         format!("counts from {}, each {placed} (--count-interval)", rows.names(&[column]))
     }));
+    for (role, column) in ROLES.into_iter().zip(columns.lengths) {
+        understood.extend(column.map(|it| format!("{role} tokens from {}", rows.names(&[it]))));
+    }
     understood.extend(left_out.map(|names| format!("columns left out: {names}")));
     understood.extend(totals.clause());
 
@@ -86,6 +93,7 @@ pub fn read(
         model_names,
         has_unnamed,
         understood,
+        lengths,
         events: match interval {
             0.0 => Box::new(
                 counted.flat_map(|(event, count)| std::iter::repeat_n(event, count as usize)),
@@ -93,6 +101,20 @@ pub fn read(
             _ => Box::new(Spread::new(counted, interval, seed)),
         },
     })
+}
+
+/// Lengths are kept apart, so that a trace without them takes no memory for them.
+fn in_order(mut entries: Vec<Entry>, lengths: Vec<Lengths>) -> (Vec<Entry>, Vec<Lengths>) {
+    let order = |a: &Entry, b: &Entry| {
+        a.seconds.total_cmp(&b.seconds).then((a.model, a.count).cmp(&(b.model, b.count)))
+    };
+    if lengths.is_empty() {
+        entries.sort_unstable_by(order);
+        return (entries, lengths);
+    }
+    let mut both: Vec<_> = entries.into_iter().zip(lengths).collect();
+    both.sort_unstable_by(|a, b| order(&a.0, &b.0).then(a.1.cmp(&b.1)));
+    both.into_iter().unzip()
 }
 
 /// A total has its label in place of a time, or of a model that has counts, or in a first column.

@@ -158,6 +158,33 @@ fn times_are_read_however_they_are_split_spelled_or_titled() {
 }
 
 #[test]
+fn each_request_keeps_its_own_lengths() {
+    let arrivals = |text: &str, layout: &Layout| {
+        let trace = open(text, layout)?;
+        Ok::<_, String>(trace.arrivals(1.0).collect::<Vec<_>>())
+    };
+    let expected = [(0, 40, 7), (1500, 900, 1)].map(|(ms, prompt, output)| {
+        Arrival::after(Duration::from_millis(ms)).prompt_tokens(prompt).output_tokens(output)
+    });
+    let no_model = Layout { model: vec![String::new()], ..Default::default() };
+    for text in [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:00:01.5,900,1\n2023-11-16 18:00:00,40,7",
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,40,7,47\n6.5,a,900,0,900",
+        r#"{"timestamp": 0, "input_length": 40, "output_length": 7, "hash_ids": [1]}
+           {"timestamp": 1500, "input_length": 900, "output_length": 1, "hash_ids": [1, 2]}"#,
+    ] {
+        assert_eq!(arrivals(text, &no_model), Ok(expected.into()), "{text}");
+    }
+    let named = Layout { prompt: Some("p".into()), output: Some("o".into()), ..Default::default() };
+    assert_eq!(arrivals("time,o,p\n0,7,40\n1.5,1,900", &named), Ok(expected.into()));
+    for (text, cause) in
+        [("time,o,p\n0,-7,4", "line 2: the length"), ("time,o,p,count\n0,7,4,2", "no one length")]
+    {
+        assert!(arrivals(text, &named).unwrap_err().contains(cause), "{text}");
+    }
+}
+
+#[test]
 fn flags_name_columns_and_overrule_guesses() {
     for (flags, text) in [
         (

@@ -79,6 +79,27 @@ impl OverTime<'_> {
             lines.map(|(name, ns)| self.series(name, |at| Some(ns(at)? / 1e6)));
         self.chart(title, axis, &[mean, p99, max, beside.dashed()])
     }
+
+    /// With an upright line wherever a load ended.
+    fn token_times(&self, title: &str, times: fn(&Period) -> Option<&Distribution>) -> Markup {
+        let lines: [Line; 3] = [
+            ("p50", &|at| Some(times(at)?.p50? as f64)),
+            ("p99", &|at| Some(times(at)?.p99? as f64)),
+            ("max", &|at| Some(times(at)?.max as f64)),
+        ];
+        let values = lines.iter().flat_map(|(_, ns)| self.points.iter().filter_map(ns));
+        let values = Vec::from_iter(values.filter(|&ns| ns > 0.0).map(|ns| ns / 1e6));
+        let (low, high) = values
+            .iter()
+            .fold((f64::NAN, f64::NAN), |(low, high), &ms| (ms.min(low), ms.max(high)));
+        let marks = self.points.iter().filter(|at| at.load.count > 0).flat_map(|at| {
+            let x = at.end_ns as f64 / self.unit_ns;
+            [(x, low), (x, high), (x, f64::NAN)]
+        });
+        let [p50, p99, max] = lines.map(|(name, ns)| self.series(name, |at| Some(ns(at)? / 1e6)));
+        let series = [p50, p99, max, Series::new("a load ended", marks).dashed()];
+        self.chart(title, latency_axis(values.into_iter()), &series)
+    }
 }
 
 pub(super) fn over_time(timeline: &Timeline, slo_ns: Option<f64>) -> Markup {
@@ -97,6 +118,10 @@ pub(super) fn over_time(timeline: &Timeline, slo_ns: Option<f64>) -> Markup {
                 @if whole.requests.is_some() {
                     (charts.request_rates())
                     (charts.latency("Request latency", |at| at.requests.as_ref()?.latency_ns.as_ref(), ("SLO", &|_| slo_ns)))
+                }
+                @if whole.tokens.as_ref().is_some_and(|tokens| tokens.ttft_ns.is_some()) {
+                    (charts.token_times("Time to first token", |at| at.tokens.as_ref()?.ttft_ns.as_ref()))
+                    (charts.token_times("Gaps between tokens", |at| at.tokens.as_ref()?.itl_ns.as_ref()))
                 }
                 (charts.throughput(whole))
                 @if whole.infer.count > 0 {
@@ -120,11 +145,15 @@ pub(super) fn tail_ns(times: &Distribution) -> [Option<f64>; 6] {
 }
 
 pub(super) fn distributions(run: &Period) -> Vec<(&'static str, &Distribution)> {
+    let tokens = run.tokens.as_ref();
     let all = [
         (
             "request latency",
             run.requests.as_ref().and_then(|requests| requests.latency_ns.as_ref()),
         ),
+        ("TTFT", tokens.and_then(|tokens| tokens.ttft_ns.as_ref())),
+        ("TPOT", tokens.and_then(|tokens| tokens.tpot_ns.as_ref())),
+        ("ITL", tokens.and_then(|tokens| tokens.itl_ns.as_ref())),
         ("Infer e2e", run.infer.e2e_ns.as_ref()),
         ("Infer device", run.infer.exec_ns.as_ref()),
         ("load e2e", run.load.e2e_ns.as_ref()),

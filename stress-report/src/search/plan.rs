@@ -10,6 +10,11 @@ use crate::Error;
 
 const SHORTEST_PROBE: Duration = Duration::from_secs(2);
 const SLOS_IN_A_PROBE: u32 = 100;
+/// An SLO on tokens is far longer than a GPU's, so a probe gets fewer of them.
+const TTFTS_IN_A_PROBE: u32 = 20;
+/// With only an SLO on TPOT, this many tokens stand for a request.
+const TOKENS_IN_A_REQUEST: u32 = 10;
+const ANSWERS_TO_SETTLE: u32 = 5;
 const USUAL_CAP: Duration = Duration::from_secs(10);
 const LOWEST_RATE: f64 = 1e-3;
 const HIGHEST_RATE: f64 = 1e7;
@@ -32,6 +37,10 @@ pub struct SearchSettings {
     pub max_rate: f64,
     /// When an undecided probe ends: after 10 s, or longer where the SLO or a low rate needs it.
     pub probe_cap: Option<Duration>,
+    /// The SLO on the first token to which the probes' policy holds requests, if there is one.
+    pub slo_ttft: Option<Duration>,
+    /// The same for the time for each later token.
+    pub slo_tpot: Option<Duration>,
 }
 
 impl Default for SearchSettings {
@@ -44,13 +53,19 @@ impl Default for SearchSettings {
             min_rate: None,
             max_rate: HIGHEST_RATE,
             probe_cap: None,
+            slo_ttft: None,
+            slo_tpot: None,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
+    /// The SLO that sets the pace: that on tokens, if there is one.
     pub slo: Duration,
+    pub whole: Option<Duration>,
+    pub ttft: Option<Duration>,
+    pub tpot: Option<Duration>,
     pub percentile: f64,
     pub test: BinomialTest,
     pub rates: Rates,
@@ -78,16 +93,22 @@ impl Plan {
 
         let refuse =
             |setting, problem: &str| Err(Error::Setting { setting, problem: problem.into() });
-        let shortest = SHORTEST_PROBE.max(slo.saturating_mul(SLOS_IN_A_PROBE));
+        let (whole, ttft, tpot) =
+            (Some(slo).filter(|it| !it.is_zero()), settings.slo_ttft, settings.slo_tpot);
+        let on_tokens = ttft.or(tpot.map(|time| time.saturating_mul(TOKENS_IN_A_REQUEST)));
+        let (slo, count) = on_tokens.map_or((slo, SLOS_IN_A_PROBE), |slo| (slo, TTFTS_IN_A_PROBE));
+        let shortest = SHORTEST_PROBE.max(slo.saturating_mul(count));
         if slo.is_zero() {
-            return refuse("slo", "must be over 0");
+            let setting =
+                [(ttft, "slo-ttft"), (tpot, "slo-tpot")].into_iter().find(|it| it.0.is_some());
+            return refuse(setting.map_or("slo", |it| it.1), "must be over 0");
         } else if precision.is_nan() || precision < 0.001 {
             return refuse("precision", "must be at least 0.1%");
         } else if settings.probe_cap.is_some_and(|cap| cap < shortest) {
             let least = humantime::format_duration(shortest);
             return refuse(
                 "probe-cap",
-                &format!("must be at least 2s and 100 SLOs, which is {least}"),
+                &format!("must be at least 2s and {count} SLOs, which is {least}"),
             );
         }
 
@@ -97,7 +118,25 @@ impl Plan {
         let min = settings.min_rate.unwrap_or(in_each_slo(0.2).min(start / 4.0).max(LOWEST_RATE));
         let test = BinomialTest::new(percentile / 100.0, confidence / 100.0);
         let rates = Rates { min, start, max, precision };
-        Ok(Self { slo, percentile, test, rates, shortest, cap: settings.probe_cap })
+        Ok(Self {
+            slo,
+            whole,
+            ttft,
+            tpot,
+            percentile,
+            test,
+            rates,
+            shortest,
+            cap: settings.probe_cap,
+        })
+    }
+
+    /// An LLM server has not settled at a rate until several answers' time has passed, which its
+    /// SLO does not tell. A cap of the user's holds regardless.
+    pub fn is_settled(&self, elapsed: Duration, latency: Duration) -> bool {
+        self.ttft.or(self.tpot).is_none()
+            || elapsed >= latency.saturating_mul(ANSWERS_TO_SETTLE)
+            || self.cap.is_some_and(|cap| elapsed >= cap)
     }
 
     /// By default long enough to pass with one miss, however low the rate.

@@ -22,6 +22,8 @@ struct IntervalCounts {
     misses: u64,
     most_misses_in_an_interval: u64,
     backlogs: Vec<u64>,
+    /// The mean of the last interval in which a request was served.
+    latency: Duration,
 }
 
 impl IntervalCounts {
@@ -34,13 +36,14 @@ impl IntervalCounts {
             && last.iter().sum::<u64>() > 2 * first.iter().sum::<u64>()
     }
 
-    fn is_decided(&self, plan: &Plan) -> bool {
+    fn is_decided(&self, plan: &Plan, is_settled: bool) -> bool {
         // Requests that are still under way may add a few misses.
         let to_come = if self.misses > 0 { 1 + self.misses / 20 } else { 0 };
         // A single stall is no reason to give up early: a longer probe may outweigh it.
         let spread_misses = self.misses - self.most_misses_in_an_interval;
         self.backlog_grows()
-            || plan.test.decide(self.requests, self.misses + to_come) == Decision::Pass
+            || (is_settled
+                && plan.test.decide(self.requests, self.misses + to_come) == Decision::Pass)
             || plan.test.decide(self.requests, spread_misses) == Decision::Fail
     }
 }
@@ -101,10 +104,16 @@ impl Observer for ProbeObserver {
             counts.requests += requests.offered;
             counts.misses += misses;
             counts.most_misses_in_an_interval = counts.most_misses_in_an_interval.max(misses);
-            counts.backlogs.extend(requests.backlog);
+            // Open streams are in the backlog, and a queue shows in TTFT.
+            counts.backlogs.extend(requests.backlog.filter(|_| plan.ttft.is_none()));
+            if let Some(latency) = &requests.latency_ns {
+                counts.latency = Duration::from_nanos(latency.mean as u64);
+            }
         }
         let elapsed = Duration::from_nanos(interval.end_ns);
-        if elapsed >= plan.cap(*rate) || (elapsed >= look && counts.is_decided(plan)) {
+        let is_settled = plan.is_settled(elapsed, counts.latency);
+        let is_capped = is_settled && elapsed >= plan.cap(*rate);
+        if is_capped || (elapsed >= look && counts.is_decided(plan, is_settled)) {
             *next_look = None;
             stopper.iter().for_each(Stopper::stop);
         } else if elapsed >= look {

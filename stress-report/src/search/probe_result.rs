@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use stress_controller::{
     findings::{Finding, Kind, Severity},
     print::{Count, Nanos},
-    report::{Requests, Summary},
+    report::{Distribution, Requests, Summary, Tokens},
 };
 
 use super::{
@@ -27,6 +27,7 @@ pub struct ProbeResult {
     pub measured_ns: u64,
     pub cap_ns: u64,
     pub requests: Requests,
+    pub tokens: Option<Tokens>,
     /// Actions that a server turned away under load, the warm-up's included.
     #[serde(default)]
     pub shed: u64,
@@ -67,6 +68,7 @@ impl ProbeResult {
             measured_ns: summary.measured_ns,
             cap_ns: cap.as_nanos().try_into().unwrap_or(u64::MAX),
             requests,
+            tokens: summary.tokens.clone(),
             shed: summary.actions.shed,
             findings: summary.findings.iter().take(KEPT_FINDINGS).cloned().collect(),
         }
@@ -89,10 +91,17 @@ impl ProbeResult {
     }
 
     pub fn describe(&self) -> String {
-        match self.outcome {
+        let outcome = match self.outcome {
             Pass => "pass".into(),
             Fail => format!("fail: {}", text(&self.reason)),
             Undecided => format!("undecided: {}", text(&self.reason)),
+        };
+        let p99 = |times: &Option<Distribution>| time(crate::stored::timeline::p99(times));
+        match self.tokens.as_ref().filter(|tokens| tokens.ttft_ns.is_some()) {
+            Some(it) => {
+                format!("{outcome} (p99 of TTFT {}, TPOT {})", p99(&it.ttft_ns), p99(&it.tpot_ns))
+            }
+            None => outcome,
         }
     }
 }

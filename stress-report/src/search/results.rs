@@ -32,7 +32,9 @@ pub struct SearchResults {
     pub rate: Option<f64>,
     /// `None` until the search has ended.
     limit: Option<Limit>,
-    pub slo_ns: u64,
+    pub slo_ns: Option<u64>,
+    pub slo_ttft_ns: Option<u64>,
+    pub slo_tpot_ns: Option<u64>,
     pub percentile: f64,
     pub settings: Value,
     pub probes: Vec<ProbeResult>,
@@ -40,11 +42,15 @@ pub struct SearchResults {
 
 impl SearchResults {
     pub fn new(plan: &Plan) -> Self {
+        let [slo_ns, slo_ttft_ns, slo_tpot_ns] = [plan.whole, plan.ttft, plan.tpot]
+            .map(|slo| Some(slo?.as_nanos().try_into().unwrap_or(u64::MAX)));
         Self {
             verdict: Verdict::Incomplete,
             rate: None,
             limit: None,
-            slo_ns: plan.slo.as_nanos().try_into().unwrap_or(u64::MAX),
+            slo_ns,
+            slo_ttft_ns,
+            slo_tpot_ns,
             percentile: plan.percentile,
             settings: Value::Null,
             probes: Vec::new(),
@@ -99,7 +105,11 @@ impl SearchResults {
     }
 
     fn goal(&self) -> String {
-        format!("{}% of requests within {}", self.percentile, Nanos(self.slo_ns as f64))
+        let slos =
+            [("", self.slo_ns), ("a TTFT of ", self.slo_ttft_ns), ("a TPOT of ", self.slo_tpot_ns)];
+        let words =
+            slos.iter().filter_map(|(of, ns)| Some(format!("{of}{}", Nanos((*ns)? as f64))));
+        format!("{}% of requests within {}", self.percentile, Vec::from_iter(words).join(" and "))
     }
 
     pub fn table_lines(&self) -> String {

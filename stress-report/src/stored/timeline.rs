@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use stress_controller::{
     findings::Finding,
-    report::{Distribution, Interval, Requests, Stats},
+    report::{Distribution, Interval, Requests, Stats, Tokens},
 };
 
 /// About one for each column of a chart.
@@ -21,6 +21,7 @@ pub struct Period {
     pub load: Stats,
     pub infer: Stats,
     pub requests: Option<Requests>,
+    pub tokens: Option<Tokens>,
 }
 
 impl Period {
@@ -32,6 +33,7 @@ impl Period {
             load: interval.load.clone(),
             infer: interval.infer.clone(),
             requests: interval.requests.clone(),
+            tokens: interval.tokens.clone(),
         }
     }
 
@@ -41,6 +43,9 @@ impl Period {
         add_stats(&mut self.infer, &later.infer, lengths);
         if let Some(more) = &later.requests {
             add_requests(self.requests.get_or_insert_default(), more, lengths);
+        }
+        if let Some(more) = &later.tokens {
+            add_tokens(self.tokens.get_or_insert_default(), more, lengths);
         }
         self.end_ns = later.end_ns;
         self.length_ns = self.length_ns.saturating_add(later.length_ns);
@@ -103,6 +108,16 @@ fn add_requests(total: &mut Requests, more: &Requests, lengths: [u64; 2]) {
         *count = count.saturating_add(more);
     }
     total.backlog = more.backlog;
+}
+
+/// Only what the charts show.
+fn add_tokens(total: &mut Tokens, more: &Tokens, lengths: [u64; 2]) {
+    let answers = [total.answers, more.answers];
+    add_times(&mut total.ttft_ns, &more.ttft_ns, answers);
+    add_times(&mut total.itl_ns, &more.itl_ns, answers);
+    add_times(&mut total.tpot_ns, &more.tpot_ns, answers);
+    total.output_per_second = weighted(total.output_per_second, more.output_per_second, lengths);
+    total.answers = total.answers.saturating_add(more.answers);
 }
 
 #[derive(Debug, Default)]

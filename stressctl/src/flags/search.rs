@@ -76,9 +76,13 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 
 impl SearchFlags {
     pub fn search(&self) -> Result<Search, Failure> {
-        let Some(Span(slo)) = self.traffic.slo else {
-            return Err(Failure::bad_input("a search needs an --slo over 0, such as --slo 15ms"));
-        };
+        let [slo, ttft, tpot] = [self.traffic.slo, self.traffic.slo_ttft, self.traffic.slo_tpot]
+            .map(|slo| slo.map(|span| span.0));
+        if slo.or(ttft).or(tpot).is_none() {
+            return Err(Failure::bad_input(
+                "a search needs an --slo over 0, such as --slo 15ms, or --slo-ttft or --slo-tpot",
+            ));
+        }
         self.traffic.check(self.fleet.timeout)?;
         if self.load.no_infer {
             return Err(Failure::bad_input("--no-infer: a search's requests are Infers"));
@@ -88,6 +92,8 @@ impl SearchFlags {
         (settings.min_rate, settings.max_rate) = (self.min_rate, self.max_rate);
         (settings.start_rate, settings.precision) = (self.start_rate, self.precision.0);
         settings.probe_cap = self.probe_cap.map(|cap| cap.0);
-        Search::new(slo, &settings).map_err(|error| Failure::bad_input(format!("--{error}")))
+        (settings.slo_ttft, settings.slo_tpot) = (ttft, tpot);
+        Search::new(slo.unwrap_or_default(), &settings)
+            .map_err(|error| Failure::bad_input(format!("--{error}")))
     }
 }

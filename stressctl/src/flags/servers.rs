@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde::Serialize;
-use stress_controller::http::Servers;
+use stress_controller::http::{Api, Servers};
 use stress_launch::{Failure, small_file};
+
+use super::{llm::LlmFlags, values::Spelled};
 
 const TOKEN_VARIABLE: &str = "STRESSCTL_TOKEN";
 const MAX_FILE_MIB: u64 = 256;
@@ -14,6 +16,9 @@ const MAX_FILE_MIB: u64 = 256;
 #[command(next_help_heading = "Inference servers (--workers http://... or grpc://...)")]
 #[serde(rename_all = "kebab-case")]
 pub struct ServerFlags {
+    /// auto, open-inference or openai [default: auto, which asks the server]
+    #[arg(long, value_name = "API")]
+    pub api: Option<Spelled<Api>>,
     /// Load and unload every model that the server lists [default: with no --model, only send
     /// Infers to what is loaded]
     #[arg(long, conflicts_with = "model")]
@@ -21,7 +26,7 @@ pub struct ServerFlags {
     /// Unload models even on a server that has no repository index, since it can load them again
     #[arg(long)]
     pub can_reload: bool,
-    /// Watch memory on this Prometheus page; one for each worker
+    /// Watch memory, and an LLM server's queue, on this Prometheus page; one for each worker
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     pub metrics: Vec<String>,
     /// Watch the memory of this local process and its descendants; one for each worker
@@ -42,12 +47,16 @@ pub struct ServerFlags {
     #[arg(long, value_name = "HEADER")]
     #[serde(skip)]
     pub header: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub llm: LlmFlags,
 }
 
 impl ServerFlags {
     pub fn servers(&self, names_models: bool) -> Result<Servers, Failure> {
         let mut servers = Servers::default().load_and_unload(names_models || self.all_models);
-        servers = servers.can_reload(self.can_reload);
+        servers = servers.can_reload(self.can_reload).with_llm(self.llm.llm()?);
+        servers = servers.api(self.api_for(&self.llm.given())?);
         let with_given = |servers, given: &String| with_headers(servers, given);
         let with_all = self.header.iter().try_fold(servers, with_given);
         servers = with_all.map_err(|failure| failure.about("--header"))?;
@@ -68,8 +77,21 @@ impl ServerFlags {
         Ok(token.iter().map(|token| token.trim()).fold(servers, Servers::bearer_token))
     }
 
+    /// A flag that is for LLM servers says what the servers are, as `--api` does.
+    pub fn api_for(&self, llm_flags: &[(&str, bool)]) -> Result<Api, Failure> {
+        match self.api.as_ref().map(|api| api.0).unwrap_or_default() {
+            api if llm_flags.iter().all(|&(_, is_given)| !is_given) => Ok(api),
+            Api::OpenInference => {
+                super::refuse_given(llm_flags, "LLM servers, and not --api open-inference")?;
+                Ok(Api::OpenInference)
+            }
+            _ => Ok(Api::OpenAi),
+        }
+    }
+
     pub fn refuse_strays(&self) -> Result<(), Failure> {
         let given = [
+            ("api", self.api.is_some()),
             ("all-models", self.all_models),
             ("can-reload", self.can_reload),
             ("header", !self.header.is_empty()),
@@ -79,6 +101,7 @@ impl ServerFlags {
             ("input", self.input.is_some()),
             ("token-file", self.token_file.is_some()),
         ];
+        let given = [&given[..], &self.llm.given()].concat();
         super::refuse_given(&given, "inference servers, as in --workers http://host:8000")
     }
 }
@@ -101,7 +124,11 @@ fn with_headers(servers: Servers, given: &str) -> Result<Servers, Failure> {
 }
 
 fn read(path: &Path) -> Result<String, Failure> {
-    let bytes = small_file::read(path, MAX_FILE_MIB).map_err(Failure::bad_input)?;
+    read_up_to(path, MAX_FILE_MIB)
+}
+
+pub(super) fn read_up_to(path: &Path, max_mib: u64) -> Result<String, Failure> {
+    let bytes = small_file::read(path, max_mib).map_err(Failure::bad_input)?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into()),
         _ => Err(Failure::bad_input("it is not UTF-8 text")),

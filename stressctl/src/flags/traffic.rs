@@ -69,16 +69,32 @@ pub struct ColumnFlags {
     /// How long each request took, if the trace's times are ends, or '' if they are not
     #[arg(long, value_name = "NAME[:UNIT]", requires = "trace", conflicts_with = "rate")]
     pub duration_column: Option<String>,
+    /// For LLM servers, each request's prompt tokens, or '' for none
+    #[arg(long, value_name = "NAME", requires = "trace", conflicts_with = "rate")]
+    pub prompt_column: Option<String>,
+    /// For LLM servers, each request's output tokens, or '' for none
+    #[arg(long, value_name = "NAME", requires = "trace", conflicts_with = "rate")]
+    pub output_column: Option<String>,
 }
 
 impl ColumnFlags {
-    fn layout(&self) -> Layout {
+    fn layout(&self, load: &LoadFlags) -> Layout {
+        let llm = &load.servers.llm;
+        // A length that a flag gives, or that these workers have no use for, is not looked for.
+        let column = |named: &Option<String>, is_settled: bool| {
+            named.clone().or((is_settled || load.for_servers.is_none()).then(String::new))
+        };
         Layout {
             time: self.time_column.clone(),
             model: self.model_column.clone(),
             count: self.count_column.clone(),
             duration: self.duration_column.clone(),
             count_interval: self.count_interval.map(|span| span.0),
+            prompt: column(
+                &self.prompt_column,
+                llm.prompt_tokens.is_some() || llm.prompts.is_some(),
+            ),
+            output: column(&self.output_column, llm.output_tokens.is_some()),
         }
     }
 }
@@ -91,6 +107,12 @@ pub struct TrafficFlags {
     /// A request is met if it is served this soon after it was due
     #[arg(long, value_name = "T")]
     pub slo: Option<Span>,
+    /// On LLM servers, only if its first token comes this soon after it was due
+    #[arg(long, value_name = "T")]
+    pub slo_ttft: Option<Span>,
+    /// On LLM servers, only if its later tokens take at most this long each, on average
+    #[arg(long, value_name = "T")]
+    pub slo_tpot: Option<Span>,
     /// poisson, constant, or gamma:CV for bursts [default: poisson]
     #[arg(long, value_name = "KIND")]
     pub arrivals: Option<Spelled<Arrivals>>,
@@ -108,21 +130,29 @@ impl TrafficFlags {
             .arrivals(self.arrivals.as_ref().map(|kind| kind.0).unwrap_or_default())
             .popularity(self.popularity.as_ref().map(|kind| kind.0).unwrap_or_default())
             .max_loads(load.max_loads)
-            .max_infers(load.max_infers)
             .batch(load.batch)
             .churn(!load.no_churn);
         builder = self.slo.into_iter().fold(builder, |builder, slo| builder.slo(slo.0));
+        builder = self.slo_ttft.into_iter().fold(builder, |builder, slo| builder.slo_ttft(slo.0));
+        builder = self.slo_tpot.into_iter().fold(builder, |builder, slo| builder.slo_tpot(slo.0));
+        builder = load.max_infers.into_iter().fold(builder, OpenLoopBuilder::max_infers);
         builder = self.max_backlog.into_iter().fold(builder, OpenLoopBuilder::max_backlog);
         load.max_resident.into_iter().fold(builder, OpenLoopBuilder::max_resident)
     }
 
     pub fn check(&self, timeout: Span) -> Result<(), Failure> {
-        match self.slo {
-            Some(slo) if slo.0 > timeout.0 => Err(Failure::bad_input(format!(
-                "--slo: {slo} is longer than a request may wait, which is {timeout}; raise --timeout"
-            ))),
-            _ => Ok(()),
+        for (flag, slo) in [("slo", self.slo), ("slo-ttft", self.slo_ttft)] {
+            if let Some(slo) = slo.filter(|slo| slo.0 > timeout.0) {
+                return Err(Failure::bad_input(format!(
+                    "--{flag}: {slo} is longer than a request may wait, which is {timeout}; raise --timeout"
+                )));
+            }
         }
+        Ok(())
+    }
+
+    pub fn token_slos(&self) -> [(&'static str, bool); 2] {
+        [("slo-ttft", self.slo_ttft.is_some()), ("slo-tpot", self.slo_tpot.is_some())]
     }
 }
 
@@ -133,8 +163,12 @@ impl RunFlags {
         let builder = match (self.open_loop.rate, self.open_loop.trace.clone()) {
             (Some(rate), _) => OpenLoop::at_rate(rate),
             (None, Some(path)) => self.replay(&path)?,
-            (None, None) => return self.open_loop.refuse_strays().map(|()| None),
+            (None, None) => {
+                self.load.max_infers.get_or_insert(super::USUAL_MAX_INFERS);
+                return self.open_loop.refuse_strays().map(|()| None);
+            }
         };
+        self.load.need_tokens_for(&self.open_loop.traffic.token_slos())?;
         let builder = self.open_loop.traffic.apply(builder, &self.load);
         Ok(Some(builder.preload(self.open_loop.preload || self.load.no_churn).build()?))
     }
@@ -149,7 +183,7 @@ impl RunFlags {
             )));
         }
         let mut trace =
-            Trace::read(path.as_ref(), &self.open_loop.columns.layout(), self.load.seed)
+            Trace::read(path.as_ref(), &self.open_loop.columns.layout(&self.load), self.load.seed)
                 .map_err(|e| refuse(e.to_string()))?;
         if self.open_loop.traffic.popularity.is_some() && !trace.has_unnamed {
             return Err(refuse(
@@ -205,6 +239,7 @@ impl OpenLoopFlags {
             ("max-backlog", self.traffic.max_backlog.is_some()),
             ("preload", self.preload),
         ];
+        let given = [&given[..], &self.traffic.token_slos()].concat();
         super::refuse_given(&given, "open-loop load: add --rate or --trace")
     }
 }

@@ -5,6 +5,7 @@ mod config;
 mod experiment_file;
 mod fleet;
 mod handover;
+mod llm_servers;
 mod local_trial;
 mod open_loop;
 mod output;

@@ -2,7 +2,7 @@
 //! would fool one look of many.
 
 use super::{
-    ALLOWANCE_NS, ByModel, LEAST_PER_POINT, Times, slower,
+    ByModel, LEAST_PER_POINT, Times, Yardstick, slower,
     trace::{Trace, median, parts, scatter},
 };
 use crate::{
@@ -49,14 +49,14 @@ impl Points {
     }
 
     /// The rise, and of which figure.
-    pub fn drift(&self, threshold: f64) -> Option<(Excess, &'static str)> {
+    pub fn drift(&self, threshold: f64, yardstick: Yardstick) -> Option<(Excess, &'static str)> {
         // What slows a model slows its fastest Infers too, and noise does not.
         let fastest = steady_rise(&self.fastest)?;
-        let allowance_ns = ALLOWANCE_NS.min(fastest.reference_ns);
+        let allowance_ns = yardstick.allowance_ns.min(fastest.reference_ns);
         let (rise, figure) = if self.device.points.len() >= TREND_PARTS {
             (rise(&self.device), "device")
         } else {
-            (rise(&self.typical), "median end-to-end")
+            (rise(&self.typical), yardstick.figure)
         };
         let is_drift = rise.ratio() > 1.0 + threshold
             && rise.ns - rise.reference_ns > allowance_ns
@@ -98,8 +98,10 @@ impl Checker for ServerDrift {
         match *news {
             News::Served(served @ Served { sample, .. }) if served.is_measured_infer() => {
                 let History { by_stay, by_window } = self.0.of(sample.gpu, sample.entry);
-                by_stay.e2e.add(sample.measured.e2e_ns);
-                by_window.e2e.add(sample.measured.e2e_ns);
+                if let Some(ns) = Yardstick::measure(served) {
+                    by_stay.e2e.add(ns);
+                    by_window.e2e.add(ns);
+                }
             }
             News::DeviceMean { gpu, entry, ns } => {
                 let History { by_stay, by_window } = self.0.of(gpu, entry);
@@ -128,7 +130,7 @@ impl Checker for ServerDrift {
             Some((entry, cuts.into_iter().find(|(points, _)| points.is_long_enough())?))
         });
         let findings = judged.clone().filter_map(|(entry, (points, against))| {
-            let rise = points.drift(run.settings.thresholds.drift)?;
+            let rise = points.drift(run.settings.thresholds.drift, Yardstick::of(run))?;
             Some(slower(Kind::Drift, (gpu, entry), rise, against, run).remedy(
                 "Run that model alone, with churn and without, to see whether reloads or Infers slow it.",
             ))

@@ -9,7 +9,7 @@ use crate::{
     },
     report::{Summary, finding::Finding, kind::Kind},
     settings::Thresholds,
-    types::{Nanos, printable},
+    types::{Nanos, Stream, printable},
 };
 
 /// On each side of the comparison.
@@ -104,10 +104,15 @@ impl Checker for ServerInterference {
 
     fn hear(&mut self, news: &News<'_>, _: &mut Records) {
         match *news {
-            News::Served(served @ Served { sample, .. }) if served.is_measured_infer() => self
-                .0
-                .of(sample.gpu, sample.entry)
-                .infer(sample.measured.e2e_ns, sample.beside_load),
+            News::Served(served @ Served { sample, tokens, .. }) if served.is_measured_infer() => {
+                let latency = self.0.of(sample.gpu, sample.entry);
+                match tokens.as_ref().and_then(|answer| answer.stream.as_ref()) {
+                    Some(Stream { gaps, .. }) => {
+                        gaps.iter().for_each(|gap| latency.infer(gap.ns(), gap.is_beside_move()))
+                    }
+                    None => latency.infer(sample.measured.e2e_ns, sample.beside_load),
+                }
+            }
             News::DeviceMean { gpu, entry, ns } => self.0.of(gpu, entry).device_mean(ns),
             _ => {}
         }
@@ -137,7 +142,8 @@ impl Checker for ServerInterference {
                 (latency.device_interference(threshold)?, "device".into())
             } else {
                 let (excess, name) = latency.interference(threshold)?;
-                (excess, format!("{name} end-to-end"))
+                let span = if run.capabilities.streams { "between-token" } else { "end-to-end" };
+                (excess, format!("{name} {span}"))
             };
             let against = "beside a load, against {} alone";
             Some(slower(Kind::Interference, (gpu, entry), (excess, &figure), against, run).remedy(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clockwork_proto::ActionKind;
 
-use super::{ALLOWANCE_NS, ByModel, LEAST_INFERS, LEAST_PER_POINT, Times, slower};
+use super::{ByModel, LEAST_INFERS, LEAST_PER_POINT, Times, Yardstick, slower};
 use crate::{
     detectors::{
         checker::{Checker, Conclusion, News, Period, SUSTAINED_WINDOWS, Served},
@@ -67,11 +67,13 @@ impl Past {
     }
 
     /// None if the window has too little to tell. `usual_ns` is what a turn of all models takes.
-    fn close(&mut self, usual_ns: f64, step: f64) -> Option<Option<Excess>> {
+    fn close(&mut self, usual_ns: f64, run: &Records) -> Option<Option<Excess>> {
         let best = self.best.filter(|_| self.window.times.count >= LEAST_PER_POINT)?;
         let window = std::mem::take(&mut self.window);
         let (fastest, with_others) = (window.at(0.0), Usual { ns: usual_ns.max(best.ns), ..best });
-        let is_slow = fastest.ns > step * with_others.as_crowded_as(fastest) + ALLOWANCE_NS;
+        let step = STEP.max(1.0 + run.settings.thresholds.slow);
+        let is_slow = fastest.ns
+            > step * with_others.as_crowded_as(fastest) + Yardstick::of(run).allowance_ns;
         Some(is_slow.then(|| Excess { ns: window.times.at(0.5), reference_ns: best.ns }))
     }
 }
@@ -94,12 +96,14 @@ pub(crate) struct SlowServer {
 }
 
 impl SlowServer {
-    fn against_peers(&self, gpu: &GpuRecord, entry: u32, threshold: f64) -> Option<Option<Excess>> {
+    fn against_peers(&self, gpu: &GpuRecord, entry: u32, run: &Records) -> Option<Option<Excess>> {
+        let (threshold, allowance_ns) =
+            (run.settings.thresholds.slow, Yardstick::of(run).allowance_ns);
         let own = &self.models.0[&(gpu.index, entry)].whole_run;
         let best = &self.models.0[&(*self.best_peers.get(&(gpu.make, entry))?, entry)].whole_run;
         let is_slower = |quantile| {
             let (own, best) = (own.at(quantile), best.at(quantile));
-            own.ns > best.as_crowded_as(own) * (1.0 + threshold) + ALLOWANCE_NS
+            own.ns > best.as_crowded_as(own) * (1.0 + threshold) + allowance_ns
         };
         let excess = Excess { ns: own.times.at(0.5), reference_ns: best.times.at(0.5) };
         (own.times.count >= LEAST_INFERS)
@@ -114,14 +118,15 @@ impl Checker for SlowServer {
 
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
         match *news {
-            News::Served(&Served { sample, period, concurrency, .. })
+            News::Served(served @ &Served { sample, period, concurrency, .. })
                 if sample.kind == ActionKind::Infer && period != Period::Drain =>
             {
+                let Some(ns) = Yardstick::measure(served) else { return };
                 let is_usual = period == Period::Measured && !sample.beside_load;
                 let Speed { past, whole_run, .. } = self.models.of(sample.gpu, sample.entry);
                 let window = &mut past.side(sample.beside_load).window;
                 for crowd in [Some(window), is_usual.then_some(whole_run)].into_iter().flatten() {
-                    crowd.times.add(sample.measured.e2e_ns);
+                    crowd.times.add(ns);
                     crowd.concurrency_sum += u64::from(concurrency);
                 }
             }
@@ -139,10 +144,9 @@ impl Checker for SlowServer {
             *all_ns.entry(gpu).or_default() +=
                 past.alone.best.or(past.beside.best).map_or(0.0, |best| best.ns);
         }
-        let step = STEP.max(1.0 + run.settings.thresholds.slow);
         for (&(gpu, _), speed) in &mut self.models.0 {
             let [alone, beside] =
-                [false, true].map(|side| speed.past.side(side).close(all_ns[&gpu], step));
+                [false, true].map(|side| speed.past.side(side).close(all_ns[&gpu], run));
             if let Some(excess) = alone.or(beside) {
                 speed.windows += 1;
                 run.has_news |= speed.stepped.add(excess.map(|it| (it.ns, it)), run.now);
@@ -173,14 +177,18 @@ impl Checker for SlowServer {
         }
         let (mut findings, mut is_tested) = (Vec::new(), false);
         for (entry, speed) in self.models.on(gpu) {
-            let peers = self.against_peers(gpu, entry, run.settings.thresholds.slow);
+            let peers = self.against_peers(gpu, entry, run);
             is_tested |= peers.is_some() || speed.windows > SUSTAINED_WINDOWS;
             let finding = |excess, against, reference| {
-                slower(Kind::SlowGpu, (gpu, entry), (excess, "median end-to-end"), against, run)
-                    .remedy(
-                        "Look for other clients or processes on that server, and for throttling.",
-                    )
-                    .text("reference", reference)
+                slower(
+                    Kind::SlowGpu,
+                    (gpu, entry),
+                    (excess, Yardstick::of(run).figure),
+                    against,
+                    run,
+                )
+                .remedy("Look for other clients or processes on that server, and for throttling.")
+                .text("reference", reference)
             };
             let stepped = speed
                 .stepped

@@ -13,7 +13,7 @@ use crate::{
         series::Sides,
     },
     report::kind::Kind,
-    types::Time,
+    types::{Time, nanos},
 };
 
 /// Beyond the threshold, a wait may be this many times the usual.
@@ -21,9 +21,19 @@ const USUAL_TIMES: f64 = 4.0;
 
 #[derive(Default)]
 struct Waits {
+    /// Until the first sign of life: the result, or a stream's first token.
     e2e: Times,
+    prompt_tokens: Times,
     /// The longest for which nothing ended, and when that was over; `beside` a load or an unload.
     longest: Sides<(Duration, Time)>,
+}
+
+impl Waits {
+    /// An LLM is silent while it reads a prompt, for as much longer as that is longer.
+    fn usual_ns(&self) -> f64 {
+        let longest_prompt = self.prompt_tokens.at(1.0) / self.prompt_tokens.at(0.5).max(1.0);
+        self.e2e.at(0.5) * longest_prompt.max(1.0)
+    }
 }
 
 #[derive(Default)]
@@ -35,14 +45,20 @@ impl Checker for ServerStall {
     }
 
     fn hear(&mut self, news: &News<'_>, run: &mut Records) {
-        let &News::Served(&Served { sample, waited, beside_move, .. }) = news else { return };
+        let &News::Served(&Served { sample, waited, beside_move, ref tokens, .. }) = news else {
+            return;
+        };
         let waits = self.0.of(sample.gpu, sample.entry).entry(sample.kind).or_default();
         // A first load may come from a cold disk.
         if waits.e2e.count > 0 || sample.kind == ActionKind::Infer {
             let longest = waits.longest.side(beside_move);
             *longest = (waited, run.now).max(*longest);
         }
-        waits.e2e.add(sample.measured.e2e_ns);
+        let stream = tokens.as_ref().and_then(|answer| answer.stream.as_ref());
+        waits.e2e.add(stream.map_or(sample.measured.e2e_ns, |stream| nanos(stream.to_first)));
+        if let Some(count) = tokens.as_ref().and_then(|it| it.counted.prompt.or(it.asked.prompt)) {
+            waits.prompt_tokens.add(count.into());
+        }
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
@@ -54,7 +70,7 @@ impl Checker for ServerStall {
             let counted = all.clone().filter(|&(&kind, waits)| is_counted(kind, waits));
             Duration::from_nanos(
                 counted
-                    .map(|(_, waits)| (USUAL_TIMES * waits.e2e.at(0.5)) as u64)
+                    .map(|(_, waits)| (USUAL_TIMES * waits.usual_ns()) as u64)
                     .max()
                     .unwrap_or(0),
             )
@@ -71,8 +87,11 @@ impl Checker for ServerStall {
             waits.filter(|&((waited, _), usual, _)| waited >= stall + usual).max()
         };
         let finding = longest_over(beside).map(|((waited, at), _, kind)| {
-            let message =
-                format!("it completed no {} for {waited:.1?} while one was waiting", kind.name());
+            let message = if run.capabilities.streams && kind == ActionKind::Infer {
+                format!("it gave no token for {waited:.1?} while a request was waiting")
+            } else {
+                format!("it completed no {} for {waited:.1?} while one was waiting", kind.name())
+            };
             run.finding(Kind::NoProgress, Some(gpu.place), message)
                 .remedy(STALL_REMEDY)
                 .text("cause", "stall")

@@ -1,6 +1,6 @@
 //! Requests to one server, and what can go wrong with them.
 
-use std::error::Error;
+use std::{error::Error, future::poll_fn};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -10,12 +10,15 @@ use hyper::{
 };
 
 use super::{
-    connections::{Connections, Connector},
+    connections::{Arriving, Connections, Connector},
     headers::Headers,
 };
-use crate::types::{Endpoint, grpc_code, printable};
+use crate::types::{Endpoint, LinkFailure, grpc_code, printable};
 
+/// A gateway that sheds Infers sheds other calls too. Those are tried again after these pauses.
+pub(crate) const RETRY_AFTER_MS: [u64; 5] = [50, 100, 200, 400, 800];
 const MESSAGE_CHARS: usize = 300;
+const MAX_COMPLAINT_BYTES: usize = 1 << 16;
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
 
 /// JSON, and after it any binary tensors.
@@ -101,6 +104,19 @@ impl HttpError {
     pub fn is_shedding(&self) -> bool {
         self.status() == Some(429) || self.is_unavailable()
     }
+
+    /// A server that is starting, or a gateway whose server is, may do better soon.
+    pub fn as_link_failure(&self, api: &str) -> LinkFailure {
+        if self.is_denied() {
+            LinkFailure::Refused(format!(
+                "wants a bearer token or a --header that it accepts: {self}"
+            ))
+        } else if self.is_unsupported() || matches!(self, Self::Malformed(_)) {
+            LinkFailure::Refused(format!("does not speak {api}: {self}"))
+        } else {
+            LinkFailure::Closed(self.to_string())
+        }
+    }
 }
 
 pub(crate) struct Client {
@@ -124,7 +140,7 @@ impl Client {
     }
 
     /// A POST if there is a body, and otherwise a GET.
-    pub async fn send(&self, uri: Uri, body: Option<Body>) -> Result<Body, HttpError> {
+    fn request(&self, uri: Uri, body: Option<Body>) -> Request<Full<Bytes>> {
         let mut request = Request::new(Full::default());
         *request.uri_mut() = uri;
         *request.headers_mut() = self.headers.map.clone();
@@ -134,7 +150,31 @@ impl Client {
             request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
             request.headers_mut().extend(json_len.map(|len| (JSON_LENGTH, len.into())));
         }
-        let response = self.connections.exchange(request).await;
+        request
+    }
+
+    /// Posts the body, and gives the answer's as it comes.
+    pub async fn begin(&self, uri: Uri, body: Body) -> Result<Arriving<'_>, HttpError> {
+        let response = self.connections.begin(self.request(uri, Some(body))).await;
+        let (head, mut arriving) = response.map_err(|error| transport(&*error))?.into_parts();
+        if head.status.is_success() {
+            return Ok(arriving);
+        }
+        let mut said = Vec::new();
+        while said.len() < MAX_COMPLAINT_BYTES
+            && let Ok(Some(bytes)) = poll_fn(|cx| arriving.poll_data(cx)).await
+        {
+            said.extend(bytes);
+        }
+        Err(HttpError::Status(head.status, self.complaint(&said)))
+    }
+
+    pub fn stop_reusing_connections(&self) {
+        self.connections.stop_reusing();
+    }
+
+    pub async fn send(&self, uri: Uri, body: Option<Body>) -> Result<Body, HttpError> {
+        let response = self.connections.exchange(self.request(uri, body)).await;
         let (head, bytes) = response.map_err(|error| transport(&*error))?.into_parts();
         if !head.status.is_success() {
             return Err(HttpError::Status(head.status, self.complaint(&bytes)));
@@ -152,10 +192,13 @@ impl Client {
         printable(&self.headers.hidden_in(text), MESSAGE_CHARS)
     }
 
-    pub(super) fn complaint(&self, body: &[u8]) -> String {
+    pub fn complaint(&self, body: &[u8]) -> String {
         // Parsed and written again, so that a secret is not hidden behind escapes.
         let text = match serde_json::from_slice::<serde_json::Value>(body) {
-            Ok(json) => json["error"].as_str().map_or_else(|| json.to_string(), str::to_owned),
+            Ok(json) => {
+                let words = json["error"].as_str().or(json["error"]["message"].as_str());
+                words.map_or_else(|| json.to_string(), str::to_owned)
+            }
             Err(_) => String::from_utf8_lossy(body).into(),
         };
         self.fit_to_show(text.trim())

@@ -7,22 +7,34 @@ use std::{
     future::poll_fn,
     io,
     pin::{Pin, pin},
-    sync::Arc,
-    task::{Context, Waker},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::{Request, Response, Uri, client::conn::http1};
+use hyper::{
+    Request, Response, Uri,
+    body::{Body, Incoming},
+    client::conn::http1,
+};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower_service::Service;
 
+use super::client::{HttpError, transport};
+
 /// Under the 5 s after which uvicorn closes a connection, so that none is reused as it closes.
 const IDLE_FOR: Duration = Duration::from_secs(2);
+/// For a stream, in place of hyper's 8 KiB, since thousands may be open. A response's head must fit,
+/// so it is used only once the server's have been seen to take under half of it.
+const SMALL_BUFFER_BYTES: usize = 2048;
 pub(super) const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 pub(crate) type Connector = HttpsConnector<HttpConnector>;
@@ -84,16 +96,46 @@ impl Connection {
     }
 }
 
+/// A body that is read as it comes. Dropping it before its end closes the connection.
+pub(crate) struct Arriving<'a> {
+    home: &'a Connections,
+    connection: Option<Box<Connection>>,
+    body: Incoming,
+}
+
+impl Arriving<'_> {
+    /// `None` at its end.
+    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, HttpError>> {
+        self.connection.iter_mut().for_each(|connection| connection.pump(cx));
+        // Only the pump fills the body, so there is nothing else to be woken by.
+        let frame = Pin::new(&mut self.body).poll_frame(&mut Context::from_waker(Waker::noop()));
+        let frame = ready!(frame).transpose().map_err(|error| transport(&error))?;
+        if frame.is_none() && self.home.reuses.load(Relaxed) {
+            self.home.idle.lock().extend(self.connection.take().map(|it| (it, Instant::now())));
+        }
+        Poll::Ready(Ok(frame.map(|frame| frame.into_data().unwrap_or_default())))
+    }
+}
+
 pub(crate) struct Connections {
     connector: Connector,
     url: String,
     /// Each with the time of its last use, the latest at the back.
     idle: Mutex<VecDeque<(Box<Connection>, Instant)>>,
+    /// Whether a connection is kept after a body that was read as it came.
+    reuses: AtomicBool,
+    has_small_heads: AtomicBool,
 }
 
 impl Connections {
     pub fn new(connector: &Connector, url: String) -> Self {
-        Self { connector: connector.clone(), url, idle: Mutex::default() }
+        Self {
+            connector: connector.clone(),
+            url,
+            idle: Mutex::default(),
+            reuses: true.into(),
+            has_small_heads: false.into(),
+        }
     }
 
     /// A connection is kept only if its exchange ran to the end.
@@ -103,13 +145,49 @@ impl Connections {
     ) -> Result<Response<Bytes>, Failure> {
         let mut connection = match self.reuse() {
             Some(connection) => connection,
-            None => Box::pin(self.open()).await?,
+            None => Box::pin(self.open(None)).await?,
         };
         let response = connection.requests.send_request(request);
         let (head, body) = connection.pumping(response).await?.into_parts();
         let body = connection.pumping(Limited::new(body, MAX_RESPONSE_BYTES).collect()).await?;
         self.idle.lock().push_back((connection, Instant::now()));
         Ok(Response::from_parts(head, body.to_bytes()))
+    }
+
+    /// Some servers close a connection after a stream, though they said that they would keep it. So
+    /// the first kept one that fails is taken for that, and none is kept from then on.
+    pub async fn begin(
+        &self,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Response<Arriving<'_>>, Failure> {
+        let mut kept = self.reuses.load(Relaxed).then(|| self.reuse()).flatten();
+        loop {
+            let was_kept = kept.is_some();
+            let mut connection = match kept.take() {
+                Some(connection) => connection,
+                None => {
+                    self.open(self.has_small_heads.load(Relaxed).then_some(SMALL_BUFFER_BYTES))
+                        .await?
+                }
+            };
+            let response = connection.requests.send_request(request.clone());
+            match connection.pumping(response).await {
+                Err(_) if was_kept => self.stop_reusing(),
+                response => {
+                    let (connection, response) = (Some(connection), response?);
+                    let lines = response.headers().iter();
+                    let bytes: usize =
+                        lines.map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+                    self.has_small_heads.store(bytes < SMALL_BUFFER_BYTES / 2, Relaxed);
+                    return Ok(response.map(|body| Arriving { home: self, connection, body }));
+                }
+            }
+        }
+    }
+
+    pub fn stop_reusing(&self) {
+        self.reuses.store(false, Relaxed);
+        self.idle.lock().clear();
     }
 
     fn reuse(&self) -> Option<Box<Connection>> {
@@ -119,19 +197,18 @@ impl Connections {
             .find_map(|(mut connection, _)| connection.is_usable().then_some(connection))
     }
 
-    async fn open(&self) -> Result<Box<Connection>, Failure> {
+    async fn open(&self, buffer_bytes: Option<usize>) -> Result<Box<Connection>, Failure> {
         let mut connector = self.connector.clone();
         poll_fn(|cx| connector.poll_ready(cx)).await?;
         let stream = connector.call(self.url.parse()?).await?;
-        let (requests, pump) = http1::handshake(stream).await?;
+        let mut builder = http1::Builder::new();
+        let (requests, pump) = builder.read_buf_exact_size(buffer_bytes).handshake(stream).await?;
         Ok(Box::new(Connection { requests, pump: Some(pump) }))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::task::Poll;
-
     use tokio::{
         io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
         net::TcpListener,

@@ -51,11 +51,7 @@ impl Gauges {
     }
 
     async fn scrape(&self, page: &Client) -> Result<Readings, GaugeError> {
-        let text = timeout(PATIENCE, page.get(""))
-            .await
-            .map_err(|_| GaugeError::Page("does not answer".into()))?
-            .map_err(|error| GaugeError::Page(format!("cannot be read: {error}")))?;
-        let text = String::from_utf8_lossy(&text);
+        let text = read_page(page, "").await?;
         let read = |gauge: Gauge| Some((gauge, sum(&text, gauge.name())?));
         let process = read(Gauge::Process);
         // The whole machine's memory is a last resort, since everything else on it is noise.
@@ -70,14 +66,25 @@ impl Gauges {
     }
 }
 
-/// A metric, added up over its labels.
-fn sum(page: &str, metric: &str) -> Option<u64> {
-    let values = page.lines().filter_map(|line| {
+pub(crate) async fn read_page(page: &Client, query: &str) -> Result<String, GaugeError> {
+    let text = timeout(PATIENCE, page.get(query))
+        .await
+        .map_err(|_| GaugeError::Page("does not answer".into()))?
+        .map_err(|error| GaugeError::Page(format!("cannot be read: {error}")))?;
+    Ok(String::from_utf8_lossy(&text).into())
+}
+
+/// A metric, for each set of its labels.
+pub(crate) fn values(page: &str, metric: &str) -> impl Iterator<Item = f64> {
+    page.lines().filter_map(move |line| {
         let rest = line.strip_prefix(metric).filter(|rest| rest.starts_with(['{', ' ', '\t']))?;
         let value: f64 = rest.rsplit('}').next()?.split_whitespace().next()?.parse().ok()?;
         value.is_finite().then_some(value)
-    });
-    values.reduce(|a, b| a + b).map(|bytes| bytes as u64)
+    })
+}
+
+fn sum(page: &str, metric: &str) -> Option<u64> {
+    values(page, metric).reduce(|a, b| a + b).map(|bytes| bytes as u64)
 }
 
 /// A process and its descendants, including those that it has since orphaned.

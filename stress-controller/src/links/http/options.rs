@@ -1,11 +1,55 @@
 //! How to treat inference servers.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, str::FromStr, sync::Arc};
 
-use super::{headers::Headers, samples::Samples};
-use crate::types::{ConfigError, Endpoint};
+use parking_lot::Mutex;
+
+use super::{
+    client::Client,
+    connections::Connector,
+    gauges::{Gauges, ProcessTree},
+    headers::Headers,
+    samples::Samples,
+};
+use crate::{
+    links::openai::Llm,
+    types::{ConfigError, Endpoint},
+};
 
 const USUAL_DIM_SIZE: u32 = 16;
+
+/// What the servers speak. It parses from and prints as `auto`, `open-inference` or `openai`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Api {
+    /// The first server to answer says. One that speaks both is taken for the first.
+    #[default]
+    Auto,
+    /// The Open Inference Protocol.
+    OpenInference,
+    /// OpenAI's API, as LLM servers speak it.
+    OpenAi,
+}
+
+impl FromStr for Api {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let mut all = [Self::Auto, Self::OpenInference, Self::OpenAi].into_iter();
+        all.find(|api| api.to_string().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| ConfigError::new("api", "expected auto, open-inference or openai"))
+    }
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Auto => "auto",
+            Self::OpenInference => "open-inference",
+            Self::OpenAi => "openai",
+        })
+    }
+}
 
 /// How to treat inference servers.
 #[derive(Clone, Debug)]
@@ -19,6 +63,8 @@ pub struct Servers {
     pub(crate) samples: Arc<Samples>,
     pub(crate) metrics: Vec<Endpoint>,
     pub(crate) pids: Vec<u32>,
+    api: Api,
+    llm: Llm,
 }
 
 /// A secret, which does not print.
@@ -42,11 +88,25 @@ impl Default for Servers {
             samples: Arc::default(),
             metrics: Vec::new(),
             pids: Vec::new(),
+            api: Api::Auto,
+            llm: Llm::default(),
         }
     }
 }
 
 impl Servers {
+    /// Says what the servers speak, so that they need not be asked.
+    pub fn api(mut self, api: Api) -> Self {
+        self.api = api;
+        self
+    }
+
+    /// Says what to ask them, if they are LLM servers.
+    pub fn with_llm(mut self, llm: Llm) -> Self {
+        self.llm = llm;
+        self
+    }
+
     /// Lets the policy load and unload the run's models, which disrupts the servers' other clients.
     /// They are put back as they were found when the run ends, unless it is dropped. By default
     /// only Infers are sent, to models that are loaded.
@@ -87,7 +147,8 @@ impl Servers {
         Ok(self)
     }
 
-    /// Adds a Prometheus page on which to watch memory: one for each worker, in their order.
+    /// Adds a Prometheus page on which to watch memory, and an LLM server's queue: one for each
+    /// worker, in their order.
     pub fn metrics(mut self, url: &str) -> Result<Self, ConfigError> {
         let page = Endpoint::from_url(url.trim(), "metrics")?;
         if page.is_grpc() {
@@ -105,6 +166,35 @@ impl Servers {
     pub fn pid(mut self, pid: u32) -> Self {
         self.pids.push(pid);
         self
+    }
+
+    pub(crate) fn known_api(&self) -> Option<Api> {
+        Some(self.api).filter(|&api| api != Api::Auto)
+    }
+
+    pub(crate) fn llm(&self) -> &Llm {
+        &self.llm
+    }
+
+    pub(crate) fn has_samples(&self) -> bool {
+        !self.samples.by_model.is_empty() || !self.samples.of("").is_empty()
+    }
+
+    /// An LLM server's page is worth watching with no churn too, so then it asks for nothing.
+    pub(crate) fn asks_for_memory(&self) -> bool {
+        let is_for_memory = self.may_load || self.api == Api::OpenInference;
+        !self.pids.is_empty() || (!self.metrics.is_empty() && is_for_memory)
+    }
+
+    /// Those of the worker at this place in the list.
+    pub(crate) fn gauges(&self, index: usize, worker: &Endpoint, connector: &Connector) -> Gauges {
+        let page = self.metrics.get(index).map(|page| {
+            // Secrets are for the server, and another port may be anybody's.
+            let headers = page.shares_origin(worker).then(|| self.all_headers());
+            Client::new(connector, page, headers.unwrap_or_default())
+        });
+        let tree = self.pids.get(index).map(|&pid| Mutex::new(ProcessTree::new(pid)).into());
+        Gauges { page, tree }
     }
 
     pub(crate) fn all_headers(&self) -> Headers {
@@ -129,6 +219,6 @@ impl Servers {
             let problem = "the token must be one word of printable ASCII";
             return Err(ConfigError::new("token-file", problem));
         }
-        Ok(())
+        self.llm.check()
     }
 }

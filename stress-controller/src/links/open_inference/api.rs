@@ -13,12 +13,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{outputs::Outputs, request::Request};
-use crate::links::http::client::{Body, Client, HttpError};
+use crate::links::http::client::{Body, Client, HttpError, RETRY_AFTER_MS};
 #[cfg(feature = "grpc")]
 use crate::links::http::grpc::Channel;
-
-/// A gateway that sheds Infers sheds other calls too. Those are tried again after these pauses.
-const RETRY_AFTER_MS: [u64; 5] = [50, 100, 200, 400, 800];
 
 /// A model, or one version of it.
 #[derive(Clone, Debug, PartialEq, Eq)]

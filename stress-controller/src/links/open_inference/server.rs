@@ -17,7 +17,6 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::{RwLock, Semaphore};
 
-use self::infers::Refusals;
 use super::{
     MAX_CONNECTIONS,
     api::Call,
@@ -25,11 +24,14 @@ use super::{
     repository::{Index, Repository, State, resolve},
 };
 use crate::{
-    links::http::{Backend, Connected, Servers, client::HttpError, gauges::Gauges},
+    links::http::{
+        Backend, Connected, Servers, client::HttpError, discovery::unknown, gauges::Gauges,
+        refusals::Refusals,
+    },
     settings::Settings,
     types::{
-        Answer, Counted, Ending, Extras, Inventory, LinkFailure, ListedGpu, Observation, Order,
-        Task,
+        Answer, Capabilities, Counted, Ending, Extras, Inventory, LinkFailure, ListedGpu,
+        Observation, Order, Task,
     },
 };
 
@@ -46,20 +48,13 @@ pub(super) struct Server {
     connections: Semaphore,
     /// Loads share it. An unload takes it whole if a load could need what goes.
     moving: RwLock<()>,
-    refusals: Mutex<Option<Refusals>>,
+    refusals: Refusals,
     has_connected: AtomicBool,
     has_sent_infers: AtomicBool,
 }
 
-/// A server that is starting, or a gateway whose server is, may do better soon.
 pub(super) fn link_failure(error: &HttpError) -> LinkFailure {
-    if error.is_denied() {
-        LinkFailure::Refused(format!("wants a bearer token or a --header that it accepts: {error}"))
-    } else if error.is_unsupported() || matches!(error, HttpError::Malformed(_)) {
-        LinkFailure::Refused(format!("does not speak the Open Inference Protocol: {error}"))
-    } else {
-        LinkFailure::Closed(error.to_string())
-    }
+    error.as_link_failure("the Open Inference Protocol")
 }
 
 impl Server {
@@ -82,7 +77,7 @@ impl Server {
             facts: Mutex::default(),
             connections: Semaphore::new(MAX_CONNECTIONS),
             moving: RwLock::default(),
-            refusals: Mutex::default(),
+            refusals: Refusals::default(),
             has_connected: AtomicBool::new(false),
             has_sent_infers: AtomicBool::new(false),
         }
@@ -140,7 +135,7 @@ impl Server {
         let subject = model.map(|model| format!(" of {:?}", model.name)).unwrap_or_default();
         let about = |message: &str| format!("{}{subject}: {message}", kind.name());
         let is_shed = match kind {
-            ActionKind::Infer => self.is_shedding(&error),
+            ActionKind::Infer => self.refusals.is_shedding(&error, self.settings.thresholds.stall),
             _ => kind == ActionKind::GetWorkerState && error.is_shedding(),
         };
         let failed = if is_shed { Ending::Shed } else { Ending::Failed };
@@ -209,7 +204,7 @@ impl Backend for Server {
                     let reason = survey.refusal.as_deref().unwrap_or("loading is not allowed");
                     format!("has not loaded model {name:?}, and cannot be made to: {reason}")
                 }
-                None => unknown(name, &survey.index),
+                None => unknown(name, survey.index.keys()),
             };
             return Err(LinkFailure::Refused(problem));
         }
@@ -228,7 +223,8 @@ impl Backend for Server {
         };
         let unused = self.options.samples.by_model.keys().filter(|name| !is_in_run(name));
         notes.extend(unused.map(|name| format!("the sample requests for {name:?} are not used")));
-        Ok(Connected { can_load, notes })
+        let capabilities = Capabilities { can_load, ..Capabilities::SERVER };
+        Ok(Connected { capabilities, fixed: Vec::new(), notes })
     }
 
     /// What is rare is boxed, to keep an Infer's future small.
@@ -240,7 +236,7 @@ impl Backend for Server {
         };
         let done = |()| Ending::Done(Observation::default());
         let performed = match (&order.task, model) {
-            (&Task::Describe { wants_residency }, _) => {
+            (&Task::Describe { wants_residency, .. }, _) => {
                 Box::pin(self.inventory(wants_residency)).await
             }
             (Task::Run(job), Some(model)) if job.kind == ActionKind::Infer => {
@@ -280,12 +276,5 @@ impl Backend for Server {
 
     async fn restore(&self, patience: Duration) -> Vec<String> {
         self.put_all_back(patience).await
-    }
-}
-
-fn unknown(name: &str, index: &Index) -> String {
-    match index.keys().min_by_key(|known| strsim::levenshtein(known, name)) {
-        Some(nearest) => format!("lists no model {name:?}; the nearest is {nearest:?}"),
-        None => format!("lists no model {name:?}, nor any other"),
     }
 }

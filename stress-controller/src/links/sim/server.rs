@@ -1,6 +1,6 @@
 //! A simulated inference server, which answers in the engine's own terms.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use clockwork_proto::{ActionKind, Status};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
@@ -9,8 +9,8 @@ use super::{LATENCY, VirtualLink};
 use crate::{
     engine::Engine,
     types::{
-        Answer, Capabilities, Ending, Extras, Gauge, Inventory, Job, LinkCommand, LinkFailure,
-        ListedGpu, Observation, Order, Readings, Task, Time,
+        Answer, Answered, Capabilities, Ending, Extras, Gap, Gauge, Inventory, Job, Lengths,
+        LinkCommand, LinkFailure, ListedGpu, Observation, Order, Readings, Stream, Task, Time,
     },
 };
 
@@ -35,6 +35,11 @@ pub struct SimulatedServer {
     pub loads_fail_from: Duration,
     /// The bytes that each load leaks, if its memory is watched.
     pub leak: Option<u64>,
+    /// With this it is an LLM server, whose answers have from the first to the second number of
+    /// tokens unless a length is asked for. They run side by side, and each token takes `infer_time`.
+    pub tokens: Option<(u32, u32)>,
+    /// What the first token takes beyond that, for each of the prompt's.
+    pub prompt_token_time: Duration,
 }
 
 impl Default for SimulatedServer {
@@ -50,6 +55,8 @@ impl Default for SimulatedServer {
             blocks_while_loading: false,
             loads_fail_from: Duration::MAX,
             leak: None,
+            tokens: None,
+            prompt_token_time: Duration::from_micros(100),
         }
     }
 }
@@ -62,12 +69,75 @@ pub(crate) struct ServerLink {
     free_at: Time,
     /// By when they arrive, and their ids.
     answers: BTreeMap<(Time, i32), Answer>,
+    /// By when their next tokens are due, and their ids.
+    streams: BTreeMap<(Time, i32), OpenStream>,
+    loading_until: Time,
+    last_token: Time,
+}
+
+struct OpenStream {
+    order: Order,
+    sent: Time,
+    token_time: Duration,
+    answer: Answered,
 }
 
 impl ServerLink {
     pub fn new(server: SimulatedServer, seed: u64) -> Self {
-        let (models, free_at, answers) = Default::default();
-        Self { server, random: Xoshiro256PlusPlus::seed_from_u64(seed), models, free_at, answers }
+        let (models, free_at, answers, streams, loading_until, last_token) = Default::default();
+        let random = Xoshiro256PlusPlus::seed_from_u64(seed);
+        Self { server, random, models, free_at, answers, streams, loading_until, last_token }
+    }
+
+    fn thawed(&self, time: Time) -> Time {
+        let frozen = &self.server.frozen;
+        if frozen.contains(&(time - Time::ZERO)) { Time::ZERO + frozen.end } else { time }
+    }
+
+    /// With no jitter.
+    fn infer_time(&self, model: i32, now: Time) -> Duration {
+        let ((factor, from), loads) =
+            (self.server.slowdown, self.models.get(&model).map_or(0, |model| model.1));
+        let factor = if now >= Time::ZERO + from { factor } else { 1.0 };
+        (self.server.infer_time + loads * self.server.slower_each_load).mul_f64(factor)
+    }
+
+    fn open_stream(&mut self, order: Order, (least, most): (u32, u32), now: Time) {
+        let Task::Run(job) = &order.task else { return };
+        let ask = job.ask.as_deref().copied().unwrap_or_default();
+        let prompt = ask.lengths.prompt.unwrap_or(100);
+        let output = ask.lengths.output.or_else(|| Some(self.random.random_range(least..=most)));
+        let (token_time, counted) =
+            (self.infer_time(job.model, now), Lengths { prompt: Some(prompt), output });
+        let answer = Answered { due: ask.due, asked: ask.lengths, counted, ..Default::default() };
+        let first = now + prompt * self.server.prompt_token_time + token_time;
+        self.streams.insert((first, order.id), OpenStream { order, sent: now, token_time, answer });
+    }
+
+    fn give_token(&mut self, mut open: OpenStream, now: Time) {
+        let blocked_until = if self.server.blocks_while_loading { self.loading_until } else { now };
+        let resumes = self.thawed(now.max(blocked_until));
+        if resumes > now {
+            self.streams.insert((resumes, open.order.id), open);
+            return;
+        }
+        let silence = now - std::mem::replace(&mut self.last_token, now).max(open.sent);
+        let to_first = now - open.answer.due.unwrap_or(open.sent);
+        if let Some(Stream { gaps, last, .. }) = &mut open.answer.stream {
+            gaps.push(Gap::new(now - *last, self.loading_until > *last));
+        }
+        let begun = Stream { to_first, first: now, ..Default::default() };
+        let stream = open.answer.stream.get_or_insert(begun);
+        (stream.last, stream.silence) = (now, stream.silence.max(silence));
+        if Some(stream.gaps.len() as u32 + 1) < open.answer.counted.output {
+            let time =
+                open.token_time.mul_f64(1.0 + self.server.jitter * self.random.random::<f64>());
+            self.streams.insert((now + time, open.order.id), open);
+            return;
+        }
+        let extras = Extras { tokens: Some(Arc::new(open.answer)), ..Default::default() };
+        let answer = Answer::to(&open.order, Ending::Done(Observation::default()));
+        self.answers.insert((now, answer.id), Answer { extras: Some(Box::new(extras)), ..answer });
     }
 
     fn memory(&self, leak: u64) -> Readings {
@@ -79,6 +149,7 @@ impl ServerLink {
 
     fn run(&mut self, job: &Job, now: Time, extras: &mut Extras) -> (Time, Ending) {
         let before = self.server.leak.map(|leak| (self.memory(leak), leak));
+        let infer_time = self.infer_time(job.model, now);
         let (server, jitter) =
             (&self.server, 1.0 + self.server.jitter * self.random.random::<f64>());
         let (is_loaded, loads) = self.models.entry(job.model).or_insert((!server.can_load, 0));
@@ -87,10 +158,7 @@ impl ServerLink {
                 return (now, Ending::Failed(Status(404), "not loaded".into()));
             }
             ActionKind::Infer => {
-                let (factor, from) = server.slowdown;
-                let factor = if now >= Time::ZERO + from { factor } else { 1.0 };
-                let time = server.infer_time + *loads * server.slower_each_load;
-                self.free_at = self.free_at.max(now) + time.mul_f64(factor * jitter);
+                self.free_at = self.free_at.max(now) + infer_time.mul_f64(jitter);
                 self.free_at
             }
             ActionKind::LoadWeights => {
@@ -99,6 +167,7 @@ impl ServerLink {
                     return (end, Ending::Failed(Status(500), "out of memory".into()));
                 }
                 (*is_loaded, *loads) = (true, *loads + 1);
+                self.loading_until = self.loading_until.max(end);
                 if server.blocks_while_loading {
                     self.free_at = self.free_at.max(end);
                 }
@@ -117,15 +186,20 @@ impl ServerLink {
 impl VirtualLink for ServerLink {
     fn command(&mut self, index: u32, command: LinkCommand, engine: &mut Engine) {
         self.answers.clear();
+        self.streams.clear();
         if command == LinkCommand::Connect {
-            engine.link_up(
-                index,
-                Capabilities { can_load: self.server.can_load, ..Capabilities::SERVER },
-            );
+            let (can_load, is_llm) = (self.server.can_load, self.server.tokens.is_some());
+            let capabilities =
+                Capabilities { can_load, is_llm, streams: is_llm, ..Capabilities::SERVER };
+            engine.link_up(index, capabilities);
         }
     }
 
     fn send(&mut self, _: u32, order: Order, engine: &mut Engine) -> Result<(), LinkFailure> {
+        if let (Some(lengths), ActionKind::Infer) = (self.server.tokens, order.task.kind()) {
+            self.open_stream(order, lengths, engine.now);
+            return Ok(());
+        }
         let (mut extras, now) = (Box::<Extras>::default(), engine.now + LATENCY);
         let (end, ending) = if let Task::Run(job) = &order.task {
             self.run(job, now, &mut extras)
@@ -146,14 +220,16 @@ impl VirtualLink for ServerLink {
                 ))),
             )
         };
-        let frozen = &self.server.frozen;
-        let end = if frozen.contains(&(end - Time::ZERO)) { Time::ZERO + frozen.end } else { end };
         let answer = Answer { extras: Some(extras), ..Answer::to(&order, ending) };
-        self.answers.insert((end + LATENCY, order.id), answer);
+        self.answers.insert((self.thawed(end) + LATENCY, order.id), answer);
         Ok(())
     }
 
     fn receive(&mut self, _: u32, engine: &mut Engine) -> Result<Option<Answer>, LinkFailure> {
+        while let Some(due) = self.streams.first_entry().filter(|it| it.key().0 <= engine.now) {
+            let open = due.remove();
+            self.give_token(open, engine.now);
+        }
         Ok(self
             .answers
             .first_entry()
@@ -162,6 +238,7 @@ impl VirtualLink for ServerLink {
     }
 
     fn due(&self) -> Time {
-        self.answers.first_key_value().map_or(Time::MAX, |(&(arrives, _), _)| arrives)
+        let firsts = [self.answers.keys().next(), self.streams.keys().next()];
+        firsts.into_iter().flatten().map(|&(due, _)| due).min().unwrap_or(Time::MAX)
     }
 }

@@ -4,7 +4,7 @@ use super::{
     OpenLoop,
     traffic::{Arrivals, Popularity, Source, Traffic},
 };
-use crate::types::ConfigError;
+use crate::types::{Completion, ConfigError};
 
 const MAX_WINDOW: u32 = 1 << 16;
 const MAX_BACKLOG: u32 = 10_000_000;
@@ -12,13 +12,30 @@ const MAX_BACKLOG: u32 = 10_000_000;
 #[derive(Clone, Debug)]
 pub(super) struct Options {
     pub slo: Option<Duration>,
+    pub slo_ttft: Option<Duration>,
+    pub slo_tpot: Option<Duration>,
     pub max_resident: u32,
     pub max_loads: u32,
     pub max_infers: u32,
+    pub is_max_infers_given: bool,
     pub max_backlog: u32,
     pub batch: u32,
     pub preloads: bool,
     pub evicts: bool,
+}
+
+impl Options {
+    /// Whether a successful Infer serves in time a request that has waited `latency` for it.
+    #[inline]
+    pub fn is_met(&self, latency: Duration, done: &Completion) -> bool {
+        let keeps_pace = |slo| match done.time_per_output_token() {
+            Some(time) => time <= slo,
+            None => done.output_tokens() == Some(1),
+        };
+        self.slo.is_none_or(|slo| latency <= slo)
+            && self.slo_ttft.is_none_or(|slo| done.time_to_first_token().unwrap_or(latency) <= slo)
+            && self.slo_tpot.is_none_or(keeps_pace)
+    }
 }
 
 /// Builds an [`OpenLoop`], from [`OpenLoop::at_rate`] or [`OpenLoop::replaying`].
@@ -41,9 +58,12 @@ impl OpenLoopBuilder {
             model_names: Vec::new(),
             options: Options {
                 slo: None,
+                slo_ttft: None,
+                slo_tpot: None,
                 max_resident: u32::MAX,
                 max_loads: 2,
                 max_infers: 2,
+                is_max_infers_given: false,
                 max_backlog: 100_000,
                 batch: 1,
                 preloads: false,
@@ -78,6 +98,20 @@ impl OpenLoopBuilder {
         self
     }
 
+    /// A request is met only if its first token comes this soon after it was due. An answer that is
+    /// not streamed counts as its own first token.
+    pub fn slo_ttft(mut self, time: Duration) -> Self {
+        self.options.slo_ttft = Some(time);
+        self
+    }
+
+    /// A request is met only if its later tokens take at most this long each, on average. One whose
+    /// tokens the server does not count is missed.
+    pub fn slo_tpot(mut self, time: Duration) -> Self {
+        self.options.slo_tpot = Some(time);
+        self
+    }
+
     /// The most models that a GPU holds, those it is loading included. By default, all that fit.
     pub fn max_resident(mut self, count: u32) -> Self {
         self.options.max_resident = count;
@@ -90,9 +124,9 @@ impl OpenLoopBuilder {
         self
     }
 
-    /// Outstanding Infers on each GPU, from 1 to 65,536; 2 by default.
+    /// Outstanding Infers on each GPU, from 1 to 65,536. By default 2, and 16,384 on LLM servers.
     pub fn max_infers(mut self, count: u32) -> Self {
-        self.options.max_infers = count;
+        (self.options.max_infers, self.options.is_max_infers_given) = (count, true);
         self
     }
 
@@ -140,8 +174,12 @@ impl OpenLoopBuilder {
             let problem = "a GPU must hold at least one model to serve requests";
             return Err(ConfigError::new("max-resident", problem));
         }
-        if options.slo == Some(Duration::ZERO) {
-            return Err(ConfigError::new("slo", "the SLO must be more than 0"));
+        for (setting, slo) in
+            [("slo", options.slo), ("slo-ttft", options.slo_ttft), ("slo-tpot", options.slo_tpot)]
+        {
+            if slo == Some(Duration::ZERO) {
+                return Err(ConfigError::new(setting, "the SLO must be more than 0"));
+            }
         }
         let traffic = Traffic::new(self.source, self.arrivals, self.popularity, self.model_names)?;
         Ok(OpenLoop::new(traffic, options))

@@ -11,16 +11,19 @@ use std::{
 use slab::Slab;
 
 use super::{Cx, builder::Options};
-use crate::types::{GpuId, ModelId, Refused, Request, Residency, Time};
+use crate::types::{GpuId, Lengths, MAX_OUTSTANDING, ModelId, Refused, Request, Residency, Time};
 
 /// How many of the longest-waiting models a review considers loading.
 const REVIEWED_MODELS: usize = 64;
+/// An LLM server batches and queues for itself, so holding requests back would hide what it can do.
+const LLM_WINDOW: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Waiting {
     pub due: Time,
     pub lag: Duration,
     pub is_cold: bool,
+    pub lengths: Lengths,
 }
 
 impl Waiting {
@@ -103,6 +106,10 @@ impl Placement {
 
     pub fn begin(&mut self, cx: Cx) {
         self.models.resize_with(cx.models().len(), Model::default);
+        if !self.options.is_max_infers_given && cx.gpus().any(|gpu| cx.gpu(gpu).is_llm()) {
+            let share = MAX_OUTSTANDING / 2 / cx.gpus().len();
+            self.options.max_infers = LLM_WINDOW.min(share) as u32;
+        }
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -173,10 +180,17 @@ impl Placement {
         }
     }
 
-    pub fn arrive(&mut self, cx: Cx, due: Time, model: ModelId) -> Result<(), Refused> {
+    pub fn arrive(
+        &mut self,
+        cx: Cx,
+        due: Time,
+        model: ModelId,
+        lengths: Lengths,
+    ) -> Result<(), Refused> {
         cx.announce_request(due);
         let state = &mut self.models[model.index()];
-        let request = Waiting { due, lag: cx.now() - due, is_cold: state.holders.is_empty() };
+        let request =
+            Waiting { due, lag: cx.now() - due, is_cold: state.holders.is_empty(), lengths };
         if self.backlog >= self.options.max_backlog {
             request.end(cx, Request::dropped);
             return Ok(());
@@ -212,7 +226,8 @@ impl Placement {
 
     /// Sheds what has waited too long, and tries again for loads that found no place.
     pub fn review(&mut self, cx: Cx) -> Result<(), Refused> {
-        let patience = self.options.slo.map_or(cx.timeout(), |slo| slo.min(cx.timeout()));
+        let slos = self.options.slo.into_iter().chain(self.options.slo_ttft);
+        let patience = slos.fold(cx.timeout(), Duration::min);
         self.shed_older_than(cx, cx.now() - patience);
         let oldest: Vec<_> =
             self.waiting.iter().take(REVIEWED_MODELS).map(|entry| entry.1).collect();

@@ -112,6 +112,7 @@ impl Placement {
                 view.infers_outstanding_of(**held) == 0
                     && self.models[held.index()].queue.is_empty()
                     && !victims.contains(*held)
+                    && view.can_move(**held)
             };
             let oldest =
                 card.held.iter().filter(is_idle).min_by_key(|held| card.last_used[held.index()]);

@@ -67,10 +67,15 @@ impl Placement {
 
         let exec = cx.gpu(gpu).profile(model).exec_time(size as u32).unwrap_or_default();
         let action = Action::infer(model).batch(size as u32).tag(self.flights.vacant_key() as u64);
-        let action = match self.options.slo {
+        let mut action = match self.options.slo {
             Some(slo) => action.latest(first.due + slo - exec).may_be_late(),
             None => action,
         };
+        if cx.gpu(gpu).is_llm() {
+            action = first.lengths.prompt.into_iter().fold(action, Action::prompt_tokens);
+            action = first.lengths.output.into_iter().fold(action, Action::output_tokens);
+            action = action.due(first.due);
+        }
         cx.submit(gpu, action)?;
         let mut requests = self.spare_batches.pop().unwrap_or_default();
         self.take(model, size, |request| requests.push(request));
@@ -118,17 +123,19 @@ impl Placement {
         if let Some(last_used) = card.last_used.get_mut(done.model().index()) {
             *last_used = now;
         }
-        if done.is_ok() {
+        // One answer's time says little of the next, whose length is its own.
+        if done.is_ok() && !cx.gpu(done.gpu()).is_llm() {
             // Fixed steps towards each sample settle at the median, which a stall hardly moves.
             let overhead = &mut self.models[done.model().index()].overhead;
             let step = (*overhead / 8).max(OVERHEAD_STEP);
             *overhead = (now - expected).clamp(overhead.saturating_sub(step), *overhead + step);
         }
         for request in requests.drain(..) {
-            let fate = match self.options.slo {
-                _ if !done.is_ok() => Request::shed,
-                Some(slo) if now - request.due > slo => Request::late,
-                _ => Request::met,
+            let fate = match done.is_ok() {
+                true if self.options.is_met(now - request.due, done) => Request::met,
+                true => Request::late,
+                false if done.was_abandoned() => Request::abandoned,
+                false => Request::shed,
             };
             request.end(cx, fate);
         }

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Gamma, Zipf};
 
 use super::Cx;
-use crate::types::{ConfigError, ModelId, Time};
+use crate::types::{ConfigError, Lengths, ModelId, Time};
 
 const RATES: std::ops::RangeInclusive<f64> = 1e-3..=1e7;
 const VARIATIONS: std::ops::RangeInclusive<f64> = 0.01..=100.0;
@@ -116,17 +116,30 @@ impl fmt::Display for Popularity {
 pub struct Arrival {
     offset: Duration,
     model: Option<u32>,
+    lengths: Lengths,
 }
 
 impl Arrival {
     /// A request that is due this long after the schedule starts.
     pub fn after(offset: Duration) -> Self {
-        Self { offset, model: None }
+        Self { offset, model: None, lengths: Lengths::default() }
     }
 
     /// The trace's own number for its model. Numbers are dealt out over the model copies in turn.
     pub fn model(self, number: u32) -> Self {
         Self { model: Some(number), ..self }
+    }
+
+    /// About how long its prompt is, on an LLM server.
+    pub fn prompt_tokens(mut self, count: u32) -> Self {
+        self.lengths.prompt = Some(count);
+        self
+    }
+
+    /// How long an answer it asks for, on an LLM server.
+    pub fn output_tokens(mut self, count: u32) -> Self {
+        self.lengths.output = Some(count);
+        self
     }
 }
 
@@ -165,6 +178,8 @@ pub(super) struct Traffic {
     random: Xoshiro256PlusPlus,
     start: Time,
     next: Option<(Time, ModelId)>,
+    /// Those of the next request.
+    pub lengths: Lengths,
 }
 
 impl Traffic {
@@ -197,6 +212,7 @@ impl Traffic {
             random: Xoshiro256PlusPlus::seed_from_u64(0),
             start: Time::MAX,
             next: None,
+            lengths: Lengths::default(),
         })
     }
 
@@ -249,6 +265,7 @@ impl Traffic {
                 Some(Arrival::after(offset))
             }
         };
+        self.lengths = arrival.map(|arrival| arrival.lengths).unwrap_or_default();
         self.next = arrival.map(|arrival| (self.start + arrival.offset, self.pick(arrival.model)));
     }
 

@@ -35,10 +35,11 @@ impl Cycles {
 
     pub fn gpu_ready(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
         self.gpus.resize_with(cx.gpus().len(), || None);
-        let unfinished = cx.models().len();
+        let is_fixed = |model| cx.gpu(gpu).can_load() && !cx.gpu(gpu).can_move(model);
+        let had = |model| (if is_fixed(model) { self.wanted } else { 0 }, false);
         let progress = self.gpus[gpu.index()].get_or_insert_with(|| Progress {
-            models: vec![(0, false); unfinished],
-            unfinished,
+            models: cx.models().map(had).collect(),
+            unfinished: cx.models().filter(|&model| !is_fixed(model)).count(),
             excused_from: Time::MAX,
         });
         progress.excused_from = Time::MAX;

@@ -32,6 +32,8 @@ pub(super) struct Rounds {
     /// first, so that the same sets of models come round again and their memory can be compared.
     load_numbers: Vec<u64>,
     loads: u64,
+    /// How many cannot be unloaded. They count as the newest, so their turn never comes.
+    fixed: usize,
     churns: bool,
     wanted: usize,
     max_loads: usize,
@@ -50,12 +52,15 @@ impl Rounds {
         if churns && options.max_resident >= Some(models) {
             cx.note(format!("max-resident is lowered from {wanted} to {}, one fewer than the models, so that one is left to load", models - 1));
         }
+        let number = |model| if churns && !cx.gpu(gpu).can_move(model) { u64::MAX } else { 0 };
+        let load_numbers: Vec<_> = cx.models().map(number).collect();
         let mut rounds = Self {
             gpu,
             resident: VecDeque::new(),
             absent: VecDeque::new(),
             failing: BTreeSet::new(),
-            load_numbers: vec![0; models as usize],
+            fixed: load_numbers.iter().filter(|&&number| number > 0).count(),
+            load_numbers,
             loads: 0,
             churns,
             wanted: wanted as usize,
@@ -131,8 +136,10 @@ impl Rounds {
             (self.wanted, self.max_loads) = (0, 1);
         }
         let working = cx.models().len() - self.failing.len();
-        let limit =
-            if self.churns { self.wanted.min(working.saturating_sub(1)) } else { self.wanted };
+        let limit = match self.churns {
+            true => self.wanted.min(working.saturating_sub(1)).max(self.fixed),
+            false => self.wanted,
+        };
         let may_move = cx.gpu(self.gpu).can_load() && !self.is_evicting;
         if may_move && cx.now() >= self.load_backoff.until {
             self.move_models(cx, options, limit)?;
@@ -184,7 +191,7 @@ impl Rounds {
     /// Each model in turn, but for those that are about to go and have served.
     fn next_to_run(&mut self, cx: Cx, options: &Options, limit: usize) -> Option<usize> {
         let (count, now) = (self.resident.len(), cx.now());
-        let is_dwelling_alone = limit == 0 && now < self.dwell_until;
+        let is_dwelling_alone = limit == self.fixed && now < self.dwell_until;
         let leaving =
             if self.churns && !is_dwelling_alone { count.saturating_sub(limit) } else { 0 };
         self.next_infer = (1..=count)

@@ -1,9 +1,8 @@
-//! Sends an Infer, and tells shed load from failure.
+//! Sends an Infer.
 
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Instant,
 };
 
 use super::Server;
@@ -22,15 +21,6 @@ use crate::{
 
 /// Triton's `--http-max-input-size`.
 const USUAL_LIMIT_BYTES: usize = 64 << 20;
-/// With fewer in a row, a busy server may only have been unlucky.
-const REFUSALS_OF_AN_OUTAGE: u32 = 20;
-
-/// Infers that were told "unavailable" since the last that was served.
-#[derive(Clone, Copy)]
-pub(super) struct Refusals {
-    since: Instant,
-    count: u32,
-}
 
 impl Server {
     fn encoding(&self) -> Encoding {
@@ -109,7 +99,7 @@ impl Server {
         let response = api.infer(model.route(api)?, request).await;
         let response = response.inspect_err(|error| self.advise(model, job, size, error))?;
         model.has_news.store(true, Relaxed);
-        *self.refusals.lock() = None;
+        self.refusals.served();
         let outputs = api.outputs(&response)?;
         if let (Some(turn), Some(verify)) = (turn, &self.settings.verify) {
             let digest = outputs.digest(turn, verify.tolerance.is_some(), &model.outputs.lock())?;
@@ -134,18 +124,5 @@ impl Server {
                 "if {name:?} rejects random data, give it real requests with --input"
             ));
         }
-    }
-
-    /// A gateway whose server is gone says "unavailable" too, but then nothing is served at all.
-    #[cold]
-    pub(super) fn is_shedding(&self, error: &HttpError) -> bool {
-        if !error.is_unavailable() {
-            return error.is_shedding();
-        }
-        let mut refusals = self.refusals.lock();
-        let Refusals { since, count } =
-            refusals.get_or_insert_with(|| Refusals { since: Instant::now(), count: 0 });
-        *count = count.saturating_add(1);
-        *count < REFUSALS_OF_AN_OUTAGE || since.elapsed() < self.settings.thresholds.stall
     }
 }

@@ -1,0 +1,42 @@
+use serde::{Deserialize, Serialize};
+
+use super::Distribution;
+
+/// An LLM server's answers that ended properly. Counts are the server's own, and are `None` if it
+/// left them out of any answer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tokens {
+    /// How many answers the figures cover: those that ended in the period, or in an open loop's
+    /// summary those that were due in it.
+    pub answers: u64,
+    /// Streams that were dropped part-way on purpose, and are in no other figure.
+    pub abandoned: u64,
+    /// The prompts' tokens.
+    pub input: Option<u64>,
+    /// The answers' tokens.
+    pub output: Option<u64>,
+    /// In a summary, the tokens that came within the period, whenever their answers ended. In an
+    /// interval, those of the answers that ended in it.
+    pub output_per_second: Option<f64>,
+    /// From when a request was due until its first token.
+    pub ttft_ns: Option<Distribution>,
+    /// Each gap between two chunks that held tokens.
+    pub itl_ns: Option<Distribution>,
+    /// For each answer: from its first token to its last, over one fewer than its tokens.
+    pub tpot_ns: Option<Distribution>,
+}
+
+/// How hard pressed an LLM server says that it was, from its metrics page.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Pressure {
+    /// The most requests that were seen waiting in its queue.
+    pub queue_max: Option<f64>,
+    /// Their mean number.
+    pub queue_mean: Option<f64>,
+    /// The highest share of its KV cache that was seen in use, from 0 to 1.
+    pub kv_cache_max: Option<f64>,
+    /// How often it stopped a request to make room.
+    pub preemptions: Option<u64>,
+}

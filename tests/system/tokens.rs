@@ -1,0 +1,161 @@
+//! LLM servers' figures and findings, in virtual time.
+
+use std::time::Duration;
+
+use stress_controller::{
+    Builder, Controller, SimulatedServer,
+    findings::{Check, Kind},
+    policies::{Arrival, OpenLoop, OpenLoopBuilder, Stress},
+    report::{GpuStatus, Summary, Verdict},
+};
+
+use crate::support::*;
+
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+/// Its answers have from 2 to 400 tokens, of 10 to 12 ms each.
+fn llm(change: impl FnOnce(&mut SimulatedServer)) -> SimulatedServer {
+    let mut server = SimulatedServer {
+        tokens: Some((2, 400)),
+        infer_time: 10 * MILLISECOND,
+        ..Default::default()
+    };
+    change(&mut server);
+    server
+}
+
+/// Its first token takes 20 ms, and each of the other 299 takes 10.
+fn exact() -> SimulatedServer {
+    llm(|server| (server.can_load, server.jitter, server.tokens) = (false, 0.0, Some((300, 300))))
+}
+
+fn a_minute() -> Builder {
+    ten_seconds().duration(60 * SECOND).model("a", 1)
+}
+
+fn closed(builder: Builder, servers: &[SimulatedServer], streams: u32) -> Summary {
+    let policy = Stress::builder().max_infers(streams).build().unwrap();
+    builder.server_simulation(servers.into()).unwrap().run(policy).unwrap().0
+}
+
+fn open(builder: Builder, server: SimulatedServer, policy: OpenLoopBuilder) -> Summary {
+    builder.server_simulation(vec![server]).unwrap().run(policy.build().unwrap()).unwrap().0
+}
+
+fn named(summary: &Summary) -> Vec<(Kind, &str)> {
+    let mut named: Vec<_> =
+        summary.findings.iter().map(|it| (it.kind, it.worker.as_deref().unwrap_or(""))).collect();
+    named.dedup();
+    named
+}
+
+#[test]
+fn the_figures_are_the_servers_even_if_few_answers_fit_in_the_period() {
+    let required =
+        ["tokens.ttft.max==20ms", "model.tokens.tpot.p99==10ms", "gpu.tokens.itl.min==10ms"];
+    let builder = required
+        .iter()
+        .fold(ten_seconds().model("a", 1), |it, text| it.require(text.parse().unwrap()));
+    let summary = closed(builder, &[exact()], 8);
+    let tokens = summary.tokens.as_ref().unwrap();
+    assert_eq!(
+        (summary.verdict, tokens.answers, tokens.output),
+        (Verdict::Pass, 24, Some(7200)),
+        "{summary}"
+    );
+    // Each stream has a token at 998 of the 1,001 steps of 10 ms. Those 24 alone would make it 720.
+    assert!((tokens.output_per_second.unwrap() - 8.0 * 998.0 / 10.0).abs() < 1e-6, "{summary}");
+}
+
+#[test]
+fn a_wait_in_the_controller_is_in_the_time_to_the_first_token() {
+    let arrivals = [0, 0, 9].map(|at| Arrival::after(at * SECOND).output_tokens(100));
+    let policy = OpenLoop::replaying(arrivals.into_iter()).max_infers(1);
+    let summary = open(Controller::builder().model("a", 1), exact(), policy);
+    let ttft = summary.tokens.unwrap().ttft_ns.unwrap();
+    assert_eq!((ttft.min, ttft.max), (20_000_000, 1_030_000_000));
+}
+
+#[test]
+fn a_trace_that_is_over_before_its_answers_are_has_still_done_work() {
+    let policy = OpenLoop::replaying([Arrival::after(Duration::ZERO)].into_iter());
+    let summary = open(Controller::builder().model("a", 1).duration(SECOND), exact(), policy);
+    assert_eq!(
+        (summary.verdict, summary.gpus[0].status),
+        (Verdict::Pass, GpuStatus::Pass),
+        "{summary}"
+    );
+}
+
+#[test]
+fn a_request_is_met_only_within_every_slo() {
+    for (ttft, tpot, whole, is_met) in
+        [(20, 10, 3010, true), (19, 10, 3010, false), (20, 9, 3010, false), (20, 10, 3009, false)]
+    {
+        let policy = OpenLoop::at_rate(30.0).slo(whole * MILLISECOND);
+        let policy = policy.slo_ttft(ttft * MILLISECOND).slo_tpot(tpot * MILLISECOND);
+        let requests = open(ten_seconds().model("a", 1), exact(), policy).requests.unwrap();
+        assert!(requests.offered > 200 && requests.served == requests.offered);
+        assert_eq!(requests.met, if is_met { requests.offered } else { 0 });
+        assert_eq!(requests.goodput_per_second > Some(20.0), is_met);
+    }
+}
+
+#[test]
+fn healthy_servers_pass_however_their_answers_vary() {
+    for seed in 0..12 {
+        let healthy = llm(|server| {
+            server.can_load = seed % 2 == 0;
+            server.tokens = Some((1, [30, 2000][seed / 2 % 2]));
+            server.load_time = 2 * SECOND;
+        });
+        let builder = a_minute().model("b", 1).seed(seed as u64);
+        let summary = closed(builder, &vec![healthy; 1 + seed % 3], 1 + seed as u32);
+        assert_eq!(named(&summary), [], "{seed}\n{summary}");
+    }
+}
+
+#[test]
+fn one_long_prompt_is_no_stall() {
+    let arrival = |at: u32| {
+        Arrival::after(at * 10 * SECOND).prompt_tokens(if at == 3 { 80_000 } else { 100 })
+    };
+    let summary = open(a_minute(), exact(), OpenLoop::replaying((0..6).map(arrival)));
+    assert_eq!(
+        (named(&summary), summary.tokens.clone().unwrap().ttft_ns.unwrap().max),
+        (vec![], 8_010_000_000)
+    );
+}
+
+#[test]
+fn a_freeze_that_is_shorter_than_an_answer_makes_no_progress() {
+    let frozen = SimulatedServer { frozen: 5 * SECOND..Duration::from_millis(7500), ..exact() };
+    let summary = closed(a_minute(), &[frozen], 4);
+    assert_eq!(named(&summary), [(Kind::NoProgress, "sim-0")], "{summary}");
+    assert!(summary.tokens.unwrap().itl_ns.unwrap().max >= 2_500_000_000);
+}
+
+#[test]
+fn a_replica_whose_tokens_take_a_quarter_longer_is_slow() {
+    let sound = llm(|server| server.can_load = false);
+    let slow = SimulatedServer { slowdown: (1.25, Duration::ZERO), ..sound.clone() };
+    let summary = closed(a_minute(), &[sound.clone(), slow, sound], 8);
+    assert_eq!(named(&summary), [(Kind::SlowGpu, "sim-1")], "{summary}");
+}
+
+#[test]
+fn tokens_that_slow_with_each_reload_drift() {
+    let slowing = llm(|server| server.slower_each_load = MILLISECOND / 4);
+    assert_eq!(named(&closed(a_minute(), &[slowing], 8)), [(Kind::Drift, "sim-0")]);
+}
+
+#[test]
+fn tokens_that_stall_beside_a_load_are_interference() {
+    for (blocks, check) in [(false, Check::Passed), (true, Check::Found)] {
+        let server =
+            llm(|server| (server.blocks_while_loading, server.load_time) = (blocks, SECOND / 2));
+        let summary = closed(a_minute().model("b", 1), &[server], 4);
+        assert_eq!(summary.checks[&Kind::Interference], check, "{summary}");
+        assert_eq!(named(&summary).len(), usize::from(blocks), "{summary}");
+    }
+}
