@@ -6,6 +6,7 @@ use serde_json::{Deserializer, Map, Value, json, value::RawValue};
 
 use crate::types::{ConfigError, MAX_TOKENS};
 
+const TITLE_LINES: usize = 3;
 /// These are ours to set.
 const REPLACED: [&str; 5] = ["model", "stream", "stream_options", "n", "best_of"];
 /// What a request may carry beside its text. Data sets have other keys, which servers may refuse.
@@ -122,7 +123,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Prompt>, ConfigError> {
     let without_marks = text.contains('\u{feff}').then(|| text.replace('\u{feff}', ""));
     let text = without_marks.as_deref().unwrap_or(text);
     let inside = text.trim_start().strip_prefix(['{', '[']).unwrap_or_default();
-    let prompts = if inside.trim_start().starts_with(['"', '{', ']']) {
+    // JSON under a title is refused, and not sent as if its lines were prompts.
+    let has_record = text.lines().take(TITLE_LINES + 1).any(|line| line.starts_with("{\""));
+    let prompts = if has_record || inside.trim_start().starts_with(['"', '{', ']']) {
         from_json(text).map_err(|problem| ConfigError::new("prompts", problem))?
     } else {
         let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
@@ -139,7 +142,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Prompt>, ConfigError> {
 fn from_json(text: &str) -> Result<Vec<Prompt>, String> {
     let mut prompts = Vec::new();
     for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
-        let value = value.map_err(|error| format!("it begins as JSON, but: {error}"))?;
+        let value = value.map_err(|error| format!("it holds JSON, but: {error}"))?;
         for record in serde_json::from_str(value.get()).unwrap_or_else(|_| vec![value]) {
             let located = |problem| {
                 let start = record.get().as_ptr().addr() - text.as_ptr().addr();
@@ -185,6 +188,7 @@ mod tests {
         for (text, cause) in [
             (" \n", "no prompt"),
             ("[]", "no prompt"),
+            ("# mine\n{\"prompt\": \"a\"}", "line 1"),
             ("{\"prompt\": \"a\"}\n{\"prompt\": ", "line 2"),
             ("{\"prompt\": \"a\"}\n\n{\"question\": \"b\"}", "line 3: it has no list"),
             ("[{\"prompt\": \"a\"},\n{\"messages\": [3]}]", "line 2: a turn has no"),
