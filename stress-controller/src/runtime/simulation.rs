@@ -256,9 +256,9 @@ mod tests {
 
     use super::*;
     use crate::{
-        Controller,
         policies::{HealthCheck, Level},
         report::kind::Kind,
+        runtime::controller::Controller,
     };
 
     #[test]
