@@ -42,6 +42,8 @@ def run(script: str, folder: Path, status: int = 0, text: str = "") -> None:
 def check_flags(block: str, folder: Path) -> int:
     commands = re.findall(r"^(?:\w+=\S+ )*stressctl (.*)", block.replace("\\\n", " "), re.MULTILINE)
     for command in commands:
+        # What another command would print is taken to be a number.
+        command = re.sub(r"\$\(.*?\)", "1", command)
         words = shlex.split(re.split(r" [|&>]", command)[0], comments=True)
         # A settings file is read before --help is.
         if "--config" in words:

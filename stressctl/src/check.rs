@@ -94,7 +94,7 @@ pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
     run::status(summary.verdict, errors)
 }
 
-/// Finds what [`run`] would refuse, without connecting or writing.
+/// Finds what [`run()`] would refuse, without connecting or writing.
 pub fn refusals(mut flags: CheckFlags) -> Result<(), Failure> {
     Ok(prepare(&mut flags)?.0.build().map(drop)?)
 }

@@ -320,7 +320,10 @@ fn the_prolog_and_the_epilog_drain_a_node_with_the_reason() {
     let assert_drained = || {
         let node = || slurm("sinfo --noheader --partition=fleet --nodes=gpu3 --format=%T,%E");
         wait_for("the drain", || node().starts_with("drained"));
-        assert_has(&node(), &[",stressctl: ecc: GPU 1: a bad row"]);
+        assert_has(
+            &node(),
+            &[",stressctl: ecc: GPU 1 (serial STAND-IN-1, bus 0000:02:00.0): a bad row"],
+        );
     };
     assert!(job("true"));
     await_idle_fleet();
