@@ -61,19 +61,19 @@ impl Checker for Drift {
         }
         let rises =
             || gpu.series.iter().filter_map(|series| Some((series, self.0.get(series.index)?)));
-        let over = |share: f64| {
-            let limit = 1.0 + share * run.settings.thresholds.drift;
-            rises().filter_map(move |(series, rise)| {
-                Some((series, rise.largest.filter(|rise| rise.ratio() > limit)?))
-            })
+        let threshold = run.settings.thresholds.drift;
+        let findings = Vec::from_iter(rises().filter_map(|(series, rise)| {
+            let rise = rise.largest.filter(|rise| rise.ratio() > 1.0 + threshold)?;
+            Some(series.finding(Kind::Drift, rise, "after rising steadily from {}", gpu, run))
+        }));
+        let is_close = |Rise { trend, largest, .. }: &Rise| {
+            let nearly_steady = trend.as_ref().map_or(1.0, |trend| trend.nearly_steady);
+            largest.map_or(1.0, Excess::ratio).max(nearly_steady) > 1.0 + SHARE_SEEN * threshold
         };
-        if over(1.0).next().is_none() && over(SHARE_SEEN).next().is_some() {
-            let why = "it rose steadily by nearly --drift-threshold, which is too close to call";
+        if findings.is_empty() && rises().any(|(_, rise)| is_close(rise)) {
+            let why = "its time rose, and came too close to a drift to be cleared";
             return Conclusion::NotTested(why.into());
         }
-        let findings = over(1.0).map(|(series, rise)| {
-            series.finding(Kind::Drift, rise, "after rising steadily from {}", gpu, run)
-        });
         let is_long_enough = rises().any(|(series, rise)| {
             series.key.kind == run.main_lane()
                 && rise.trend.as_ref().is_some_and(|trend| trend.is_long_enough())

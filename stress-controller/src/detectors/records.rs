@@ -207,7 +207,7 @@ impl Records {
         self.has_news |= self.incidents.record_shrink(place, held, total, now);
     }
 
-    #[inline]
+    #[inline(always)]
     fn series_of(&mut self, sample: &Sample) -> &mut Series {
         let key = Key { entry: sample.entry, kind: sample.kind, batch: sample.batch };
         let all = &mut self.gpus[sample.gpu.index()].series;

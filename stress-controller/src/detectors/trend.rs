@@ -30,13 +30,15 @@ struct Level {
 pub(super) struct Trend {
     windows: u64,
     levels: [Level; LEVELS],
+    /// The largest ratio of a rise that was steady but for one step, as when it ends between points.
+    pub nearly_steady: f64,
 }
 
 impl Default for Trend {
     fn default() -> Self {
         let unknown = Point { mean: f32::NAN, variance_of_mean: f32::NAN };
         let empty = Level { earlier: [unknown; POINTS - 1], samples_in_latest: 0.0 };
-        Self { windows: 0, levels: [empty; LEVELS] }
+        Self { windows: 0, levels: [empty; LEVELS], nearly_steady: 1.0 }
     }
 }
 
@@ -62,7 +64,11 @@ impl Trend {
                 samples_in_latest: latest.count as f32,
             };
             latest = before_moments.merged(latest);
-            steady_rise([first, second, third, before, point])
+            let (rise, flat_steps) = significant_rise([first, second, third, before, point])?;
+            if flat_steps == 1 {
+                self.nearly_steady = self.nearly_steady.max(rise.ratio());
+            }
+            (flat_steps == 0).then_some(rise)
         });
         rises.max_by(|a, b| a.ratio().total_cmp(&b.ratio()))
     }
@@ -72,14 +78,16 @@ impl Trend {
     }
 }
 
-fn steady_rise(points: [Point; POINTS]) -> Option<Excess> {
+/// With how many of its steps are too small a share of it.
+fn significant_rise(points: [Point; POINTS]) -> Option<(Excess, usize)> {
     let means = points.map(|point| f64::from(point.mean));
     let (first, last) = (means[0], means[POINTS - 1]);
     let variances: f64 = points.iter().map(|point| f64::from(point.variance_of_mean)).sum();
     let noise = (variances * 2.0 / POINTS as f64).sqrt();
-    let is_steady = means.windows(2).all(|pair| pair[1] - pair[0] >= LEAST_STEP * (last - first));
-    (is_steady && last - first > LEAST_SIGNIFICANCE * noise)
-        .then_some(Excess { ns: last, reference_ns: first })
+    let is_rise = |pair: &&[f64]| pair[1] - pair[0] >= LEAST_STEP * (last - first);
+    let flat_steps = POINTS - 1 - means.windows(2).filter(is_rise).count();
+    (last - first > LEAST_SIGNIFICANCE * noise)
+        .then_some((Excess { ns: last, reference_ns: first }, flat_steps))
 }
 
 #[cfg(test)]
@@ -100,6 +108,15 @@ mod tests {
         // From the middle of the first fifth to the middle of the last.
         assert!((largest_ratio((0..windows).map(mean)).unwrap() - 1.09 / 1.01).abs() < 1e-4);
         assert_eq!(largest_ratio((0..1000).map(mean)), None);
+    }
+
+    #[test]
+    fn a_rise_that_ends_before_the_last_point_is_nearly_steady() {
+        let mut trend = Trend::default();
+        for mean in [100.0, 102.0, 104.0, 106.0, 106.0] {
+            assert!(trend.extend(Moments::with(100, mean, 0.01)).is_none());
+        }
+        assert_eq!(trend.nearly_steady, 1.06);
     }
 
     #[test]

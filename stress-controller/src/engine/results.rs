@@ -28,8 +28,9 @@ const SAMPLES_PER_BATCH: usize = 64;
 /// A cache that shrank is tried at its full size again after this long.
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
 
+// A success is inlined from its frame to its event, since each call would copy the whole answer.
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub fn answered(
         &mut self,
         worker: u32,
@@ -94,7 +95,7 @@ impl Engine {
     }
 
     /// How an answer breaks the protocol, if it does.
-    #[inline]
+    #[inline(always)]
     fn flaw(
         &self,
         action: &Pending,
@@ -134,7 +135,7 @@ impl Engine {
         Place { worker: action.worker, gpu }
     }
 
-    #[inline]
+    #[inline(always)]
     fn work_succeeded(
         &mut self,
         action: &Pending,
@@ -236,6 +237,7 @@ impl Engine {
     }
 
     /// Every ending but the success of a policy's action.
+    #[cold]
     pub(super) fn complete(
         &mut self,
         action: &Pending,
@@ -347,7 +349,7 @@ impl Engine {
         held > 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn completion(
         &self,
         action: &Pending,
@@ -374,13 +376,15 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&mut self, action: &Pending, work: Work, done: Completion) {
         self.count(action, done.outcome, done.device_ns);
-        if self.schedule.phase == Phase::Measuring {
-            self.judge.observe(&done);
-        }
         self.events.push_back(Event::Completed(done, work.sink));
+        if let (Phase::Measuring, Some(Event::Completed(done, _))) =
+            (self.schedule.phase, self.events.back())
+        {
+            self.judge.observe(done);
+        }
     }
 
     #[inline]
@@ -391,6 +395,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn log(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
         let work = match action.purpose {
             Purpose::Work(work) => Some(work),

@@ -102,7 +102,7 @@ impl Engine {
         self.send(worker, purpose, self.now + timeout, task);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, worker: u32, purpose: Purpose, expires: Time, task: Task) {
         self.reporter.counts.sent += 1;
         let (kind, submitted) = (task.kind(), self.now);

@@ -15,6 +15,9 @@ pub(super) enum Connection {
     Ready,
 }
 
+// The released `Gpu` refers to it and is unwind safe. Only the span, which it never uses, is not.
+impl std::panic::RefUnwindSafe for WorkerSession {}
+
 pub(crate) struct WorkerSession {
     pub name: String,
     pub capabilities: Capabilities,

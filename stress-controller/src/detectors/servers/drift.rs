@@ -71,10 +71,21 @@ fn rise(trace: &Trace) -> Excess {
     Excess { ns: median(last), reference_ns: median(first) }
 }
 
-fn steady_rise(trace: &Trace) -> Option<Excess> {
-    let medians = parts::<TREND_PARTS>(&trace.points).map(median);
+/// The host may have held up every Infer of one point, so that the next is hardly higher.
+fn steady_rise(Trace { points, .. }: &Trace) -> Option<Excess> {
+    rise_in_every_part(points).or_else(|| {
+        let least_step = LEAST_STEP * (points.last()? - points.first()?);
+        let mut flat =
+            (1..points.len()).filter(|&next| points[next] - points[next - 1] < least_step);
+        let next = flat.next().filter(|_| flat.next().is_none() && points.len() > TREND_PARTS)?;
+        rise_in_every_part(&[&points[..next - 1], &points[next..]].concat())
+    })
+}
+
+fn rise_in_every_part(points: &[f64]) -> Option<Excess> {
+    let medians = parts::<TREND_PARTS>(points).map(median);
     let [first, .., last] = medians;
-    let steps: Vec<_> = trace.points.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let steps: Vec<_> = points.windows(2).map(|pair| pair[1] - pair[0]).collect();
     let is_steady = medians.windows(2).all(|pair| pair[1] - pair[0] >= LEAST_STEP * (last - first));
     (is_steady && last - first > LEAST_SIGNIFICANCE * scatter(&steps))
         .then_some(Excess { ns: last, reference_ns: first })

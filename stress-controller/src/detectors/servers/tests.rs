@@ -73,3 +73,16 @@ fn a_rise_with_each_stay_is_drift_and_a_slowdown_beside_loads_is_interference() 
     (0..3).for_each(|_| stalled.infer(900_000_000, true));
     assert_eq!(stalled.interference(0.1).unwrap().1, "third worst");
 }
+
+#[test]
+fn one_stay_that_the_host_held_up_hides_no_drift() {
+    for (held_up, by_ms) in (0..7).flat_map(|stay| [(stay, 3.5), (stay, 12.0)]) {
+        let mut by_stay = Points::default();
+        for stay in 0..7 {
+            let ms = f64::from(10 + 4 * stay) + if stay == held_up { by_ms } else { 0.0 };
+            (0..4).for_each(|_| by_stay.e2e.add((ms * MS) as u64));
+            by_stay.end_point();
+        }
+        assert!(by_stay.drift(0.05, Yardstick::END_TO_END).is_some(), "{held_up}, {by_ms}");
+    }
+}

@@ -13,7 +13,7 @@ const ASKED_FOR: [ActionKind; 5] = [
 ];
 
 /// `page_bytes` is as the worker's last state gave it.
-#[inline]
+#[inline(always)]
 pub(super) fn answer_from(reply: Reply, page_bytes: &mut u64) -> Answer {
     let (id, received_ns) = (reply.id(), reply.action_received());
     let kind = ASKED_FOR.into_iter().find(|&kind| reply.answers(kind));

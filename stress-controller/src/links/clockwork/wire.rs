@@ -50,7 +50,7 @@ impl RisingPast {
 }
 
 impl Wire {
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         worker: u32,
@@ -93,7 +93,7 @@ impl Wire {
         Ok(self.held.len() < before)
     }
 
-    #[inline]
+    #[inline(always)]
     fn encode(
         &mut self,
         action_id: i32,
@@ -157,7 +157,7 @@ impl Wire {
     }
 
     /// The next whole result in `received`.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         received: &mut BytesMut,
