@@ -37,7 +37,7 @@ class Bench:
         """The summary of a run that reached a verdict, whichever it was."""
         command = [str(self.binaries / "stressctl"), *words]
         command += ["--overwrite", "--out", str(self.out / name)]
-        command += ["--timeout", "60s", "--stall-threshold", "60s"] if self.on_stand_in else []
+        command += ["--timeout", "60s"] if self.on_stand_in else []
         with (self.out / f"{name}.log").open("w") as log:
             limit_s = self.patience(limit_s)
             run = subprocess.run(command, stdout=log, stderr=log, check=False, timeout=limit_s)

@@ -88,7 +88,9 @@ def rows(bench: Bench) -> list[Row]:
     rates: dict[str, Any] = {}
 
     def check_quick() -> str:
-        summary = bench.stressctl("quick", ["check", *ALLOW_SLOW], 150)
+        # On the stand-in, a test's Infer can take seconds more than its device time.
+        patience = ["--stall-threshold", "60s"] if bench.on_stand_in else []
+        summary = bench.stressctl("quick", ["check", *ALLOW_SLOW, *patience], 150)
         rates.update(summary["gpus"][0]["rates"])
         return f"{passed(summary)['infer']['count']} Infers"
 
