@@ -2,7 +2,11 @@ use std::{collections::VecDeque, io::IoSlice};
 
 use bytes::{Buf, Bytes};
 
-use crate::{FrameError, Message, PREAMBLE_BYTES, Stamp, frame::check_lengths};
+use crate::{
+    FrameError, Message, PREAMBLE_BYTES, Stamp,
+    frame::check_lengths,
+    wire::{HEADER_ROOM, Writer},
+};
 
 /// A shorter body is cheaper to copy than to give a slot in a vectored write.
 const SHARE_BODIES_FROM_BYTES: usize = 1024;
@@ -13,9 +17,10 @@ const SHARE_BODIES_FROM_BYTES: usize = 1024;
 /// shared and not copied, and [`Buf::chunks_vectored`] lists them for a vectored write.
 #[derive(Debug, Default)]
 pub struct FrameQueue {
-    /// Everything but the shared bodies, of which the first `sent` bytes have gone.
+    /// Everything but the shared bodies, from `sent` to `end`. Beyond that is room to write in.
     inline: Vec<u8>,
     sent: usize,
+    end: usize,
     /// Each shared body, with the offset in `inline` at which it belongs.
     bodies: VecDeque<(usize, Bytes)>,
     body_bytes: usize,
@@ -28,45 +33,69 @@ impl FrameQueue {
     }
 
     /// Appends one frame. One that is over the size limits leaves the queue as it was.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, message: &impl Message, stamp: Stamp) -> Result<(), FrameError> {
-        let start = self.inline.len();
-        self.inline.extend_from_slice(&[0; PREAMBLE_BYTES]);
-        let message_type = message.encode_header(&mut self.inline);
-        let header_len = (self.inline.len() - start - PREAMBLE_BYTES) as u64;
-        let body_len = message.body().map_or(0, Bytes::len) as u64;
-        check_lengths(header_len, body_len).inspect_err(|_| self.inline.truncate(start))?;
+        let (start, body) = (self.end, message.body().filter(|body| !body.is_empty()));
+        if self.inline.len() < start + PREAMBLE_BYTES + HEADER_ROOM {
+            self.make_room();
+        }
+        let room = self.inline[start + PREAMBLE_BYTES..].first_chunk_mut();
+        let usual = room.and_then(|room| {
+            let mut fields = Writer { room, len: 0 };
+            Some((message.encode_usual_header(&mut fields)?, fields.len.into()))
+        });
+        let (message_type, header_len) = usual.unwrap_or_else(|| self.write_any_header(message));
+        let body_len = body.map_or(0, Bytes::len) as u64;
+        check_lengths(header_len as u64, body_len)?;
 
-        let words =
-            [header_len, body_len, message_type, 0, stamp.sent_ns, stamp.least_delay_ns as u64];
-        self.inline[start..start + PREAMBLE_BYTES]
-            .copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        if let Some(body) = message.body() {
+        let Stamp { sent_ns, least_delay_ns } = stamp;
+        let words = [header_len as u64, body_len, message_type, 0, sent_ns, least_delay_ns as u64];
+        let preamble = self.inline[start..][..PREAMBLE_BYTES].as_chunks_mut().0;
+        preamble.iter_mut().zip(words).for_each(|(place, word)| *place = word.to_le_bytes());
+        self.end = start + PREAMBLE_BYTES + header_len;
+        if let Some(body) = body {
             self.push_raw(body);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.inline.resize(self.end + PREAMBLE_BYTES + HEADER_ROOM, 0);
+    }
+
+    /// Returns its type and its length.
+    #[cold]
+    fn write_any_header(&mut self, message: &impl Message) -> (u64, usize) {
+        let start = self.end + PREAMBLE_BYTES;
+        self.inline.truncate(start);
+        (message.encode_header(&mut self.inline), self.inline.len() - start)
     }
 
     /// Appends bytes as they are, such as a damaged frame for testing a peer.
     #[inline]
     pub fn push_raw(&mut self, bytes: &Bytes) {
         if bytes.len() < SHARE_BODIES_FROM_BYTES {
+            self.inline.truncate(self.end);
             self.inline.extend_from_slice(bytes);
+            self.end = self.inline.len();
         } else {
             self.body_bytes += bytes.len();
-            self.bodies.push_back((self.inline.len(), bytes.clone()));
+            self.bodies.push_back((self.end, bytes.clone()));
         }
     }
 
     /// The waiting bytes that the queue itself holds, which leaves out shared bodies.
+    #[inline]
     pub fn owned_bytes(&self) -> usize {
-        self.inline.len() - self.sent
+        self.end - self.sent
     }
 
     /// Frees what has been sent once it is most of the buffer, so each byte moves once on average.
     fn compact(&mut self) {
-        if self.sent > self.inline.len() / 2 {
-            self.inline.drain(..self.sent);
+        if self.sent > self.end / 2 {
+            self.inline.copy_within(self.sent..self.end, 0);
+            self.end -= self.sent;
             for (offset, _) in &mut self.bodies {
                 *offset -= self.sent;
             }
@@ -86,7 +115,7 @@ impl Buf for FrameQueue {
         match self.bodies.front() {
             Some((offset, body)) if *offset == self.sent => body,
             Some((offset, _)) => &self.inline[self.sent..*offset],
-            None => &self.inline[self.sent..],
+            None => &self.inline[self.sent..self.end],
         }
     }
 
@@ -99,7 +128,7 @@ impl Buf for FrameQueue {
             .flat_map(|(offset, body)| {
                 [&self.inline[std::mem::replace(&mut from, *offset)..*offset], body]
             })
-            .chain([&self.inline[last..]])
+            .chain([&self.inline[last..self.end]])
             .filter(|chunk| !chunk.is_empty());
         slots.iter_mut().zip(chunks).map(|(slot, chunk)| *slot = IoSlice::new(chunk)).count()
     }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use prost::Message as _;
 
 use self::in_order::{Fields, InOrder};
+pub(crate) use self::in_order::{HEADER_ROOM, Writer};
 use crate::{Action, FrameError, Reply, Status};
 
 /// The private half of [`Message`](crate::Message).
@@ -20,6 +21,8 @@ pub trait Codec: Sized {
 
     /// Appends the header and returns the message type.
     fn encode_header(&self, out: &mut Vec<u8>) -> u64;
+    /// The same but faster, for most loads, evicts and Infers, and their results.
+    fn encode_usual_header(&self, fields: &mut Writer<'_>) -> Option<u64>;
     fn decode_header(message_type: u64, header: &[u8]) -> Result<Self, FrameError>;
     fn body(&self) -> Option<&Bytes>;
     fn set_body(&mut self, body: Bytes);
@@ -91,10 +94,16 @@ macro_rules! message {
                 };
                 fields.0.is_empty().then_some(message)
             }
+
+            #[inline(always)]
+            fn write_in_order(&self, fields: &mut Writer<'_>) -> Option<()> {
+                $(fields.$encoding($tag, self.$field.as_ref()?)?;)*
+                (true $($(&& self.$list.is_empty())*)?).then_some(())
+            }
         }
 
         impl Convert<$name> for crate::$name {
-            #[inline]
+            #[inline(always)]
             fn to_wire(&self) -> $name {
                 $name {
                     $($field: Some(self.$field.to_wire()),)*
@@ -329,7 +338,16 @@ macro_rules! direction {
             const TYPES: RangeInclusive<u64> = $types;
             const TYPE_WITH_BODY: u64 = $body_type;
 
-            #[inline]
+            #[inline(always)]
+            fn encode_usual_header(&self, fields: &mut Writer<'_>) -> Option<u64> {
+                match self {
+                    $(Self::$variant(message) if matches!($number % 100, 2..=4) => {
+                        message.to_wire().write_in_order(fields).map(|()| $number)
+                    })*
+                    _ => None,
+                }
+            }
+
             fn encode_header(&self, out: &mut Vec<u8>) -> u64 {
                 match self {
                     $(Self::$variant(message) => {

@@ -69,15 +69,17 @@ use self::{
     work_done::WorkDone,
     xid::Xids,
 };
-pub use self::{checker::Conclusion, custom::Detector};
 #[cfg_attr(not(feature = "http"), allow(unused_imports))]
 pub(crate) use self::{
+    burn::RECOVERY,
     checker::{News, Period, Served, Unload, WINDOW},
+    controller_bound::ControllerTime,
     incidents::{Incident, Place},
     judge::{Judge, check_testable},
     records::{Pause, Records, Stage},
     verifier::{EMPTY, float_flaw},
 };
+pub use self::{checker::Conclusion, custom::Detector};
 use crate::report::kind::Kind;
 
 /// Every built-in check. Where several have one kind, a GPU passes only if none left it untested.

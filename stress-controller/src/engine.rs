@@ -2,58 +2,64 @@
 //! clock and knows no protocol.
 //!
 //! A driver sets the time, feeds it answers and link events, and calls [`Engine::tick`] by
-//! [`Engine::next_deadline`]. It takes away `outbox`, `link_commands`, `events` and the reports.
+//! [`Engine::next_deadline`]. It takes away `outbox`, `link_commands`, and `events`.
+//! A run has one engine for each thread, each with its own workers and its own policy.
 
 mod connection;
 mod context;
+mod coordinator;
 mod extras;
+mod failures;
 mod gpu;
 mod handshake;
 mod inputs;
+mod journal;
 mod lifecycle;
 mod pending;
 mod policy;
-mod reporter;
 mod residency;
 mod results;
 mod schedule;
 mod session;
 mod state_probe;
 mod submit;
-mod summary;
 mod timeouts;
 mod timers;
 mod tokens;
 mod worker;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus};
 
-pub(crate) use self::session::{Closure, Session};
 pub use self::{context::Context, gpu::Gpu, policy::Policy, timers::TimerId};
+pub(crate) use self::{
+    coordinator::{Coordinator, Seat},
+    journal::Reader,
+    session::{Closure, Hooked, Mail, Session},
+};
 use self::{
     inputs::Inputs,
+    journal::Journal,
     pending::PendingTable,
-    reporter::Reporter,
     residency::GpuState,
     schedule::Schedule,
     timers::{Alarm, Timers},
     worker::WorkerSession,
 };
 use crate::{
-    detectors::{Detector, Incident, Judge, Place, Records},
+    detectors::ControllerTime,
     report::observer::Wanted,
-    settings::Settings,
-    stats::{Recorder, Sample, TokenRecorder},
-    types::{Capabilities, Completion, GpuId, LinkCommand, ModelId, Order, Time},
+    settings::{Settings, Test},
+    stats::Accumulator,
+    types::{Capabilities, Completion, GpuId, LinkCommand, ModelId, Order, Time, nanos},
 };
 
 /// Who is told of a policy's action's end.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sink {
     Policy,
-    Callback(usize),
+    Callback(u32),
 }
 
 /// What the policy is to hear.
@@ -70,13 +76,14 @@ pub(crate) enum Event {
     Finished,
 }
 
-/// All that an engine starts from.
+/// All that a run's engines start from.
 pub(crate) struct Setup {
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub workers: Vec<String>,
     pub capabilities: Capabilities,
-    pub detectors: Vec<Box<dyn Detector>>,
     pub wanted: Wanted,
+    /// A user's detector hears of each action.
+    pub reports_completions: bool,
     /// [`Time::ZERO`] in Unix time.
     pub epoch_ns: u64,
 }
@@ -86,7 +93,13 @@ pub(crate) struct Engine {
     pub now: Time,
     pub epoch_ns: u64,
     pub schedule: Schedule,
+    pub seat: Seat,
+    /// Which of the GPUs that the run started with are this engine's, and how many those were.
+    share: (Range<usize>, usize),
+    /// The run's index of its first worker. Everywhere else they count from 0.
+    first_worker: u32,
     workers: Vec<WorkerSession>,
+    capabilities: Capabilities,
     /// No worker's deadline is earlier.
     next_worker_deadline: Time,
     pub gpus: Vec<GpuState>,
@@ -98,13 +111,15 @@ pub(crate) struct Engine {
     random: Xoshiro256PlusPlus,
     inputs: Inputs,
 
-    /// Successes that `recorder` and `judge` have yet to see.
-    samples: Vec<Sample>,
-    recorder: Recorder,
-    /// From when a link turns out to be to an LLM server.
-    tokens: Option<Box<TokenRecorder>>,
-    pub judge: Judge,
-    pub reporter: Reporter,
+    /// For each entry of `settings.models`, whether it is a burn-in test; empty if none is.
+    tests: Vec<bool>,
+    stall_ns: u64,
+
+    accumulator: Accumulator,
+    pub time_spent: ControllerTime,
+    pub journal: Journal,
+    wanted: Wanted,
+    reports_completions: bool,
 
     /// Each with its worker's index.
     pub outbox: Vec<(u32, Order)>,
@@ -113,39 +128,40 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(
-        Setup { settings, workers, capabilities, detectors, wanted, epoch_ns }: Setup,
-    ) -> Self {
-        // Copies take turns, so that any stretch of ids is a fair mix of the models.
-        let mut copies: Vec<_> = (0..)
-            .zip(&settings.models)
-            .flat_map(|(entry, model)| (0..model.copies).map(move |copy| (copy, entry)))
-            .collect();
-        copies.sort_unstable();
-        let models: Arc<[u32]> = copies.into_iter().map(|(_, entry)| entry).collect();
+    /// An engine for that range of the run's workers.
+    pub fn new(setup: &Setup, workers: Range<usize>, seat: Seat, reader: Reader) -> Self {
+        let Setup { capabilities, wanted, reports_completions, epoch_ns, .. } = *setup;
+        let (settings, index) = (setup.settings.clone(), seat.index as u64);
+        let models: Arc<[u32]> = settings.entries_of_copies().into();
         let session = |name: &String| WorkerSession::new(name, models.clone(), capabilities);
-        let settings = Arc::new(settings);
+        let tests = settings.models.iter().map(|model| Test::of_model(&model.path).is_some());
         Self {
             now: Time::ZERO,
             epoch_ns,
             schedule: Schedule::unstarted(),
-            workers: workers.iter().map(session).collect(),
+            seat,
+            share: Default::default(),
+            first_worker: workers.start as u32,
+            workers: setup.workers[workers].iter().map(session).collect(),
+            capabilities,
             next_worker_deadline: Time::ZERO,
             gpus: Vec::new(),
             models,
             // A worker may still owe results to an earlier run, whose ids should not be ours.
-            pending: PendingTable::new(
-                twox_hash::XxHash3_64::oneshot(&epoch_ns.to_le_bytes()) as u32
-            ),
+            pending: PendingTable::new(twox_hash::XxHash3_64::oneshot(
+                &(epoch_ns + index).to_le_bytes(),
+            ) as u32),
             timers: Timers::default(),
             wants_flushed: false,
-            random: Xoshiro256PlusPlus::seed_from_u64(settings.seed),
+            random: Xoshiro256PlusPlus::seed_from_u64(settings.seed ^ index.reverse_bits()),
             inputs: Inputs::new(settings.seed),
-            samples: Vec::new(),
-            recorder: Recorder::new(settings.models.len(), wanted.intervals),
-            tokens: None,
-            judge: Judge::new(Records::new(settings.clone(), capabilities, workers), detectors),
-            reporter: Reporter::new(wanted),
+            tests: if settings.has_tests() { tests.collect() } else { Vec::new() },
+            stall_ns: nanos(settings.thresholds.stall),
+            accumulator: Accumulator::new(settings.models.len()),
+            time_spent: ControllerTime::default(),
+            journal: Journal::new(reader),
+            wanted,
+            reports_completions,
             outbox: Vec::new(),
             link_commands: Vec::new(),
             events: VecDeque::new(),
@@ -163,15 +179,15 @@ impl Engine {
             self.tend_workers();
         }
         while let Some((due, alarm)) = self.timers.pop_due(self.now) {
-            self.judge.records.controller.timer_fired(self.now - due);
+            self.time_spent.timer_fired(self.now - due);
             self.events.push_back(Event::Timer(alarm));
         }
     }
 
     pub fn next_deadline(&self) -> Time {
-        let drained = if self.is_drained() { self.now } else { Time::MAX };
+        let at_once = if self.is_drained() || self.seat.has_news() { self.now } else { Time::MAX };
         (self.timers.next_due())
-            .min(drained)
+            .min(at_once)
             .min(self.pending.next_expiry)
             .min(self.next_worker_deadline)
             .min(self.schedule.next_boundary)
@@ -190,8 +206,8 @@ impl Engine {
         Gpu { state, worker: &self.workers[state.worker as usize] }
     }
 
-    /// `sample` says what happened, and is called only the first time.
-    fn incident(&mut self, place: Place, incident: Incident, sample: impl FnOnce() -> String) {
-        self.judge.records.incident(place, incident, self.now, sample);
+    /// Those of other engines count as they were at the start.
+    fn gpus_in_run(&self) -> usize {
+        self.gpus.len() + self.share.1 - self.share.0.len()
     }
 }

@@ -37,6 +37,8 @@ mod stats;
 
 mod detectors;
 
+mod collector;
+
 mod engine;
 
 mod links;
@@ -54,7 +56,7 @@ pub use report::observer::Observer;
 #[cfg(feature = "sim")]
 pub use runtime::Simulation;
 pub use runtime::{
-    Builder, Controller, GpuEvent, GpuEvents, Handle, Mailbox, Run, Stopper, Submitted,
+    Builder, Controller, GpuEvent, GpuEvents, Handle, Mailbox, Run, Stopper, Submitted, Threads,
 };
 pub use types::{
     Action, Completion, ConfigError, Endpoint, GpuId, MAX_OUTSTANDING, MAX_TOKENS, ModelId,

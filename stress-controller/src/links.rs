@@ -23,10 +23,10 @@ use crate::{
 /// What could not be put back as it was found, and on which worker.
 pub(crate) type Restoring<'a> = Pin<Box<dyn Future<Output = Vec<(u32, String)>> + Send + 'a>>;
 
-/// All of a run's connections, served by the driver's one task.
-pub(crate) trait Links<P>: Send {
+/// All of an engine's connections, served by its driver's one task.
+pub(crate) trait Links: Send {
     /// Feeds the session what has arrived, and has `task` woken when more does.
-    fn receive(&mut self, session: &mut Session<P>, task: &Waker);
+    fn receive(&mut self, session: &mut Session, task: &Waker);
 
     /// Carries out the engine's orders and commands. Returns whether nothing waits to be written.
     fn send(&mut self, engine: &mut Engine, task: &Waker) -> bool;

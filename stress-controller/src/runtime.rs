@@ -6,9 +6,11 @@ mod debug;
 mod driver;
 mod events;
 mod handle;
+mod launch;
 mod observer;
 #[cfg(feature = "sim")]
 mod simulation;
+mod threads;
 
 #[cfg(feature = "sim")]
 pub use self::simulation::Simulation;
@@ -17,4 +19,5 @@ pub use self::{
     controller::{Controller, Mailbox, Run, Stopper},
     events::{GpuEvent, GpuEvents},
     handle::{Handle, Submitted},
+    threads::Threads,
 };

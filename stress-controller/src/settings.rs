@@ -165,6 +165,17 @@ impl Settings {
         if capabilities.is_llm { timeout + LONGEST_ANSWER } else { timeout }
     }
 
+    /// For each [`ModelId`](crate::ModelId), the index of its entry in `models`. Copies take turns,
+    /// so that any stretch of ids is a fair mix of the models.
+    pub fn entries_of_copies(&self) -> Vec<u32> {
+        let mut copies: Vec<_> = (0..)
+            .zip(&self.models)
+            .flat_map(|(entry, model)| (0..model.copies).map(move |copy| (copy, entry)))
+            .collect();
+        copies.sort_unstable();
+        copies.into_iter().map(|(_, entry)| entry).collect()
+    }
+
     pub fn is_passive(&self) -> bool {
         self.level == Some(Level::Passive)
     }

@@ -35,7 +35,7 @@ pub(crate) use self::{
     lanes::{ByLane, LANES, lane_name},
     link::{
         Answer, Capabilities, Digest, Ending, Extras, Inventory, Job, LinkCommand, LinkFailure,
-        ListedGpu, ListedModel, Observation, Order, Registration, SEEDED_INPUTS, Task,
+        ListedGpu, ListedModel, Observation, Order, Registration, SEEDED_INPUTS, Success, Task,
     },
     request::Fate,
     text::{Size, counting, or_dash, per_second},

@@ -3,12 +3,13 @@
 use std::{fs, path::Path};
 
 /// From the bottom up. Those in one group do not use each other.
-const ROOMS: [&[&str]; 8] = [
+const ROOMS: [&[&str]; 9] = [
     &["types"],
     &["report"],
     &["settings"],
     &["stats"],
     &["detectors"],
+    &["collector"],
     &["engine"],
     &["links", "policies", "print"],
     &["runtime"],

@@ -12,6 +12,7 @@ mod seeded;
 mod servers;
 mod stress;
 mod support;
+mod threads;
 mod tokens;
 mod verdicts;
 mod verify;

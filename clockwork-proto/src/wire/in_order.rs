@@ -1,7 +1,7 @@
 //! A shortcut for the usual header, which has each required field once, in order, and no more.
 //!
-//! prost's loop over any fields in any order is a fifth of a busy controller's time. This reads only
-//! what it expects, and leaves every other header, and so every error, to prost.
+//! prost's loop over any fields in any order is a fifth of a busy program's time. This reads and
+//! writes only what it expects, and leaves every other header, and so every error, to prost.
 
 const VARINT: u8 = 0;
 const FIXED64: u8 = 1;
@@ -10,6 +10,67 @@ const DELIMITED: u8 = 2;
 pub(super) trait InOrder: Sized {
     /// If this gives a message, prost gives the same one.
     fn read_in_order(header: &[u8]) -> Option<Self>;
+
+    /// If this succeeds, it has written what prost would.
+    fn write_in_order(&self, fields: &mut Writer<'_>) -> Option<()>;
+}
+
+/// Any place that a `u8` can name has room after it for a whole field.
+pub(crate) const HEADER_ROOM: usize = 256 + 16;
+
+/// Puts fields end to end. No message of numbers alone comes near 256 bytes.
+pub struct Writer<'a> {
+    pub(crate) room: &'a mut [u8; HEADER_ROOM],
+    pub(crate) len: u8,
+}
+
+impl Writer<'_> {
+    #[inline(always)]
+    pub(super) fn uint64(&mut self, tag: u8, &(mut value): &u64) -> Option<()> {
+        self.put([tag << 3 | VARINT]);
+        while value >= 0x80 {
+            self.put([value as u8 | 0x80]);
+            value >>= 7;
+        }
+        self.put([value as u8]);
+        Some(())
+    }
+
+    #[inline(always)]
+    pub(super) fn uint32(&mut self, tag: u8, &value: &u32) -> Option<()> {
+        self.uint64(tag, &value.into())
+    }
+
+    #[inline(always)]
+    pub(super) fn int32(&mut self, tag: u8, &value: &i32) -> Option<()> {
+        self.uint64(tag, &(i64::from(value) as u64))
+    }
+
+    #[inline(always)]
+    pub(super) fn fixed64(&mut self, tag: u8, value: &u64) -> Option<()> {
+        self.put([tag << 3 | FIXED64]);
+        self.put(value.to_le_bytes());
+        Some(())
+    }
+
+    pub(super) fn bytes(&mut self, _: u8, _: &[u8]) -> Option<()> {
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn message(&mut self, tag: u8, message: &impl InOrder) -> Option<()> {
+        self.put([tag << 3 | DELIMITED, 0]);
+        let start = self.len;
+        message.write_in_order(self)?;
+        self.room[usize::from(start - 1)] = Some(self.len - start).filter(|&len| len < 0x80)?;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) {
+        self.room[usize::from(self.len)..][..N].copy_from_slice(&bytes);
+        self.len += N as u8;
+    }
 }
 
 /// Takes the fields off the front of a header. Each method is named for prost's encoding.
@@ -81,8 +142,8 @@ impl<'a> Fields<'a> {
 mod tests {
     use prost::Message;
 
-    use super::InOrder;
-    use crate::wire::{self, Convert};
+    use super::{HEADER_ROOM, InOrder, Writer};
+    use crate::wire::{self, Codec, Convert};
 
     /// The header takes the shortcut, and no damage to it makes the two readers differ.
     fn agrees_with_prost<M: InOrder + Message + Default>(message: M) {
@@ -101,6 +162,26 @@ mod tests {
                 compare(&[before, &[byte], after].concat());
                 compare(&[before, &[byte], after.get(1..).unwrap_or_default()].concat());
             }
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn the_shortcut_writes_what_prost_writes(action_id: i32, gpu_id: u32, ns: u64, shift in 0..64u32) {
+            fn compare(message: &impl Codec) {
+                let (mut room, mut expected) = ([0; HEADER_ROOM], Vec::new());
+                let mut fields = Writer { room: &mut room, len: 0 };
+                let message_type = message.encode_usual_header(&mut fields).unwrap();
+                assert_eq!(message_type, message.encode_header(&mut expected));
+                assert_eq!(fields.room[..fields.len.into()], expected);
+            }
+            let (action_id, gpu_id) = (action_id >> (shift / 2), gpu_id >> (shift / 2));
+            let (expected_duration, exec_timing) = (ns >> shift, crate::Timing::lasting(ns, 7));
+            let infer = crate::Infer { action_id, gpu_id, expected_duration, ..Default::default() };
+            compare(&crate::Action::Infer(infer));
+            let (gpu_clock, gpu_clock_before) = (u32::MAX, u32::MAX);
+            let result = crate::InferResult { action_id, gpu_id, exec_timing, gpu_clock, gpu_clock_before, ..Default::default() };
+            compare(&crate::Reply::Infer(result));
         }
     }
 

@@ -5,8 +5,6 @@
 
 use std::time::Duration;
 
-use clockwork_proto::ActionKind;
-
 use super::{
     facts::Facts,
     floor::floor,
@@ -19,7 +17,7 @@ use crate::{
 };
 
 /// A card's clock is taken to be back up this long after a test.
-const RECOVERY: Duration = Duration::from_millis(1500);
+pub(crate) const RECOVERY: Duration = Duration::from_millis(1500);
 /// A card has its worker's links to itself once it has ended this many tests of them in a row.
 const ALONE_AFTER: u32 = 3;
 
@@ -104,21 +102,13 @@ impl Records {
         }
     }
 
-    /// Whether the sample is a test's, or close enough behind one to have been slowed by it.
-    pub(super) fn is_burning(&mut self, sample: &Sample) -> bool {
-        let burns = &mut self.gpus[sample.gpu.index()].burns;
-        let is_test = burns.tests[sample.entry as usize].test.is_some();
-        if is_test && sample.kind == ActionKind::Infer {
-            burns.recovered_at = self.now + RECOVERY;
-        }
-        is_test || self.now < burns.recovered_at
-    }
-
-    pub(super) fn count_burn(&mut self, sample: &Sample) {
+    /// A test's Infer succeeded.
+    pub fn burned(&mut self, sample: &Sample, is_measured: bool, now: Time) {
         let gpu = &mut self.gpus[sample.gpu.index()];
+        gpu.burns.recovered_at = now + RECOVERY;
         let record = &mut gpu.burns.tests[sample.entry as usize];
-        let (Some(test), ActionKind::Infer, Some(device_ns @ 1..)) =
-            (record.test, sample.kind, sample.measured.device_ns)
+        let (Some(test), true, Some(device_ns @ 1..)) =
+            (record.test, is_measured, sample.measured.device_ns)
         else {
             return;
         };

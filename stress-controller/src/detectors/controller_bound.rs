@@ -57,8 +57,8 @@ impl FleetLane {
     }
 }
 
-/// How the controller spent the present window.
-#[derive(Default)]
+/// How an engine spent the present window.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct ControllerTime {
     from: Time,
     busy: Duration,
@@ -84,10 +84,21 @@ impl ControllerTime {
         self.timer_lateness += late_by;
     }
 
+    /// Keeps the worst of two engines, since one that is behind starves its GPUs whatever the others do.
+    pub fn merge(&mut self, other: &Self) {
+        (self.busy, self.cpu) = (self.busy.max(other.busy), self.cpu.max(other.cpu));
+        if other.mean_lateness() > self.mean_lateness() {
+            (self.timers, self.timer_lateness) = (other.timers, other.timer_lateness);
+        }
+    }
+
+    fn mean_lateness(&self) -> Option<Duration> {
+        self.timer_lateness.checked_div(self.timers)
+    }
+
     fn symptom(&self, is_open_loop: bool, now: Time) -> Option<Symptom> {
         let share = self.busy.max(self.cpu).div_duration_f64(now - self.from);
-        let late = self.timer_lateness.checked_div(self.timers);
-        let late = late.filter(|&by| is_open_loop && by > LATEST_TIMERS);
+        let late = self.mean_lateness().filter(|&by| is_open_loop && by > LATEST_TIMERS);
         let busy = (share > BUSIEST_SHARE).then_some(Symptom::Busy { share: share.min(1.0) });
         busy.or(late.map(|by| Symptom::LateTimers { by }))
     }

@@ -57,7 +57,6 @@ impl Judge {
     }
 
     /// An action of the policy's ended in the measured period.
-    #[inline]
     pub fn observe(&mut self, done: &Completion) {
         self.custom.iter_mut().for_each(|Custom(detector)| detector.observe(done));
     }

@@ -24,11 +24,9 @@ pub(super) struct Failing {
 }
 
 impl GpuRecord {
-    #[inline]
-    pub fn succeeded(&mut self, kind: ActionKind) {
-        if !self.failing.is_empty() {
-            self.failing.remove(&kind);
-        }
+    /// The first success of that kind since a failure.
+    pub fn recovered(&mut self, kind: ActionKind) {
+        self.failing.remove(&kind);
     }
 }
 

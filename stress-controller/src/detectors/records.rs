@@ -21,7 +21,7 @@ use super::{
 use crate::{
     report::{GpuSummary, Summary, finding::Finding, kind::Kind, next_action::NextAction},
     settings::Settings,
-    stats::Sample,
+    stats::{Stretch, Sums},
     types::{ByLane, Capabilities, GpuId, Time},
 };
 
@@ -105,6 +105,18 @@ pub(crate) struct LaneRecord {
     pub(super) successes: u64,
     /// The longest that one action is profiled to take.
     pub longest_ns: u64,
+}
+
+impl LaneRecord {
+    /// All of their time counts as work, since a test's device time covers only a part of what it does.
+    fn add_burning(&mut self, sums: &Sums) {
+        self.successes += sums.count;
+        self.window.count += sums.count;
+        let LaneTime { work_ns, outstanding_ns, in_worker_ns, device_ns, .. } = &mut self.window;
+        for sum in [work_ns, outstanding_ns, in_worker_ns, device_ns] {
+            *sum = sum.saturating_add(sums.e2e_ns);
+        }
+    }
 }
 
 /// Sums over a lane's successes.
@@ -207,71 +219,53 @@ impl Records {
         self.has_news |= self.incidents.record_shrink(place, held, total, now);
     }
 
-    #[inline(always)]
-    fn series_of(&mut self, sample: &Sample) -> &mut Series {
-        let key = Key { entry: sample.entry, kind: sample.kind, batch: sample.batch };
-        let all = &mut self.gpus[sample.gpu.index()].series;
+    fn series_of(&mut self, gpu: GpuId, kind: ActionKind, sums: &Sums) -> &mut Series {
+        let key = Key { entry: sums.like.entry, kind, batch: sums.like.batch };
+        let all = &mut self.gpus[gpu.index()].series;
         let index = all.iter().position(|series| series.key == key).unwrap_or_else(|| {
             all.reserve_exact(1);
             all.push(Series::new(self.series_count, key));
             self.series_count += 1;
             all.len() - 1
         });
-        all[index].profiled_ns = sample.profiled_ns;
+        all[index].profiled_ns = sums.like.profiled_ns;
         &mut all[index]
     }
 
-    pub fn warm_up(&mut self, sample: &Sample, is_second_half: bool) {
-        if self.has_tests && self.is_burning(sample) {
-            return;
-        }
-        if let (ActionKind::Infer, Some(device_ns)) = (sample.kind, sample.measured.device_ns) {
-            let WarmUp { before, alone, after } = &mut self.series_of(sample).warmup;
-            let beside = if is_second_half { after } else { before };
-            (if sample.beside_load { beside } else { alone }).add(device_ns);
+    /// Takes in a GPU's like loads or Infers.
+    pub fn add(&mut self, gpu: GpuId, kind: ActionKind, sums: &Sums) {
+        match sums.like.stretch {
+            Stretch::EarlyWarmUp | Stretch::LateWarmUp => self.warm_up(gpu, kind, sums),
+            Stretch::Measured | Stretch::Overrun => self.measure(gpu, kind, sums),
+            Stretch::Burning => self.gpus[gpu.index()].lanes[kind].add_burning(sums),
         }
     }
 
-    #[inline]
-    pub fn measure(&mut self, sample: &Sample) {
-        if self.has_tests && self.is_burning(sample) {
-            return self.measure_burning(sample);
-        }
-        let (gpu, measured) = (&mut self.gpus[sample.gpu.index()], &sample.measured);
-        gpu.succeeded(sample.kind);
-        if sample.kind == ActionKind::EvictWeights {
-            return;
-        }
-        gpu.clock_mhz.0 += u64::from(measured.clock_mhz);
-        gpu.clock_mhz.1 += u64::from(measured.clock_mhz != 0);
-        let (lane, device_ns) = (&mut gpu.lanes[sample.kind], measured.device_ns.unwrap_or(0));
-        lane.successes += 1;
-        let window = &mut lane.window;
-        window.count += 1;
-        let work_ns = if sample.profiled_ns != 0 { sample.profiled_ns } else { device_ns };
-        window.work_ns = window.work_ns.saturating_add(work_ns);
-        if let Some(in_worker_ns) = measured.in_worker_ns {
-            window.outstanding_ns += measured.e2e_ns;
-            window.in_worker_ns += in_worker_ns.max(device_ns);
-            window.device_ns += device_ns;
-        }
-        if device_ns != 0 {
-            self.series_of(sample).open.side(sample.beside_load).add(device_ns);
+    fn warm_up(&mut self, gpu: GpuId, kind: ActionKind, sums: &Sums) {
+        if kind == ActionKind::Infer && sums.device_count() > 0 {
+            let WarmUp { before, alone, after } = &mut self.series_of(gpu, kind, sums).warmup;
+            let beside = if sums.like.stretch == Stretch::LateWarmUp { after } else { before };
+            beside.add_all(sums.beside_load);
+            alone.add_all(sums.alone);
         }
     }
 
-    /// All of its time counts as work, since a test's device time covers only a part of what it does.
-    fn measure_burning(&mut self, sample: &Sample) {
-        self.count_burn(sample);
-        let (gpu, e2e_ns) = (&mut self.gpus[sample.gpu.index()], sample.measured.e2e_ns);
-        gpu.succeeded(sample.kind);
-        if sample.kind != ActionKind::EvictWeights {
-            let LaneRecord { window, successes, .. } = &mut gpu.lanes[sample.kind];
-            (*successes, window.count) = (*successes + 1, window.count + 1);
-            let LaneTime { work_ns, outstanding_ns, in_worker_ns, device_ns, .. } = window;
-            for sum in [work_ns, outstanding_ns, in_worker_ns, device_ns] {
-                *sum = sum.saturating_add(e2e_ns);
-            }
+    fn measure(&mut self, id: GpuId, kind: ActionKind, sums: &Sums) {
+        let gpu = &mut self.gpus[id.index()];
+        gpu.clock_mhz = (gpu.clock_mhz.0 + sums.clock_mhz, gpu.clock_mhz.1 + sums.clocks);
+        let LaneRecord { window, successes, .. } = &mut gpu.lanes[kind];
+        (*successes, window.count) = (*successes + sums.count, window.count + sums.count);
+        window.work_ns = window.work_ns.saturating_add(match sums.like.profiled_ns {
+            0 => sums.device_ns(),
+            each_ns => each_ns.saturating_mul(sums.count),
+        });
+        window.outstanding_ns += sums.stamped.e2e_ns;
+        window.in_worker_ns += sums.stamped.in_worker_ns;
+        window.device_ns += sums.stamped.device_ns;
+        if sums.device_count() > 0 {
+            let open = &mut self.series_of(id, kind, sums).open;
+            open.beside.add_all(sums.beside_load);
+            open.alone.add_all(sums.alone);
         }
     }
 

@@ -5,6 +5,7 @@ use clockwork_proto::ActionKind;
 use super::records::{GpuRecord, Records};
 use crate::{
     report::{finding::Finding, kind::Kind},
+    stats::DeviceSums,
     types::Nanos,
 };
 
@@ -28,11 +29,8 @@ impl Moments {
         Self { count, sum: mean * samples, squares }
     }
 
-    #[inline]
-    pub fn add(&mut self, ns: u64) {
-        let value = ns as f64;
-        (self.count, self.sum, self.squares) =
-            (self.count + 1, self.sum + value, self.squares + value * value);
+    pub fn add_all(&mut self, DeviceSums { count, ns, squares }: DeviceSums) {
+        *self = self.merged(Self { count, sum: ns as f64, squares });
     }
 
     pub fn merged(self, other: Self) -> Self {
@@ -96,7 +94,6 @@ pub(super) struct Sides<T> {
 }
 
 impl<T> Sides<T> {
-    #[inline]
     pub fn side(&mut self, beside_load: bool) -> &mut T {
         if beside_load { &mut self.beside } else { &mut self.alone }
     }

@@ -3,21 +3,19 @@
 //! No output is trusted for coming first. Each GPU votes with the output that it gave most, and
 //! whatever differs from the majority's is wrong.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use twox_hash::XxHash3_64;
 
 use super::servers::replies::Quizzes;
 use crate::{
     settings::Verify,
-    types::{Digest, GpuId, Quiz, SEEDED_INPUTS, Time},
+    types::{Digest, GpuId, Quiz, SEEDED_INPUTS},
 };
 
 /// The different outputs that are kept for one question, by one GPU and (with a tolerance) by all.
 const MAX_ANSWERS: usize = 8;
 const MAX_REFERENCES: usize = 32;
-/// A GPU may save up its share of the budget for this long.
-const BURST: Duration = Duration::from_millis(100);
 
 /// Which of the settings' models, the batch size, and which seeded input.
 type Question = (u32, u32, u8);
@@ -48,9 +46,6 @@ impl Answers {
 
 #[derive(Default)]
 struct GpuAnswers {
-    asked: u64,
-    /// When its share of the budget has paid for what it was sent.
-    paid_until: Time,
     questions: BTreeMap<Question, Answers>,
     /// By model: outputs that are wrong whatever the others say, such as all zeros or NaN.
     unsound: BTreeMap<(u32, &'static str), u64>,
@@ -78,20 +73,6 @@ impl Verifier {
 
     pub(super) fn add_gpu(&mut self) {
         self.gpus.push(GpuAnswers::default());
-    }
-
-    /// Which seeded input to send next, if the GPU's share of the budget allows one.
-    pub fn next_input(&mut self, gpu: GpuId, bytes: u64, now: Time) -> Option<u8> {
-        let cost_s = bytes as f64 * self.gpus.len() as f64 / self.settings.bytes_per_second as f64;
-        let answers = &mut self.gpus[gpu.index()];
-        if answers.paid_until > now {
-            return None;
-        }
-        answers.paid_until = answers.paid_until.max(now - BURST)
-            + Duration::try_from_secs_f64(cost_s).unwrap_or(Duration::MAX);
-        answers.asked += 1;
-        // Each twice in a row, so that even a few checks show a GPU that disagrees with itself.
-        Some(((answers.asked - 1) / 2 % u64::from(SEEDED_INPUTS)) as u8)
     }
 
     /// Returns whether the output is suspect.

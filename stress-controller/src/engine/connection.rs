@@ -4,15 +4,19 @@ use std::time::Duration;
 
 use super::{
     Engine, Event,
+    coordinator::Readiness,
     residency::Held,
     schedule::Phase,
     state_probe::Probe,
     worker::{Connection, WorkerSession},
 };
 use crate::{
-    detectors::{Incident, News, Place},
-    stats::TokenRecorder,
-    types::{Capabilities, LinkCommand, LinkFailure, ModelId, Outcome, StartError, Time},
+    collector::{Entry, GpuEntry},
+    detectors::Incident,
+    types::{
+        ActionKind, ByLane, Capabilities, LinkCommand, LinkFailure, ModelId, Outcome, StartError,
+        Time, nanos,
+    },
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
@@ -79,10 +83,12 @@ impl Engine {
                 (self.now, self.now, Time::MAX);
             session.capabilities = capabilities;
             tracing::debug!(parent: &session.span, "connected, and asking for its state");
-            if capabilities.is_llm && self.tokens.is_none() {
-                self.tokens = Some(Box::new(TokenRecorder::new(self.settings.models.len())));
-                let known = &mut self.judge.records.capabilities;
-                (known.is_llm, known.streams) = (true, capabilities.streams);
+            let [load, infer] = [ActionKind::LoadWeights, ActionKind::Infer]
+                .map(|kind| nanos(self.settings.limit_of(kind, &capabilities)));
+            session.limit_ns = ByLane { load, infer };
+            if capabilities.is_llm && !self.capabilities.is_llm {
+                self.capabilities.is_llm = true;
+                self.write(Entry::IsLlm(capabilities));
             }
             self.begin_handshake(worker);
         }
@@ -115,13 +121,13 @@ impl Engine {
         self.set_worker_deadline(worker, retry_at);
         self.link_commands.push((worker, LinkCommand::Disconnect));
 
-        let place = Place { worker, gpu: None };
+        let place = self.place_of(worker);
         match (&failure, &was) {
             (LinkFailure::Closed(_), Connection::Ready) => {
-                self.incident(place, Incident::Disconnect, || reason)
+                self.incident(place, Incident::Disconnect, reason)
             }
             (LinkFailure::BadBytes(_), _) => {
-                self.incident(place, Incident::Protocol("bad-bytes"), || reason)
+                self.incident(place, Incident::Protocol("bad-bytes"), reason)
             }
             (LinkFailure::Refused(_), _) if self.schedule.phase == Phase::Connecting => {
                 self.worker_refused(worker, &reason)
@@ -136,10 +142,8 @@ impl Engine {
     fn worker_refused(&mut self, worker: u32, reason: &str) {
         let session = &mut self.workers[worker as usize];
         (session.is_excused, session.deadline) = (true, Time::MAX);
-        self.schedule.start_error.get_or_insert_with(|| StartError::Refused {
-            worker: session.name.clone(),
-            reason: reason.into(),
-        });
+        let error = StartError::Refused { worker: session.name.clone(), reason: reason.into() };
+        self.seat.refuse(error, !self.settings.ignore_worker_errors);
         self.next_worker_deadline = self.now;
     }
 
@@ -154,51 +158,40 @@ impl Engine {
                 let pages = self.gpu(gpu).profile(model).pages;
                 self.gpus[gpu.index()].update(model, pages, |slot| slot.held = Held::Unknown);
             }
-            self.judge.tell(&News::Lost(gpu), self.now);
+            self.write_of(gpu, GpuEntry::Lost);
             if self.schedule.has_started() {
                 self.events.push_back(Event::GpuLost(gpu));
             }
         }
     }
 
-    /// Starts the run, or fails it, once there is no worker left to wait for.
+    /// Says whether there is a worker left to wait for. Once no engine has one, the run starts or fails.
     pub(super) fn start_if_ready(&mut self) {
         if self.schedule.phase != Phase::Connecting {
             return;
         }
-        let is_ready = |session: &WorkerSession| matches!(session.connection, Connection::Ready);
-        let is_strict = !self.settings.ignore_worker_errors;
-        if is_strict && self.schedule.start_error.is_some() {
-            return self.begin_drain();
-        }
-        if !self.workers.iter().all(|session| is_ready(session) || session.is_excused) {
-            return;
-        }
-        let missing: Vec<_> = (0..)
-            .zip(&self.workers)
-            .filter(|(_, session)| !is_ready(session))
-            .map(|(worker, _)| worker)
-            .collect();
-        if missing.len() == self.workers.len() || (is_strict && !missing.is_empty()) {
-            let named = |&worker: &u32| {
-                (
-                    self.workers[worker as usize].name.clone(),
-                    self.workers[worker as usize].last_failure.clone(),
-                )
-            };
-            let workers = missing.iter().map(named).collect();
-            self.schedule.start_error.get_or_insert(StartError::Unreachable { workers });
-            return self.begin_drain();
-        }
-        self.schedule.start_error = None;
-        for worker in missing {
+        let missing = self.workers.iter().filter(|session| !session.is_ready());
+        let named = |session: &WorkerSession| (session.name.clone(), session.last_failure.clone());
+        let readiness = missing.clone().all(|session| session.is_excused).then(|| Readiness {
+            gpus: self.gpus.len(),
+            has_ready_worker: self.workers.iter().any(WorkerSession::is_ready),
+            missing: missing.map(named).collect(),
+        });
+        self.seat.set_readiness(readiness, !self.settings.ignore_worker_errors, self.now);
+        self.follow();
+    }
+
+    pub(super) fn go_without_missing_workers(&mut self) {
+        for worker in 0..self.workers.len() as u32 {
             let session = &self.workers[worker as usize];
+            if session.is_ready() {
+                continue;
+            }
             if !session.has_been_ready {
                 let failure = session.last_failure.clone();
-                self.incident(Place { worker, gpu: None }, Incident::MissingWorker, || failure);
+                self.incident(self.place_of(worker), Incident::MissingWorker, failure);
             }
             self.set_worker_deadline(worker, self.now + LONGEST_BACKOFF);
         }
-        self.start();
     }
 }

@@ -1,6 +1,6 @@
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
-use rand::{Rng, RngExt};
+use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{Engine, Sink, gpu::Gpu, session::Callbacks, timers::TimerId};
 use crate::types::{Action, Completion, GpuId, ModelId, Refused, Request, Time, printable};
@@ -13,7 +13,7 @@ pub struct Context<'a, P> {
 
 impl<P> Context<'_, P> {
     /// Sends an action. It completes exactly once, in [`Policy::completed`](crate::Policy::completed).
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, gpu: GpuId, action: Action) -> Result<(), Refused> {
         self.engine.submit(gpu, action, Sink::Policy)
     }
@@ -27,7 +27,11 @@ impl<P> Context<'_, P> {
         + Send
         + 'static,
     ) -> Result<(), Refused> {
-        self.engine.submit(gpu, action, Sink::Callback(self.callbacks.actions.vacant_key()))?;
+        self.engine.submit(
+            gpu,
+            action,
+            Sink::Callback(self.callbacks.actions.vacant_key() as u32),
+        )?;
         self.callbacks.actions.insert(Box::new(then));
         Ok(())
     }
@@ -60,14 +64,15 @@ impl<P> Context<'_, P> {
         self.engine.wants_flushed = true;
     }
 
-    /// Ends the run as planned: outstanding actions drain, and it is not `incomplete`.
+    /// Ends the run as planned: outstanding actions drain, and it is not `incomplete`. On several
+    /// threads that is once each one's policy has called this, and until then this one's goes on.
     pub fn finish(&mut self) {
         self.engine.finish();
     }
 
     /// Gives the run an `incomplete` finding, since it is ending before the policy's work is done.
     pub fn mark_incomplete(&mut self, reason: impl AsRef<str>) {
-        self.engine.judge.records.cut_short.get_or_insert_with(|| printable(reason.as_ref(), 1000));
+        self.engine.cut_short(printable(reason.as_ref(), 1000));
     }
 
     /// Has actions accepted during the closing drain too, so that a backlog can be served. The
@@ -77,7 +82,8 @@ impl<P> Context<'_, P> {
     }
 
     /// Moves the end of the warm-up, and the end of the run with it. [`Time::MAX`] holds the
-    /// warm-up open. It does nothing once any time has been measured.
+    /// warm-up open. It does nothing once any time has been measured. On several threads the latest
+    /// time that any policy asks for holds for all.
     pub fn set_measured_from(&mut self, at: Time) {
         self.engine.set_measured_from(at);
     }
@@ -85,28 +91,28 @@ impl<P> Context<'_, P> {
     /// Says that a request has arrived, which will be [recorded](Self::record) when it ends. It is
     /// optional, and lets intervals show the offered rate and the backlog while requests wait.
     pub fn announce_request(&mut self, due: Time) {
-        self.engine.judge.records.is_open_loop = true;
-        self.engine.recorder.request_counter().announce(self.engine.schedule.is_measured(due));
+        let Engine { schedule, accumulator, .. } = self.engine;
+        accumulator.requests.get_or_insert_default().announce(schedule.is_measured(due));
     }
 
     /// Counts a request of the policy's own in the reports' `requests`. Record each one once.
     pub fn record(&mut self, request: Request) {
-        let Engine { now, schedule, recorder, judge, .. } = self.engine;
+        let Engine { now, schedule, accumulator, .. } = self.engine;
         let [was_due_within, ends_within] = [request.due, *now].map(|at| schedule.is_measured(at));
-        judge.records.is_open_loop = true;
-        recorder.request_counter().record(request, *now, was_due_within, ends_within);
+        let requests = accumulator.requests.get_or_insert_default();
+        requests.record(request, *now, was_due_within, ends_within);
     }
 
     /// Sets a figure of the policy's own. Its last value is in the summary's `figures`, where a
     /// [`Requirement`](crate::findings::Requirement) can name it as `figures.NAME`. A name is
     /// letters, digits, `_` and `-`, and a value that is not finite takes the figure out.
     pub fn set_figure(&mut self, name: &str, value: f64) {
-        self.engine.reporter.set_figure(name, value);
+        self.engine.set_figure(name, value);
     }
 
     /// Tells the user something, such as that a setting cannot take effect. Repeats are dropped.
     pub fn note(&mut self, text: impl AsRef<str>) {
-        self.engine.reporter.note(text.as_ref());
+        self.engine.note(text.as_ref());
     }
 
     /// The time of the event that this hook is for. It stands still during the hook.
@@ -133,6 +139,19 @@ impl<P> Context<'_, P> {
     /// Every GPU that has been ready at some time.
     pub fn gpus(&self) -> impl ExactSizeIterator<Item = GpuId> + use<P> {
         (0..self.engine.gpus.len() as u32).map(GpuId)
+    }
+
+    /// This policy's part of the fleet as the run began, by GPUs. It is `0.0..1.0` unless the policy
+    /// was [forked](crate::Policy::fork), and then the parts lie end to end.
+    pub fn share(&self) -> Range<f64> {
+        let (own, all) = &self.engine.share;
+        let [start, end] = [own.start, own.end].map(|gpus| gpus as f64 / (*all).max(1) as f64);
+        start..end
+    }
+
+    /// A seed that is the same on every thread, and is the first of `random_u64` on the first.
+    pub(crate) fn common_seed(&self) -> u64 {
+        Xoshiro256PlusPlus::seed_from_u64(self.engine.settings.seed).next_u64()
     }
 
     /// What is known of one GPU. Panics if the id is another controller's.

@@ -10,7 +10,8 @@ use super::{
     schedule::Phase,
 };
 use crate::{
-    detectors::{Incident, News, Period, Place, Served, Unload},
+    collector::GpuEntry,
+    detectors::{Incident, Period, Served, Unload},
     stats::Sample,
     types::{Answered, Counted, Extras, ModelId, Readings, Residency, Time},
 };
@@ -24,7 +25,6 @@ impl Engine {
         tokens: Option<Arc<Answered>>,
     ) {
         let (gpu, entry) = (sample.gpu, sample.entry);
-        tokens.iter().for_each(|answer| self.record_tokens(gpu, entry, answer));
         let (lanes, since) = (&self.gpus[gpu.index()].lanes, waiting_since.max(action.submitted));
         // A stream shows life with each token, and may have waited since before the last one ended.
         let stream = tokens.as_ref().and_then(|answer| answer.stream.as_ref());
@@ -42,9 +42,10 @@ impl Engine {
             concurrency: lanes.infer.outstanding + 1,
             beside_move: lanes.load.outstanding > 0 || lanes.load.waiting_since > action.submitted,
         };
-        self.judge.tell(&News::Served(&served), self.now);
+        let measured = self.schedule.measured_from..=self.schedule.measured_until;
+        self.write_of(gpu, GpuEntry::Served { served, measured });
         if sample.kind == ActionKind::LoadWeights {
-            self.judge.tell(&News::LoadEnded { gpu, entry }, self.now);
+            self.write_of(gpu, GpuEntry::LoadEnded { entry });
         }
     }
 
@@ -56,20 +57,19 @@ impl Engine {
         is_done: bool,
         extras: Extras,
     ) {
-        extras.notes.iter().for_each(|note| self.reporter.note(note));
+        extras.notes.iter().for_each(|note| self.note(note));
         let state = &mut self.gpus[work.gpu.index()];
         state.models_overlap |= extras.models_overlap;
         state.slots[work.model.index()].takes_no_infers |= extras.takes_no_infers;
-        let (entry, records) = (self.models[work.model.index()], &mut self.judge.records);
-        if let (Some(digest), Some(verifier)) = (extras.digest, &mut records.verifier) {
-            records.has_news |= verifier.observe_digest(work.gpu, entry, work.batch, digest);
+        let entry = self.models[work.model.index()];
+        if let Some(digest) = extras.digest {
+            self.write_of(work.gpu, GpuEntry::Digest { entry, batch: work.batch, digest });
         }
         if let Some(counted) = &extras.counted {
             self.counted(action.worker, entry, counted);
         }
         if is_done && action.kind == ActionKind::EvictWeights {
-            let missed =
-                |problem| self.reporter.note(&format!("a sample of memory was missed: {problem}"));
+            let missed = |problem| self.note(&format!("a sample of memory was missed: {problem}"));
             let readings = extras.memory.and_then(|memory| memory.map_err(missed).ok());
             self.unloaded(work, readings);
         }
@@ -91,19 +91,14 @@ impl Engine {
             }
         }
         let unload = Unload { gpu, entry, readings, resident, is_alone };
-        self.judge.tell(&News::Unloaded(&unload), self.now);
+        self.write_of(gpu, GpuEntry::Unloaded(Box::new(unload)));
     }
 
     /// What a worker with one GPU has counted for a model's latest Infers.
     pub fn counted(&mut self, worker: u32, entry: u32, counted: &Counted) {
         let gpu = self.workers[worker as usize].gpus.values().next();
         if let (Phase::Measuring, Some(&gpu)) = (self.schedule.phase, gpu) {
-            self.recorder.counted(gpu, entry, counted);
-            self.judge.tell(&News::Counted { gpu, entry, counted }, self.now);
-            if counted.count > 0 {
-                let ns = counted.device_mean_ns();
-                self.judge.tell(&News::DeviceMean { gpu, entry, ns }, self.now);
-            }
+            self.write_of(gpu, GpuEntry::Counted { entry, counted: *counted });
         }
     }
 
@@ -113,7 +108,7 @@ impl Engine {
         if !self.schedule.has_started() {
             tracing::warn!(worker = self.workers[worker as usize].name, "{problem}");
         }
-        self.reporter.note(&problem);
-        self.incident(Place { worker, gpu: None }, Incident::NotRestored, || problem);
+        self.note(&problem);
+        self.incident(self.place_of(worker), Incident::NotRestored, problem);
     }
 }

@@ -12,7 +12,7 @@ use super::{
     worker::Connection,
 };
 use crate::{
-    detectors::Place,
+    collector::{Entry, GpuEntry},
     types::{
         ByLane, Ending, GpuId, Inventory, Job, LinkFailure, ListedGpu, ListedModel,
         MAX_OUTSTANDING, ModelId, Outcome, Profile, Registration, Task,
@@ -119,7 +119,7 @@ impl Engine {
         if let Some(asked) =
             self.settings.gpus_per_worker.filter(|&asked| asked as usize > listed.len())
         {
-            self.reporter.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
+            self.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
         }
 
         state.models.sort_by_key(|model| model.id);
@@ -177,7 +177,7 @@ impl Engine {
             )));
         }
         for (gpu, model) in strangers {
-            self.reporter.note("evicting models that are resident from an earlier run and are not part of this one");
+            self.note("evicting models that are resident from an earlier run and are not part of this one");
             handshake.awaited += 1;
             let task = Task::Run(Job::new(ActionKind::EvictWeights, gpu, model));
             self.send_own(worker, Purpose::Handshake(0), self.settings.load_timeout, task);
@@ -259,10 +259,10 @@ impl Engine {
     /// Opens a GPU's records afresh, from what the worker says of it.
     fn adopt(&mut self, worker: u32, info: &ListedGpu) -> GpuId {
         let (owner, number) = (&mut self.workers[worker as usize], info.number);
+        let is_new = !owner.gpus.contains_key(&number);
         let gpu = *owner.gpus.entry(number).or_insert_with(|| {
             self.gpus.push(GpuState { worker, number, ..Default::default() });
-            self.recorder.add_gpu();
-            self.judge.records.add_gpu(Place { worker, gpu: Some(number) });
+            self.accumulator.add_gpu();
             GpuId(self.gpus.len() as u32 - 1)
         });
         let state = &mut self.gpus[gpu.index()];
@@ -275,14 +275,14 @@ impl Engine {
                 state.update(model, owner.profile(model).pages, |slot| slot.held = Held::Yes);
             }
         }
-        let record = &mut self.judge.records.gpus[gpu.index()];
-        record.cache_pages = info.cache_pages;
-        for profile in &owner.profiles {
-            let ByLane { load, infer } = &mut record.lanes;
-            load.longest_ns = load.longest_ns.max(profile.load_ns);
-            infer.longest_ns =
-                infer.longest_ns.max(profile.padded(self.settings.batch).map_or(0, |(_, ns)| ns));
+        let longest = |time_ns: &dyn Fn(&Profile) -> u64| owner.profiles.iter().map(time_ns).max();
+        let infer = longest(&|it| it.padded(self.settings.batch).map_or(0, |(_, ns)| ns));
+        let longest_ns =
+            ByLane { load: longest(&|it| it.load_ns).unwrap_or(0), infer: infer.unwrap_or(0) };
+        if is_new {
+            self.write(Entry::NewGpu { worker: self.first_worker + worker, number });
         }
+        self.write_of(gpu, GpuEntry::Ready { cache_pages: info.cache_pages, longest_ns });
         gpu
     }
 }

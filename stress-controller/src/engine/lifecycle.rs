@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use super::{
-    Engine, Event,
+    Engine, Event, Reader,
     pending::{Pending, Purpose, Sending},
     schedule::{Phase, Schedule},
     worker::Connection,
 };
 use crate::{
-    detectors::{News, WINDOW},
-    report::observer::Report,
-    types::{ActionKind, GpuId, LANES, LinkCommand, Outcome, Time},
+    collector::{Entry, Mark, Waits},
+    detectors::{Pause, WINDOW},
+    types::{ActionKind, ByLane, GpuId, LinkCommand, Outcome, Time},
 };
 
 /// They come closer together at first, so that the last covers half of a killed run or more.
@@ -41,56 +41,98 @@ impl Engine {
         if late >= WINDOW {
             self.schedule.stood_still_until = now;
             if self.schedule.phase == Phase::Measuring {
-                self.judge.tell(&News::WokeLate(late), now);
+                self.write(Entry::WokeLate(late));
             }
         }
         while now >= self.schedule.next_boundary {
-            self.now = self.now.max(self.schedule.next_boundary);
+            let at = self.schedule.next_boundary;
+            self.now = self.now.max(at);
             match self.schedule.phase {
-                Phase::WarmingUp => self.begin_measuring(),
-                Phase::Measuring => self.pass_measured_boundary(),
+                Phase::WarmingUp if self.seat.begin_measuring(at) => self.begin_measuring(at),
+                Phase::Measuring => self.pass_measured_boundary(at),
+                // In the warm-up, another engine has yet to agree, and there will be news when it has.
                 _ => self.schedule.next_boundary = Time::MAX,
             }
         }
     }
 
-    pub(super) fn start(&mut self) {
-        let (now, warmup, schedule) = (self.now, self.settings.warmup, &mut self.schedule);
-        (schedule.started, schedule.mid_warmup, schedule.measured_from) =
-            (now, now + warmup / 2, now + warmup);
-        schedule.measured_until =
-            self.settings.duration.map_or(Time::MAX, |duration| now + warmup + duration);
-        schedule.next_boundary = schedule.measured_from;
-        schedule.phase = Phase::WarmingUp;
-        self.reporter.reports.push(Report::Started(self.fleet()));
+    /// Acts on what the run's engines have decided together.
+    #[inline]
+    pub fn follow(&mut self) {
+        if self.seat.has_news() {
+            self.follow_news();
+        }
+    }
+
+    fn follow_news(&mut self) {
+        let (decisions, pauses) = self.seat.news();
+        self.pause_loads(pauses);
+        if let (Phase::Connecting, Some(at)) = (self.schedule.phase, decisions.started) {
+            self.start(at);
+        }
+        if let (Phase::WarmingUp, Some(at)) = (self.schedule.phase, decisions.measured_from) {
+            self.plan_measuring(at);
+        }
+        self.schedule.is_cut_short |= decisions.is_cut_short;
+        if decisions.must_drain {
+            self.begin_drain();
+        }
+    }
+
+    fn start(&mut self, at: Time) {
+        self.share = self.seat.share();
+        self.go_without_missing_workers();
+        self.schedule.started = at;
+        self.schedule.phase = Phase::WarmingUp;
+        self.plan_measuring(at + self.settings.warmup);
+        self.mark(Mark::Start, at);
         self.events.push_back(Event::Started);
         let gpus = self.workers.iter().flat_map(|worker| worker.gpus.values());
         self.events.extend(
             gpus.filter(|gpu| self.gpus[gpu.index()].is_ready)
                 .map(|&gpu: &GpuId| Event::GpuReady(gpu)),
         );
-        self.set_time(now);
+    }
+
+    fn plan_measuring(&mut self, at: Time) {
+        let schedule = &mut self.schedule;
+        if at != schedule.measured_from {
+            schedule.mid_warmup = self.now + (at - self.now) / 2;
+        }
+        schedule.measured_until = self.settings.duration.map_or(Time::MAX, |length| at + length);
+        (schedule.measured_from, schedule.next_boundary) = (at, at);
+    }
+
+    /// The policy has started, and has had its chance to move the end of the warm-up.
+    pub(super) fn confirm_warmup(&mut self) {
+        if !self.schedule.is_warmup_set {
+            self.seat.measure_from(self.schedule.measured_from);
+        }
     }
 
     pub fn set_measured_from(&mut self, at: Time) {
-        if self.schedule.is_draining() || self.now > self.schedule.measured_from {
+        let Schedule { phase, measured_from, .. } = self.schedule;
+        if self.schedule.is_draining() || (phase == Phase::Measuring && self.now > measured_from) {
             return;
         }
-        let (at, schedule) = (at.max(self.now), &mut self.schedule);
-        schedule.mid_warmup = self.now + (at - self.now) / 2;
-        schedule.measured_until = self.settings.duration.map_or(Time::MAX, |length| at + length);
-        (schedule.measured_from, schedule.next_boundary) = (at, at);
-        self.schedule.phase = Phase::WarmingUp;
+        self.schedule.is_warmup_set = true;
+        let agreed = self.seat.measure_from(at.max(self.now));
+        if agreed != measured_from {
+            self.schedule.phase = Phase::WarmingUp;
+            self.plan_measuring(agreed);
+        }
         self.set_time(self.now);
     }
 
-    fn begin_measuring(&mut self) {
-        let (now, schedule) = (self.now, &mut self.schedule);
-        (schedule.interval_from, schedule.interval_until) = (now, now + self.settings.interval);
-        (schedule.window_until, schedule.checkpoint) = (now + WINDOW, now + FIRST_CHECKPOINT);
+    fn begin_measuring(&mut self, at: Time) {
+        let schedule = &mut self.schedule;
+        schedule.interval_until = at + self.settings.interval;
+        (schedule.window_until, schedule.checkpoint) = (at + WINDOW, at + FIRST_CHECKPOINT);
         self.schedule.phase = Phase::Measuring;
         self.read_lanes();
-        self.judge.begin_measuring(now);
+        self.hand_over(false);
+        self.mark(Mark::MeasuringBegins, at);
+        self.time_spent.begin(at);
         self.plan_boundary();
     }
 
@@ -99,62 +141,77 @@ impl Engine {
         self.schedule.next_boundary = measured_until.min(interval_until).min(window_until);
     }
 
-    fn pass_measured_boundary(&mut self) {
-        self.record_samples();
-        let now = self.now;
-        if now >= self.schedule.window_until {
-            self.schedule.window_until = now + WINDOW;
-            self.close_window();
+    fn pass_measured_boundary(&mut self, at: Time) {
+        let Schedule { measured_until, interval_until, window_until, checkpoint, .. } =
+            self.schedule;
+        let has_checkpoint = at >= checkpoint && self.wanted.intervals;
+        self.hand_over(has_checkpoint);
+        if at >= window_until {
+            self.schedule.window_until = at + WINDOW;
+            self.close_window(at);
         }
-        if now >= self.schedule.measured_until {
-            return self.begin_drain();
+        if at >= measured_until {
+            return self.begin_drain_at(at);
         }
-        if now >= self.schedule.interval_until {
-            self.schedule.interval_until = now + self.settings.interval;
-            self.close_interval();
+        if at >= interval_until {
+            self.schedule.interval_until = at + self.settings.interval;
+            self.mark(Mark::Interval, at);
         }
-        if now >= self.schedule.checkpoint && self.reporter.wanted.intervals {
-            let measured = now - self.schedule.measured_from;
-            self.schedule.checkpoint = now + measured.clamp(FIRST_CHECKPOINT, CHECKPOINT_EVERY);
-            let summary = Box::new(self.summary(None));
-            self.reporter.reports.push(Report::Checkpoint(summary));
+        if has_checkpoint {
+            let measured = at - self.schedule.measured_from;
+            self.schedule.checkpoint = at + measured.clamp(FIRST_CHECKPOINT, CHECKPOINT_EVERY);
+            self.mark(Mark::Checkpoint, at);
         }
         self.plan_boundary();
     }
 
-    /// Tells the checks for how long each lane was kept waiting, unless that was the controller's doing.
-    fn read_lanes(&mut self) {
+    /// For how long each lane was kept waiting, unless that was the controller's doing.
+    fn read_lanes(&mut self) -> Vec<Waits> {
         let stood_still = self.schedule.stood_still_until > self.now - WINDOW;
-        for (gpu, record) in self.gpus.iter_mut().zip(&mut self.judge.records.gpus) {
+        let waits = self.gpus.iter_mut().map(|gpu| {
             let backlogged_at = self.workers[gpu.worker as usize].backlogged_at;
             let is_backlogged = backlogged_at.is_some_and(|at| self.now - at < 4 * WINDOW);
-            for kind in LANES {
-                let lane = &mut gpu.lanes[kind];
+            let [load, infer] = [&mut gpu.lanes.load, &mut gpu.lanes.infer].map(|lane| {
                 let is_excused =
                     lane.scheduled_until > self.now - WINDOW || is_backlogged || stood_still;
-                record.lanes[kind].window.is_backlogged = is_backlogged;
                 let wanted = lane.take_wanted(self.now);
-                record.lanes[kind].window.wanted = if is_excused { Duration::ZERO } else { wanted };
-            }
-        }
+                if is_excused { Duration::ZERO } else { wanted }
+            });
+            Waits { wanted: ByLane { load, infer }, is_backlogged }
+        });
+        waits.collect()
     }
 
-    fn close_window(&mut self) {
-        self.read_lanes();
-        self.judge.close_window(self.now);
-        self.reporter.flush_action_log();
-        for (gpu, record) in self.gpus.iter_mut().zip(&mut self.judge.records.gpus) {
-            let running = Some(gpu.pause).filter(|pause| self.now < pause.until);
-            gpu.pause = record.pause.take().or(running).unwrap_or_default();
+    fn close_window(&mut self, at: Time) {
+        let waits = self.read_lanes();
+        self.write(Entry::Waits(waits, self.time_spent));
+        self.time_spent.begin(at);
+        self.mark(Mark::Window, at);
+        self.flush_action_log();
+        for gpu in &mut self.gpus {
+            if self.now >= gpu.pause.until {
+                gpu.pause = Pause::default();
+            }
             if self.now >= gpu.shrunk_until {
                 gpu.usable_pages = gpu.total_pages;
             }
         }
+        if let Reader::Here(collector) = &mut self.journal.reader {
+            let pauses = collector.take_pauses(0);
+            self.pause_loads(pauses);
+        }
+    }
+
+    fn pause_loads(&mut self, pauses: Vec<(GpuId, Pause)>) {
+        pauses.into_iter().for_each(|(gpu, pause)| self.gpus[gpu.index()].pause = pause);
     }
 
     /// The policy has done what it meant to.
     pub fn finish(&mut self) {
-        self.begin_drain();
+        if !std::mem::replace(&mut self.schedule.has_finished, true) {
+            self.seat.finish();
+            self.follow();
+        }
     }
 
     /// Someone outside wants the run to end, which is how a run without a duration is meant to.
@@ -167,25 +224,35 @@ impl Engine {
 
     pub fn abort(&mut self, reason: String) {
         if !self.schedule.is_draining() {
-            self.judge.records.cut_short = Some(reason);
-            self.schedule.start_error = None;
+            self.cut_short(reason);
+            self.seat.abort();
             self.begin_drain();
         }
     }
 
+    /// Gives the run an `incomplete` finding.
+    pub(super) fn cut_short(&mut self, reason: String) {
+        if !std::mem::replace(&mut self.schedule.has_given_reason, true) {
+            self.schedule.is_cut_short = true;
+            self.write(Entry::CutShort(reason));
+        }
+    }
+
+    fn begin_drain(&mut self) {
+        self.begin_drain_at(self.now);
+    }
+
     /// Clockwork's workers abort when a connection closes on actions in flight, so wait for those.
-    pub(super) fn begin_drain(&mut self) {
+    fn begin_drain_at(&mut self, at: Time) {
         if self.schedule.is_draining() {
             return;
         }
         let schedule = &mut self.schedule;
-        schedule.measured_until = self.now;
+        schedule.measured_until = at;
         schedule.drain_until = self.now + self.settings.timeout + DRAIN_GRACE;
         schedule.next_boundary = schedule.drain_until;
-        if self.schedule.phase == Phase::Measuring {
-            self.record_samples();
-            self.close_interval();
-        }
+        self.hand_over(false);
+        self.mark(Mark::End { was_measuring: self.schedule.phase == Phase::Measuring }, at);
         self.schedule.phase = Phase::Draining;
         if !self.schedule.has_started() {
             return;
@@ -213,7 +280,7 @@ impl Engine {
             matches!(action.purpose, Purpose::Work(work) if work.sending != Sending::AtOnce)
                 || self.settings.limit_of(action.kind, capabilities) > self.settings.timeout
         };
-        let longest = match &self.judge.records.capabilities {
+        let longest = match &self.capabilities {
             llm if llm.is_llm => self.settings.limit_of(ActionKind::LoadWeights, llm),
             _ => self.settings.load_timeout,
         };
@@ -221,7 +288,7 @@ impl Engine {
         if self.now >= limit || !self.pending.iter().any(needs_longer) {
             return self.close();
         }
-        self.reporter.note("waiting for loads or Infers that are still under way");
+        self.note("waiting for loads or Infers that are still under way");
         let (schedule, until) = (&mut self.schedule, self.now + WINDOW);
         (schedule.drain_until, schedule.next_boundary, schedule.submits_while_draining) =
             (until, until, false);
@@ -237,7 +304,7 @@ impl Engine {
         let actions = self.pending.take_where(|_| true);
         self.abandon(actions, Outcome::Lost);
         self.timers.close();
-        self.reporter.flush_action_log();
+        self.flush_action_log();
         if self.schedule.has_started() {
             self.events.push_back(Event::Finished);
         }

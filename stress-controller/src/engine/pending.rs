@@ -23,6 +23,16 @@ pub(super) struct Pending {
     pub purpose: Purpose,
 }
 
+impl Pending {
+    #[inline]
+    pub fn work(&self) -> Option<&Work> {
+        match &self.purpose {
+            Purpose::Work(work) => Some(work),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Purpose {
     Work(Work),
@@ -87,6 +97,7 @@ impl PendingTable {
         }
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -96,10 +107,10 @@ impl PendingTable {
     }
 
     /// Stores the action under a new id, which it returns.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, action: Pending) -> i32 {
         self.next_expiry = self.next_expiry.min(action.expires);
-        if self.len >= self.slots.len() / 2 {
+        if self.len >= self.slots.len() / 4 * 3 {
             self.grow();
         }
         loop {
@@ -116,9 +127,19 @@ impl PendingTable {
     }
 
     /// Removes the action, if it is outstanding on that worker.
-    #[inline]
     pub fn take(&mut self, id: i32, worker: u32) -> Option<Pending> {
-        let action = self.slot(id).take_if(|action| action.id == id && action.worker == worker)?;
+        self.take_if(id, worker, |_| true)
+    }
+
+    #[inline(always)]
+    pub fn take_if(
+        &mut self,
+        id: i32,
+        worker: u32,
+        matches: impl FnOnce(&Pending) -> bool,
+    ) -> Option<Pending> {
+        let action =
+            self.slot(id).take_if(|it| it.id == id && it.worker == worker && matches(it))?;
         self.len -= 1;
         Some(action)
     }

@@ -17,6 +17,16 @@ pub trait Policy: Sized + Send + 'static {
         1
     }
 
+    /// Opts in to [`Builder::threads`](crate::Builder::threads), by giving a policy for one more
+    /// thread. Asked before the run. Each policy then has some of the workers, and sees only their
+    /// GPUs, under ids of its own.
+    fn fork(&mut self) -> Option<Self> {
+        None
+    }
+
+    /// After the run, takes back what [`fork`](Self::fork) gave.
+    fn join(&mut self, fork: Self) {}
+
     /// Every worker is ready, and the warm-up begins. [`gpu_ready`](Self::gpu_ready) follows for
     /// each GPU.
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {

@@ -1,10 +1,11 @@
 //! What one GPU holds, and what it has outstanding.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use clockwork_proto::{ActionKind, Status};
 
 use crate::{
+    collector::Facts,
     detectors::Pause,
     types::{ByLane, ModelId, Outcome, Residency, Time},
 };
@@ -90,7 +91,15 @@ pub(crate) struct GpuState {
     /// When to try the whole cache again, after it shrank.
     pub(super) shrunk_until: Time,
     pub slots: Vec<Slot>,
-    pub(super) facts: BTreeMap<String, String>,
+    /// A bit for each kind of action that has failed since its last success.
+    pub(super) failing: u8,
+    /// When a load last succeeded that left the cache full, or nearly, if that is yet to be told.
+    pub(super) cache_full_at: Option<Time>,
+    /// Until then a burn-in test may have slowed it.
+    pub(super) recovered_at: Time,
+    /// The seeded inputs that it was sent, and when its share of the budget has paid for them.
+    pub(super) checks: (u64, Time),
+    pub(super) facts: Facts,
 }
 
 impl GpuState {
@@ -110,7 +119,7 @@ impl GpuState {
         self.claimed_pages += u64::from(pages) * u64::from(slot.claims_pages());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin(&mut self, kind: ActionKind, model: ModelId, pages: u32, now: Time) {
         let lane = &mut self.lanes[kind];
         if lane.outstanding == 0 {
@@ -130,7 +139,7 @@ impl GpuState {
     }
 
     /// Records an action's end. Returns whether it leaves the model's residency unknown.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(
         &mut self,
         kind: ActionKind,

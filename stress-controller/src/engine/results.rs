@@ -1,36 +1,55 @@
 //! Matches answers to actions, and completes each action once.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use bytes::Bytes;
-use clockwork_proto::{ActionKind, Status};
+use clockwork_proto::ActionKind;
 
 use super::{
-    Engine, Event,
+    Engine, Event, Sink,
     pending::{Pending, Purpose, Work},
-    residency::Held,
     schedule::Phase,
     worker::Connection,
 };
 use crate::{
-    detectors::{Incident, News, Place},
+    collector::GpuEntry,
+    detectors::{Incident, RECOVERY},
     report::ActionRecord,
-    stats::{Measured, Sample},
+    stats::{Measured, Sample, Stretch},
     types::{
-        Answer, Answered, Completion, Ending, ModelId, Observation, Outcome, Time, lane_name,
-        printable,
+        Answer, Answered, Completion, Ending, GpuId, Observation, Outcome, Success, Time, printable,
     },
 };
 
-const MESSAGE_CHARS: usize = 300;
-/// Recording a few at a time takes fewer cache misses than one with each result.
-const SAMPLES_PER_BATCH: usize = 64;
-/// A cache that shrank is tried at its full size again after this long.
-const SHRUNK_FOR: Duration = Duration::from_secs(60);
+pub(super) const MESSAGE_CHARS: usize = 300;
 
-// A success is inlined from its frame to its event, since each call would copy the whole answer.
+#[inline(always)]
+pub(super) fn bit_of(kind: ActionKind) -> u8 {
+    1 << kind as u8
+}
+
 impl Engine {
+    /// Takes a success that nothing but the policy's `completed` need hear of, and leaves any other
+    /// alone. All of this is inlined into the link, since each call would copy the answer.
     #[inline(always)]
+    pub(super) fn succeeded(&mut self, worker: u32, success: Success) -> Option<Completion> {
+        let Success { id, kind, seen } = success;
+        let is_plain = |work: &Work| {
+            let is_its_gpu =
+                seen.gpu.is_none_or(|number| number == self.gpus[work.gpu.index()].number);
+            work.sink == Sink::Policy && !work.has_input && is_its_gpu
+        };
+        let matches = |action: &Pending| action.kind == kind && action.work().is_some_and(is_plain);
+        if self.wanted.actions || self.reports_completions {
+            return None;
+        }
+        let action = self.pending.take_if(id, worker, matches)?;
+        let work = action.work()?;
+        self.workers[worker as usize].last_heard = self.now;
+        self.journal.count(Outcome::Succeeded);
+        let (sample, _) = self.record_success(&action, work, &seen, None);
+        Some(self.completion(&action, work, Outcome::Succeeded, sample.measured.device_ns))
+    }
+
     pub fn answered(
         &mut self,
         worker: u32,
@@ -51,7 +70,7 @@ impl Engine {
             self.read_extras(&action, work, matches!(ending, Ending::Done(_)), *extras);
         }
         if let Some((cause, flaw)) = self.flaw(&action, kind, &ending) {
-            self.incident(self.place(&action), Incident::Protocol(cause), || flaw.clone());
+            self.incident(self.place(&action), Incident::Protocol(cause), &flaw);
             return self.complete(&action, Outcome::Invalid, flaw, None);
         }
         match (ending, action.purpose) {
@@ -69,33 +88,7 @@ impl Engine {
         }
     }
 
-    /// Where requests are counted, one that is shed is a miss. Elsewhere it has only failed.
-    #[cold]
-    fn shed(&mut self, action: &Pending, status: Status, message: &str) {
-        let (outcome, message) = (Outcome::Failed(status), printable(message, MESSAGE_CHARS));
-        if !self.judge.records.is_open_loop {
-            return self.complete(action, outcome, message, None);
-        }
-        self.reporter.counts.shed += 1;
-        match action.purpose {
-            Purpose::Work(work @ Work { gpu, model, .. }) => {
-                self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
-                self.judge.tell(&News::Shed { gpu, entry: self.models[model.index()] }, self.now);
-                let done = self.completion(action, work, outcome, None, message.into());
-                self.deliver(action, work, done);
-            }
-            Purpose::Probe => {
-                self.count(action, outcome, None);
-                self.probe_ended(action, outcome, None);
-            }
-            Purpose::Handshake(_) | Purpose::LastQuiz => {
-                self.complete(action, outcome, message, None)
-            }
-        }
-    }
-
     /// How an answer breaks the protocol, if it does.
-    #[inline(always)]
     fn flaw(
         &self,
         action: &Pending,
@@ -116,7 +109,7 @@ impl Engine {
         let gpu = self.gpu(work.gpu);
         let items = if work.has_input { work.batch } else { 0 };
         let expected = gpu.profile(work.model).output_bytes.saturating_mul(items.into());
-        let got = seen.output.len();
+        let got = seen.output.as_ref().map_or(0, |output| output.len());
         if got as u64 != expected && gpu.worker.capabilities.has_profile {
             return Some((
                 "wrong-size",
@@ -127,15 +120,6 @@ impl Engine {
         Some(("wrong-gpu", format!("an Infer's result says that it ran on GPU {other}")))
     }
 
-    pub(super) fn place(&self, action: &Pending) -> Place {
-        let gpu = match action.purpose {
-            Purpose::Work(work) => Some(self.gpus[work.gpu.index()].number),
-            _ => None,
-        };
-        Place { worker: action.worker, gpu }
-    }
-
-    #[inline(always)]
     fn work_succeeded(
         &mut self,
         action: &Pending,
@@ -143,223 +127,96 @@ impl Engine {
         seen: Observation,
         tokens: Option<Arc<Answered>>,
     ) {
-        let (Work { gpu, model, batch, .. }, kind) = (work, action.kind);
+        let due = tokens.as_ref().and_then(|answer| answer.due);
+        let (sample, waiting_since) = self.record_success(action, &work, &seen, due);
+        if !self.workers[action.worker as usize].capabilities.has_lanes {
+            self.served(action, sample, waiting_since, tokens.clone());
+        }
+        if let Some((input, output)) = work.checked_input.zip(seen.output.clone()) {
+            let question = (sample.entry, work.batch, input);
+            self.write_of(work.gpu, GpuEntry::Output { question, output });
+        }
+        let done = self.completion(action, &work, Outcome::Succeeded, sample.measured.device_ns);
+        self.deliver(action, work, Completion { payload: seen.output, tokens, ..done });
+    }
+
+    /// Also returns since when its lane had been waiting. `due` is when its request was, if known.
+    #[inline(always)]
+    fn record_success(
+        &mut self,
+        action: &Pending,
+        &Work { gpu, model, batch, load_changes, .. }: &Work,
+        seen: &Observation,
+        due: Option<Time>,
+    ) -> (Sample, Time) {
+        let (kind, now, entry) = (action.kind, self.now, self.models[model.index()]);
         let (state, session) = (&mut self.gpus[gpu.index()], &self.workers[action.worker as usize]);
-        let profile = session.profile(model);
+        let profile = &session.profiles[entry as usize];
         let (batch, profiled_ns) = match kind {
             ActionKind::Infer => profile.padded(batch).unwrap_or((batch, 0)),
             ActionKind::LoadWeights => (0, profile.load_ns),
             _ => (0, 0),
         };
-        let sample = Sample {
-            gpu,
-            entry: self.models[model.index()],
-            kind,
-            batch,
-            profiled_ns,
-            beside_load: state.loads > 0 || state.load_changes != work.load_changes,
-            measured: Measured::new(&seen, self.now.0 - action.submitted.0),
-        };
+        let beside_load = state.loads > 0 || state.load_changes != load_changes;
+        let measured = Measured::new(seen, now.0 - action.submitted.0);
+        let sample = Sample { gpu, entry, kind, batch, profiled_ns, beside_load, measured };
         let waiting_since = state.lanes[kind].waiting_since;
-        state.end(kind, model, profile.pages, Outcome::Succeeded, self.now);
-        if kind == ActionKind::Infer {
-            state.pause.infers = state.pause.infers.saturating_sub((!sample.beside_load).into());
+        state.end(kind, model, profile.pages, Outcome::Succeeded, now);
+        if kind == ActionKind::Infer && !beside_load {
+            state.pause.infers = state.pause.infers.saturating_sub(1);
         } else if kind == ActionKind::LoadWeights && state.is_nearly_full(profile.pages) {
-            self.judge.records.gpus[gpu.index()].cache_full_at = Some(self.now);
+            state.cache_full_at = Some(now);
         }
-        if !session.capabilities.has_lanes {
-            self.served(action, sample, waiting_since, tokens.clone());
-        } else if Duration::from_nanos(self.now.0 - waiting_since.0)
-            >= self.settings.thresholds.stall
-        {
-            self.check_for_stall(action, &sample, waiting_since);
+        let was_failing = state.failing & bit_of(kind) != 0;
+        if now.0 - waiting_since.0 >= self.stall_ns && session.capabilities.has_lanes {
+            let busy_ns = measured.device_ns.unwrap_or(profiled_ns);
+            self.check_for_stall(*action, busy_ns, waiting_since);
         }
-
-        match self.schedule.phase {
-            Phase::Measuring => {
-                self.samples.push(sample);
-                if self.samples.len() >= SAMPLES_PER_BATCH {
-                    self.record_samples();
-                }
-            }
-            Phase::WarmingUp => {
-                self.judge.records.warm_up(&sample, self.now >= self.schedule.mid_warmup)
-            }
+        if was_failing {
+            self.recovered(gpu, kind);
+        }
+        let mut stretch = match self.schedule.phase {
+            Phase::Measuring => Some(Stretch::Measured),
+            Phase::WarmingUp if now < self.schedule.mid_warmup => Some(Stretch::EarlyWarmUp),
+            Phase::WarmingUp => Some(Stretch::LateWarmUp),
             // A short trace may be over before the first of its answers is.
-            _ if tokens
-                .as_ref()
-                .and_then(|it| it.due)
-                .is_some_and(|due| self.schedule.is_measured(due)) =>
-            {
-                self.judge.records.measure(&sample)
-            }
-            _ => self.judge.records.gpus[gpu.index()].succeeded(kind),
+            _ => due.filter(|&due| self.schedule.is_measured(due)).map(|_| Stretch::Overrun),
+        };
+        if !self.tests.is_empty() && stretch.is_some() && self.is_burning(sample) {
+            stretch = (stretch == Some(Stretch::Measured)).then_some(Stretch::Burning);
         }
-        let records = &mut self.judge.records;
-        if let (Some(input), Some(verifier)) = (work.checked_input, &mut records.verifier) {
-            records.has_news |=
-                verifier.observe(gpu, (sample.entry, work.batch, input), &seen.output);
+        if let Some(stretch) = stretch {
+            self.accumulator.success(&sample, stretch);
         }
-        let device_ns = sample.measured.device_ns;
-        let done = self.completion(action, work, Outcome::Succeeded, device_ns, seen.output);
-        self.deliver(action, work, Completion { tokens, ..done });
+        (sample, waiting_since)
     }
 
-    /// When the worker could first have begun it: after its `earliest`, and once it was sent.
-    fn due(&self, action: &Pending) -> Time {
-        let capabilities = &self.workers[action.worker as usize].capabilities;
-        action.expires - self.settings.limit_of(action.kind, capabilities)
-    }
-
-    /// An action may wait for all those before it, but its lane should never stand still.
+    /// Whether the sample is a test's, or close enough behind one to have been slowed by it.
     #[cold]
-    fn check_for_stall(&mut self, action: &Pending, sample: &Sample, waiting_since: Time) {
-        let since = self.due(action).max(waiting_since);
-        let busy_ns = sample.measured.device_ns.unwrap_or(sample.profiled_ns);
-        let (waited, is_known) =
-            (self.now - since, busy_ns > 0 || action.kind == ActionKind::EvictWeights);
-        let stalled = waited.saturating_sub(Duration::from_nanos(busy_ns));
-        if is_known
-            && stalled >= self.settings.thresholds.stall
-            && self.schedule.can_blame(since, self.now)
-        {
-            let lane = lane_name(action.kind);
-            let sample =
-                || format!("it completed no {lane} for {waited:.1?} while one was waiting");
-            self.incident(self.place(action), Incident::Stall, sample);
+    fn is_burning(&mut self, sample: Sample) -> bool {
+        let is_test = self.tests[sample.entry as usize];
+        if is_test && sample.kind == ActionKind::Infer {
+            self.gpus[sample.gpu.index()].recovered_at = self.now + RECOVERY;
+            let is_measured = self.schedule.phase == Phase::Measuring;
+            self.write_of(sample.gpu, GpuEntry::Burned { sample, is_measured });
         }
+        is_test || self.now < self.gpus[sample.gpu.index()].recovered_at
     }
 
-    /// Must come before anything reads the statistics or closes a period.
-    pub(super) fn record_samples(&mut self) {
-        self.samples.iter().for_each(|sample| self.recorder.success(sample));
-        self.samples.drain(..).for_each(|sample| self.judge.records.measure(&sample));
-    }
-
-    /// Every ending but the success of a policy's action.
     #[cold]
-    pub(super) fn complete(
-        &mut self,
-        action: &Pending,
-        outcome: Outcome,
-        message: String,
-        ending: Option<Ending>,
-    ) {
-        if outcome != Outcome::Succeeded {
-            let (span, gpu) = (&self.workers[action.worker as usize].span, self.place(action).gpu);
-            let (id, name) = (action.id, action.kind.name());
-            match outcome {
-                Outcome::TimedOut => tracing::debug!(parent: span, gpu, id, "{name} timed out"),
-                Outcome::Lost => tracing::debug!(parent: span, gpu, id, "{name} was lost"),
-                _ => tracing::debug!(parent: span, gpu, id, "{name} failed: {message}"),
-            }
-        }
-        match action.purpose {
-            Purpose::Work(work) => self.work_failed(action, work, outcome, message),
-            Purpose::Handshake(entry) => {
-                self.count(action, outcome, None);
-                self.handshake_step(action, entry, outcome, &message, ending);
-            }
-            Purpose::Probe => {
-                self.count(action, outcome, None);
-                self.report_failure(action, outcome, &message);
-                self.probe_ended(action, outcome, ending);
-            }
-            Purpose::LastQuiz => {
-                self.count(action, outcome, None);
-                self.report_failure(action, outcome, &message);
-            }
-        }
-    }
-
-    fn work_failed(&mut self, action: &Pending, work: Work, outcome: Outcome, message: String) {
-        let (Work { gpu, model, .. }, kind) = (work, action.kind);
-        let pages = self.gpu(gpu).profile(model).pages;
-        if self.gpus[gpu.index()].end(kind, model, pages, outcome, self.now)
-            && outcome != Outcome::Lost
-        {
-            self.mark_unknown(gpu, model, kind == ActionKind::Infer);
-        }
-        if kind == ActionKind::LoadWeights {
-            self.judge.tell(&News::LoadEnded { gpu, entry: self.models[model.index()] }, self.now);
-        }
-        let is_expected =
-            work.may_be_late && matches!(outcome, Outcome::Failed(status) if status.is_too_late());
-        if !is_expected {
-            let is_leak = outcome == Outcome::Failed(Status::CACHE_FULL)
-                && self.cache_shrank(action, work, pages);
-            if !is_leak {
-                self.report_failure(action, outcome, &message);
-            }
-            if self.schedule.phase == Phase::Measuring {
-                self.recorder.error(gpu, self.models[model.index()], kind);
-                self.recorder.unanswered(kind, outcome);
-            }
-            if self.schedule.phase != Phase::WarmingUp && !is_leak {
-                // Successes that came before it must not be taken to have come after.
-                self.record_samples();
-                self.judge.records.failed(gpu, kind, self.due(action), self.now);
-            }
-        }
-        let done = self.completion(action, work, outcome, None, message.into());
-        self.deliver(action, work, done);
-    }
-
-    fn report_failure(&mut self, action: &Pending, outcome: Outcome, message: &str) {
-        let (place, name) = (self.place(action), action.kind.name());
-        match outcome {
-            Outcome::Failed(status) => {
-                self.incident(place, Incident::Error(status), || message.into())
-            }
-            // Only a link's word on a load or an unload that never ended comes with a message.
-            Outcome::TimedOut if !message.is_empty() => {
-                self.incident(place, Incident::Stall, || message.into())
-            }
-            Outcome::TimedOut => self.incident(place, Incident::Timeout, || name.into()),
-            // A run that was cut short has a finding for that, and a connection that ended for its end.
-            Outcome::Lost if self.schedule.is_over() && self.judge.records.cut_short.is_none() => {
-                self.incident(place, Incident::Unfinished, || name.into())
-            }
-            _ => {}
-        }
-    }
-
-    /// After "cache full": if the records say that there was room, believes the worker and says so.
-    /// Returns whether that finding stands in for the error.
-    fn cache_shrank(&mut self, action: &Pending, work: Work, needed: u32) -> bool {
-        let view = self.gpu(work.gpu);
-        let (mut held, mut arriving) = (0, u64::from(needed));
-        for (slot, model) in view.state.slots.iter().zip((0..).map(ModelId)) {
-            match slot.held {
-                Held::No => {
-                    arriving += u64::from(view.profile(model).pages) * u64::from(slot.moves > 0)
-                }
-                _ => held += u64::from(view.profile(model).pages),
-            }
-        }
-        let total = view.state.total_pages;
-        if total == 0 || held + arriving > u64::from(total) {
-            return false;
-        }
-        let state = &mut self.gpus[work.gpu.index()];
-        state.usable_pages = state.usable_pages.min(held as u32);
-        state.shrunk_until = self.now + SHRUNK_FOR;
-        self.judge.records.cache_shrank(self.place(action), held as u32, total, self.now);
-        // With room for nothing the GPU is out of work, which is more than a warning.
-        held > 0
+    fn recovered(&mut self, gpu: GpuId, kind: ActionKind) {
+        self.gpus[gpu.index()].failing &= !bit_of(kind);
+        self.write_of(gpu, GpuEntry::Recovered(kind));
     }
 
     #[inline(always)]
     pub(super) fn completion(
         &self,
-        action: &Pending,
-        work: Work,
+        &Pending { kind, submitted, .. }: &Pending,
+        &Work { gpu, model, batch, tag, .. }: &Work,
         outcome: Outcome,
         device_ns: Option<u64>,
-        payload: Bytes,
     ) -> Completion {
-        let Work { gpu, model, batch, tag, .. } = work;
-        let Pending { kind, submitted, .. } = *action;
         Completion {
             gpu,
             model,
@@ -370,42 +227,31 @@ impl Engine {
             submitted,
             completed: self.now,
             device_ns,
-            payload,
+            payload: None,
             tokens: None,
             was_abandoned: false,
         }
     }
 
-    #[inline(always)]
     pub(super) fn deliver(&mut self, action: &Pending, work: Work, done: Completion) {
         self.count(action, done.outcome, done.device_ns);
+        if self.reports_completions && self.schedule.phase == Phase::Measuring {
+            self.write_of(work.gpu, GpuEntry::Completed(done.clone()));
+        }
         self.events.push_back(Event::Completed(done, work.sink));
-        if let (Phase::Measuring, Some(Event::Completed(done, _))) =
-            (self.schedule.phase, self.events.back())
-        {
-            self.judge.observe(done);
-        }
     }
 
-    #[inline]
-    fn count(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
-        self.reporter.count(outcome);
-        if self.reporter.wanted.actions {
-            self.log(action, outcome, device_ns);
+    pub(super) fn count(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
+        self.journal.count(outcome);
+        if !self.wanted.actions {
+            return;
         }
-    }
-
-    #[inline(never)]
-    fn log(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
-        let work = match action.purpose {
-            Purpose::Work(work) => Some(work),
-            _ => None,
-        };
-        self.reporter.log(ActionRecord {
+        let (work, place) = (action.work(), self.place(action));
+        self.log(ActionRecord {
             id: action.id as u32,
             kind: action.kind,
-            worker: action.worker as usize,
-            gpu: self.place(action).gpu,
+            worker: place.worker as usize,
+            gpu: place.gpu,
             model: work.map(|work| work.model),
             batch: work.filter(|_| action.kind == ActionKind::Infer).map(|work| work.batch),
             submitted: action.submitted,

@@ -1,6 +1,6 @@
 //! A run's phases, and the times at which they change.
 
-use crate::types::{StartError, Time};
+use crate::types::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
@@ -14,7 +14,12 @@ pub(super) enum Phase {
 /// Times that have not been set, or no longer apply, are [`Time::MAX`].
 pub(crate) struct Schedule {
     pub(super) phase: Phase,
-    pub start_error: Option<StartError>,
+    pub(super) has_finished: bool,
+    /// By any engine, and by this one.
+    pub(super) is_cut_short: bool,
+    pub(super) has_given_reason: bool,
+    /// The policy has moved the end of the warm-up.
+    pub(super) is_warmup_set: bool,
     pub(super) submits_while_draining: bool,
     pub(super) has_had_last_quiz: bool,
     /// Servers may have been asked much before the engine first runs.
@@ -25,7 +30,6 @@ pub(crate) struct Schedule {
     pub(super) mid_warmup: Time,
     pub measured_from: Time,
     pub measured_until: Time,
-    pub(super) interval_from: Time,
     pub(super) interval_until: Time,
     pub(super) window_until: Time,
     pub(super) checkpoint: Time,
@@ -38,7 +42,10 @@ impl Schedule {
     pub(super) fn unstarted() -> Self {
         Self {
             phase: Phase::Connecting,
-            start_error: None,
+            has_finished: false,
+            is_cut_short: false,
+            has_given_reason: false,
+            is_warmup_set: false,
             submits_while_draining: false,
             has_had_last_quiz: false,
             connecting_from: Time::MAX,
@@ -47,7 +54,6 @@ impl Schedule {
             mid_warmup: Time::MAX,
             measured_from: Time::MAX,
             measured_until: Time::MAX,
-            interval_from: Time::MAX,
             interval_until: Time::MAX,
             window_until: Time::MAX,
             checkpoint: Time::MAX,

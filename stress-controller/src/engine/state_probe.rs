@@ -1,7 +1,7 @@
 //! Asks a ready worker for its state: to settle residency that is unknown, to refresh its cards'
 //! facts, and to learn whether it is there at all.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Engine, Event,
@@ -10,7 +10,7 @@ use super::{
     worker::Connection,
 };
 use crate::{
-    detectors::News,
+    collector::{Entry, Facts, GpuEntry},
     types::{Ending, GpuId, Inventory, LinkFailure, ModelId, Outcome, Task, Time, printable},
 };
 
@@ -46,7 +46,7 @@ impl Engine {
     pub(super) fn plan_probe(&mut self, worker: u32) {
         let session = &self.workers[worker as usize];
         if !session.probe.is_out {
-            let refresh = self.settings.facts_period(self.gpus.len());
+            let refresh = self.settings.facts_period(self.gpus_in_run());
             let wait = if session.probe.unknown.is_empty() { refresh } else { GATHER_FOR };
             self.set_worker_deadline(worker, session.deadline.min(self.now + wait));
         }
@@ -150,7 +150,7 @@ impl Engine {
         state.gpus.sort_by_key(|gpu| gpu.number);
         state.gpus.dedup_by_key(|gpu| gpu.number);
         let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.number).collect();
-        self.judge.tell(&News::Listed { worker, gpus: &listed }, self.now);
+        self.write(Entry::Listed { worker: self.first_worker + worker, gpus: listed.clone() });
         listed
     }
 
@@ -158,14 +158,14 @@ impl Engine {
         let shown = |(key, value): &(String, String)| {
             (printable(key, FACT_CHARS), printable(value, FACT_CHARS))
         };
-        // The checks get only what is current. Reports keep the last that was said of each.
-        let current = facts.iter().take(MAX_FACTS).map(shown).collect();
-        self.judge.facts_read(gpu, &current, self.now);
-        let kept = &mut self.gpus[gpu.index()].facts;
-        for (key, value) in current {
-            if kept.len() < MAX_FACTS || kept.contains_key(&key) {
-                kept.insert(key, value);
+        let current: Facts = Arc::new(facts.iter().take(MAX_FACTS).map(shown).collect());
+        let mut kept = current.clone();
+        for (key, value) in self.gpus[gpu.index()].facts.iter() {
+            if kept.len() < MAX_FACTS && !kept.contains_key(key) {
+                Arc::make_mut(&mut kept).insert(key.clone(), value.clone());
             }
         }
+        self.gpus[gpu.index()].facts = kept.clone();
+        self.write_of(gpu, GpuEntry::Facts { current, kept });
     }
 }

@@ -9,10 +9,15 @@ use super::{
     Engine, Sink,
     pending::{Pending, Purpose, Sending, Work},
 };
-use crate::types::{Action, GpuId, Job, MAX_OUTSTANDING, Order, Refused, Task, Time};
+use crate::types::{
+    Action, GpuId, Job, MAX_OUTSTANDING, Order, Refused, SEEDED_INPUTS, Task, Time,
+};
+
+/// A GPU may save up its share of the budget for checked outputs for this long.
+const BURST: Duration = Duration::from_millis(100);
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, gpu: GpuId, action: Action, sink: Sink) -> Result<(), Refused> {
         let Action { kind, model, batch, tag, may_be_late, .. } = action;
         if !self.schedule.takes_actions() {
@@ -30,17 +35,18 @@ impl Engine {
             return Err(Refused::Full);
         }
         let (worker, gpu_id, load_changes) = (state.worker, state.number, state.load_changes);
-        let model_id = self.workers[worker as usize].model_ids[model.index()];
-        let profile = self.workers[worker as usize].profile(model);
+        let session = &self.workers[worker as usize];
+        let (model_id, limit_ns) = (session.model_ids[model.index()], session.limit_ns[kind]);
+        let profile = session.profile(model);
         let (pages, mut profiled_ns) = (profile.pages, profile.load_ns);
 
-        let (mut input, mut checked_input) = (Bytes::new(), None);
+        let (mut input, mut checked_input) = (None, None);
         if kind == ActionKind::Infer {
             (_, profiled_ns) = profile.padded(batch).ok_or(Refused::BatchSize)?;
             let input_bytes = profile.input_bytes.saturating_mul(batch.into());
             match action.input {
                 Some(own) if own.len() > MAX_BODY_BYTES => return Err(Refused::InputTooLarge),
-                Some(own) => input = own,
+                Some(own) => input = Some(own).filter(|own| !own.is_empty()),
                 None if self.settings.send_inputs || self.settings.verify.is_some() => {
                     (input, checked_input) = self.seeded_input(gpu, input_bytes)?;
                 }
@@ -48,8 +54,8 @@ impl Engine {
             }
         }
 
-        let timeout = self.settings.limit_of(kind, &self.workers[worker as usize].capabilities);
-        let expires = action.earliest.map_or(self.now, |earliest| earliest.max(self.now)) + timeout;
+        let start = action.earliest.map_or(self.now, |earliest| earliest.max(self.now));
+        let expires = Time(start.0.saturating_add(limit_ns));
         let work = Work {
             gpu,
             model,
@@ -57,7 +63,7 @@ impl Engine {
             tag,
             sink,
             may_be_late,
-            has_input: !input.is_empty(),
+            has_input: input.is_some(),
             sending: Sending::AtOnce,
             checked_input,
             load_changes,
@@ -75,21 +81,34 @@ impl Engine {
     }
 
     /// The input to send, and which of the seeded ones it is if the output is to be checked.
-    fn seeded_input(&mut self, gpu: GpuId, bytes: u64) -> Result<(Bytes, Option<u8>), Refused> {
-        if bytes > MAX_BODY_BYTES as u64 {
-            return Err(Refused::InputTooLarge);
+    #[inline(never)]
+    fn seeded_input(
+        &mut self,
+        gpu: GpuId,
+        bytes: u64,
+    ) -> Result<(Option<Bytes>, Option<u8>), Refused> {
+        match bytes {
+            0 => return Ok((None, None)),
+            _ if bytes > MAX_BODY_BYTES as u64 => return Err(Refused::InputTooLarge),
+            _ => {}
         }
-        let verifier = self.judge.records.verifier.as_mut().filter(|_| bytes > 0);
-        let checked = verifier.and_then(|verifier| verifier.next_input(gpu, bytes, self.now));
+        let checked = self.next_to_check(gpu, bytes);
         let is_sent = checked.is_some() || self.settings.send_inputs;
-        Ok((
-            if is_sent {
-                self.inputs.get(checked.unwrap_or(0), bytes as usize)
-            } else {
-                Bytes::new()
-            },
-            checked,
-        ))
+        Ok((is_sent.then(|| self.inputs.get(checked.unwrap_or(0), bytes as usize)), checked))
+    }
+
+    /// Which seeded input to send next, if the GPU's share of the budget allows one.
+    fn next_to_check(&mut self, gpu: GpuId, bytes: u64) -> Option<u8> {
+        let (budget, gpus) = (self.settings.verify.as_ref()?.bytes_per_second, self.gpus_in_run());
+        let (asked, paid_until) = &mut self.gpus[gpu.index()].checks;
+        if *paid_until > self.now {
+            return None;
+        }
+        let cost = Duration::try_from_secs_f64(bytes as f64 * gpus as f64 / budget as f64);
+        *paid_until = (*paid_until).max(self.now - BURST) + cost.unwrap_or(Duration::MAX);
+        *asked += 1;
+        // Each twice in a row, so that even a few checks show a GPU that disagrees with itself.
+        Some(((*asked - 1) / 2 % u64::from(SEEDED_INPUTS)) as u8)
     }
 
     pub(super) fn send_own(
@@ -104,7 +123,7 @@ impl Engine {
 
     #[inline(always)]
     fn send(&mut self, worker: u32, purpose: Purpose, expires: Time, task: Task) {
-        self.reporter.counts.sent += 1;
+        self.journal.totals.counts.sent += 1;
         let (kind, submitted) = (task.kind(), self.now);
         let id = self.pending.insert(Pending { id: 0, worker, kind, submitted, expires, purpose });
         self.outbox.push((worker, Order { id, task }));

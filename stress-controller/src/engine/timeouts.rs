@@ -8,7 +8,7 @@ use super::{
     worker::Connection,
 };
 use crate::{
-    detectors::{Incident, Place},
+    detectors::Incident,
     types::{Job, Outcome},
 };
 
@@ -76,7 +76,7 @@ impl Engine {
     pub(super) fn stray_result(&mut self, worker: u32, id: i32, received_ns: u64) {
         if let Some(moved) = self.pending.take_overdue(id, worker) {
             tracing::debug!(parent: &self.workers[worker as usize].span, id, "a result came late");
-            self.reporter.counts.late += 1;
+            self.journal.totals.counts.late += 1;
             if let Some((gpu, model)) = moved {
                 self.mark_unknown(gpu, model, true);
             }
@@ -89,7 +89,7 @@ impl Engine {
             self.is_leftover(worker, received_ns)
         };
         if is_late {
-            self.reporter.counts.late += 1;
+            self.journal.totals.counts.late += 1;
             return;
         }
         let (cause, what) = if was_sent {
@@ -97,8 +97,8 @@ impl Engine {
         } else {
             ("unknown-id", "was never sent")
         };
-        let sample = || format!("a result came for action {id}, which {what}");
-        self.incident(Place { worker, gpu: None }, Incident::Protocol(cause), sample);
+        let sample = format!("a result came for action {id}, which {what}");
+        self.incident(self.place_of(worker), Incident::Protocol(cause), sample);
     }
 
     /// Clockwork's workers send an earlier connection's results to the newest one.

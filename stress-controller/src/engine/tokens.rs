@@ -7,26 +7,19 @@ use super::{
     worker::Connection,
 };
 use crate::{
-    report::Summary,
-    types::{Answered, GpuId, Heard, Outcome, Task},
+    collector::GpuEntry,
+    types::{Heard, Outcome, Task},
 };
 
 impl Engine {
-    pub(super) fn record_tokens(&mut self, gpu: GpuId, entry: u32, answer: &Answered) {
-        let measured = self.schedule.measured_from..=self.schedule.measured_until;
-        if let Some(tokens) = &mut self.tokens {
-            tokens.answered((gpu, entry), answer, measured, self.now);
-        }
-    }
-
     /// The link dropped a stream on purpose, so it is neither a success nor an error.
     pub(super) fn stream_abandoned(&mut self, action: &Pending, work: Work) {
         let Work { gpu, model, .. } = work;
         self.gpus[gpu.index()].end(action.kind, model, 0, Outcome::Lost, self.now);
-        if let (Some(tokens), Phase::Measuring) = (&mut self.tokens, self.schedule.phase) {
-            tokens.abandoned(gpu, self.models[model.index()]);
+        if self.schedule.phase == Phase::Measuring {
+            self.write_of(gpu, GpuEntry::Abandoned { entry: self.models[model.index()] });
         }
-        let mut done = self.completion(action, work, Outcome::Lost, None, Default::default());
+        let mut done = self.completion(action, &work, Outcome::Lost, None);
         done.was_abandoned = true;
         self.deliver(action, work, done);
     }
@@ -35,27 +28,24 @@ impl Engine {
     #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub fn hear(&mut self, worker: u32, news: impl FnOnce() -> Vec<Heard>) {
         let Some(&gpu) = self.workers[worker as usize].gpus.values().next() else { return };
+        let is_measured = self.schedule.phase == Phase::Measuring;
         for heard in news() {
-            let records = &mut self.judge.records;
-            match (heard, &mut self.tokens, &mut records.verifier) {
-                (Heard::Note(note), ..) => self.reporter.note(&note),
-                (Heard::Crowding(reading), Some(tokens), _) => {
-                    tokens.crowding(gpu, reading, self.schedule.phase == Phase::Measuring)
+            match heard {
+                Heard::Note(note) => self.note(&note),
+                Heard::Crowding(reading) => {
+                    self.write_of(gpu, GpuEntry::Crowding { reading, is_measured })
                 }
-                (Heard::Quiz(quiz), _, Some(verifier)) => {
-                    records.has_news |= verifier.observe_quiz(gpu, quiz)
-                }
-                _ => {}
+                Heard::Quiz(quiz) => self.write_of(gpu, GpuEntry::Quiz(quiz)),
             }
         }
     }
 
     /// Once all else has drained, has the fixed prompts asked one last time. Returns whether it did.
     pub(super) fn begin_last_quiz(&mut self) -> bool {
-        let is_due = self.tokens.is_some()
+        let is_due = self.capabilities.is_llm
             && self.settings.verify.is_some()
             && self.schedule.has_started()
-            && self.judge.records.cut_short.is_none();
+            && !self.schedule.is_cut_short;
         if !is_due || std::mem::replace(&mut self.schedule.has_had_last_quiz, true) {
             return false;
         }
@@ -68,24 +58,5 @@ impl Engine {
             }
         }
         self.pending.len() > 0
-    }
-
-    /// A server that was crowded explains many a finding about it.
-    pub(super) fn add_pressure_to_findings(summary: &mut Summary) {
-        for gpu in &summary.gpus {
-            let Some(pressure) = &gpu.pressure else { continue };
-            let figures = [
-                ("queue_max", pressure.queue_max),
-                ("kv_cache_max", pressure.kv_cache_max),
-                ("preemptions", pressure.preemptions.map(|count| count as f64)),
-            ];
-            let known = figures.into_iter().filter_map(|(key, value)| Some((key, value?)));
-            for finding in &mut summary.findings {
-                if finding.worker.as_ref() == Some(&gpu.worker) {
-                    *finding =
-                        known.clone().fold(finding.clone(), |it, (key, n)| it.number(key, n));
-                }
-            }
-        }
     }
 }

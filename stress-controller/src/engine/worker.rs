@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{handshake::Handshake, state_probe::Probe};
-use crate::types::{Capabilities, GpuId, ModelId, Profile, Time};
+use crate::types::{ByLane, Capabilities, GpuId, ModelId, Profile, Time};
 
 pub(super) enum Connection {
     /// The next attempt is at the worker's deadline.
@@ -21,6 +21,8 @@ impl std::panic::RefUnwindSafe for WorkerSession {}
 pub(crate) struct WorkerSession {
     pub name: String,
     pub capabilities: Capabilities,
+    /// When the engine gives an action up, by the settings and the capabilities.
+    pub(super) limit_ns: ByLane<u64>,
     /// The parent of all that is logged about it.
     pub(super) span: tracing::Span,
     pub(super) connection: Connection,
@@ -55,6 +57,7 @@ impl WorkerSession {
         Self {
             name: name.into(),
             capabilities,
+            limit_ns: ByLane::default(),
             span: tracing::debug_span!("worker", address = %name),
             connection: Connection::Down,
             deadline: Time::ZERO,
@@ -74,6 +77,10 @@ impl WorkerSession {
             profiles: Vec::new(),
             fixed: Vec::new(),
         }
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(self.connection, Connection::Ready)
     }
 
     #[inline]

@@ -2,5 +2,6 @@
 
 mod replies;
 pub(crate) mod tcp;
+mod usual;
 mod wake;
 pub(crate) mod wire;

@@ -14,6 +14,7 @@ pub(super) mod samples;
 
 use std::{
     future::pending,
+    ops::Range,
     sync::Arc,
     task::{Context, Poll, Waker},
     thread::{self, ThreadId},
@@ -39,7 +40,7 @@ use tokio_util::{
 
 use super::{Links, Restoring, sync_clock};
 use crate::{
-    engine::{Engine, Policy, Session},
+    engine::{Engine, Session},
     settings::Settings,
     types::{
         Answer, Capabilities, Counted, Ending, Heard, LinkCommand, LinkFailure, Order, Task, Time,
@@ -119,7 +120,22 @@ pub(crate) struct HttpLinks<B> {
 }
 
 impl<B: Backend> HttpLinks<B> {
-    pub fn new(servers: Vec<B>, settings: Settings, clock: Clock) -> Self {
+    /// One for each share of the servers.
+    pub fn shared(
+        servers: Vec<B>,
+        shares: &[Range<usize>],
+        settings: &Settings,
+        clock: Clock,
+    ) -> Vec<Box<dyn Links>> {
+        let mut servers = servers.into_iter();
+        let links = |share: &Range<usize>| {
+            let own = servers.by_ref().take(share.len()).collect();
+            Box::new(Self::new(own, settings.clone(), clock)) as _
+        };
+        shares.iter().map(links).collect()
+    }
+
+    fn new(servers: Vec<B>, settings: Settings, clock: Clock) -> Self {
         let cancel = CancellationToken::new();
         let link = |server| Link {
             server: Arc::new(server),
@@ -151,7 +167,7 @@ impl<B: Backend> HttpLinks<B> {
         if let Some((_, before, earlier)) = self.last_cpu.replace((engine.now, thread, spent))
             && before == thread
         {
-            engine.judge.records.controller.cpu += spent.saturating_sub(earlier);
+            engine.time_spent.cpu += spent.saturating_sub(earlier);
         }
     }
 
@@ -184,7 +200,7 @@ impl<B: Backend> HttpLinks<B> {
     fn tell(&mut self, engine: &mut Engine, worker: u32, progress: Progress) {
         match progress {
             Progress::Connected(Connected { capabilities, fixed, notes }) => {
-                notes.iter().for_each(|note| engine.reporter.note(note));
+                notes.iter().for_each(|note| engine.note(note));
                 self.links[worker as usize].capabilities = capabilities;
                 engine.fix_models(worker, fixed);
                 engine.link_up(worker, capabilities);
@@ -247,8 +263,8 @@ impl<B: Backend> HttpLinks<B> {
     }
 }
 
-impl<P: Policy, B: Backend> Links<P> for HttpLinks<B> {
-    fn receive(&mut self, session: &mut Session<P>, task: &Waker) {
+impl<B: Backend> Links for HttpLinks<B> {
+    fn receive(&mut self, session: &mut Session, task: &Waker) {
         self.count_cpu(&mut session.engine);
         while let Some((worker, connection, progress)) = self.next(&mut Context::from_waker(task)) {
             if connection == self.links[worker as usize].connection {

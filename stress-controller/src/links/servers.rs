@@ -1,5 +1,7 @@
 //! Opens the links to inference servers, in whichever API they speak.
 
+use std::ops::Range;
+
 use clockwork_io::Clock;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
@@ -17,18 +19,18 @@ use super::{
 };
 use crate::{
     detectors::check_testable,
-    engine::Policy,
     settings::Settings,
     types::{Capabilities, Endpoint, LinkFailure, StartError},
 };
 
 /// Servers may be asked for their models, which then join the settings, with notes.
-pub(crate) async fn open<P: Policy>(
+pub(crate) async fn open(
     workers: &[Endpoint],
+    shares: &[Range<usize>],
     options: &Servers,
     settings: &mut Settings,
     clock: Clock,
-) -> Result<(Box<dyn Links<P>>, Vec<String>), StartError> {
+) -> Result<(Vec<Box<dyn Links>>, Vec<String>), StartError> {
     let api = match options.known_api() {
         Some(api) => api,
         None if workers.iter().any(Endpoint::is_grpc) => Api::OpenInference,
@@ -36,7 +38,7 @@ pub(crate) async fn open<P: Policy>(
     };
     if api == Api::OpenAi {
         let (servers, notes) = openai::open_servers(workers, options, settings, clock).await?;
-        return Ok((Box::new(HttpLinks::new(servers, settings.clone(), clock)), notes));
+        return Ok((HttpLinks::shared(servers, shares, settings, clock), notes));
     }
     settings.watches_memory |= !options.metrics.is_empty();
     check_testable(settings, &Capabilities { can_load: options.may_load, ..Capabilities::SERVER })
@@ -45,7 +47,7 @@ pub(crate) async fn open<P: Policy>(
             reason: format!("is no LLM server, so {error}"),
         })?;
     let (servers, notes) = open_inference::open_servers(workers, options, settings).await?;
-    Ok((Box::new(HttpLinks::new(servers, settings.clone(), clock)), notes))
+    Ok((HttpLinks::shared(servers, shares, settings, clock), notes))
 }
 
 /// The first server to answer decides. One that speaks another API is refused later.

@@ -4,7 +4,7 @@ pub(crate) mod server;
 pub(crate) mod worker;
 
 use crate::{
-    engine::Engine,
+    engine::{Engine, Session},
     types::{Answer, LinkCommand, LinkFailure, Order, Time},
 };
 
@@ -19,6 +19,9 @@ pub(crate) trait VirtualLink: Send {
     fn command(&mut self, index: u32, command: LinkCommand, engine: &mut Engine);
 
     fn send(&mut self, index: u32, order: Order, engine: &mut Engine) -> Result<(), LinkFailure>;
+
+    /// Gives the session the answers that can take its short way, up to the first that cannot.
+    fn take_usual(&mut self, _index: u32, _session: &mut Session) {}
 
     /// Lets the worker do what is due, and gives the next answer that has arrived.
     fn receive(&mut self, index: u32, engine: &mut Engine) -> Result<Option<Answer>, LinkFailure>;

@@ -233,6 +233,10 @@ fn evict_idle(
 }
 
 impl Policy for HealthCheck {
+    fn fork(&mut self) -> Option<Self> {
+        Some(self.clone())
+    }
+
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         for model in cx.models() {
             match Test::of_model(cx.model_path(model)) {

@@ -4,6 +4,7 @@ pub(super) mod builder;
 mod fleet;
 mod place;
 mod serve;
+mod tape;
 pub(super) mod traffic;
 
 use std::time::Duration;
@@ -11,7 +12,8 @@ use std::time::Duration;
 use self::{
     builder::{OpenLoopBuilder, Options},
     fleet::Placement,
-    traffic::{Arrival, Source, Traffic},
+    tape::Tape,
+    traffic::{Arrival, Source},
 };
 use crate::{
     engine::{Context, Policy},
@@ -36,12 +38,16 @@ pub(super) type View<'a, 'b> = &'a Context<'b, OpenLoop>;
 /// A model is loaded when no GPU holds it, or when those that do cannot keep up, in place of the
 /// least recently used idle ones. Latency runs from when a request was due. The outcome is in
 /// [`Summary::requests`](crate::report::Summary::requests).
+///
+/// On several threads the same requests are dealt out in proportion to the threads' GPUs, and each
+/// thread places models and requests among its own.
 #[derive(Debug)]
 pub struct OpenLoop {
-    traffic: Traffic,
+    traffic: Tape,
     fleet: Placement,
     /// While models are being preloaded: the warm-up that is to follow.
     held_warmup: Option<Duration>,
+    has_preloaded: bool,
     is_review_set: bool,
 }
 
@@ -54,26 +60,26 @@ impl OpenLoop {
     /// Offers these requests, which must be in order of time, from the start of the warm-up. A run
     /// with no duration ends after the last. The iterator runs in a hook, so it must not block.
     pub fn replaying(arrivals: impl Iterator<Item = Arrival> + Send + 'static) -> OpenLoopBuilder {
-        OpenLoopBuilder::new(Source::Replay(Box::new(arrivals)))
+        OpenLoopBuilder::new(Source::Replay(Box::new(arrivals.fuse())))
     }
 
-    fn new(traffic: Traffic, options: Options) -> Self {
-        Self { traffic, fleet: Placement::new(options), held_warmup: None, is_review_set: false }
+    fn new(traffic: Tape, options: Options) -> Self {
+        let fleet = Placement::new(options);
+        Self { traffic, fleet, held_warmup: None, has_preloaded: false, is_review_set: false }
     }
 
     /// Takes in up to `most` requests that are due. Returns when the next is, if there is one.
     fn admit(&mut self, cx: Cx, most: usize) -> Result<Option<Time>, Refused> {
         for _ in 0..most {
             match self.traffic.peek() {
-                Some((due, model)) if due <= cx.now() && due < cx.measured_until() => {
-                    let lengths = self.traffic.lengths;
+                Some((due, model, lengths)) if due <= cx.now() && due < cx.measured_until() => {
                     self.traffic.advance();
                     self.fleet.arrive(cx, due, model, lengths)?;
                 }
                 _ => break,
             }
         }
-        Ok(self.traffic.peek().map(|(due, _)| due))
+        Ok(self.traffic.peek().map(|(due, ..)| due))
     }
 
     fn pace(&mut self, cx: Cx) -> Result<(), Refused> {
@@ -87,20 +93,39 @@ impl OpenLoop {
 
     /// Ends every hook.
     fn carry_on(&mut self, cx: Cx) -> Result<(), Refused> {
-        if let Some(warmup) = self.held_warmup.take_if(|_| !self.fleet.is_loading()) {
-            cx.set_measured_from(cx.now() + warmup);
-            self.traffic.begin(cx);
-            self.pace(cx)?;
+        if let Some(warmup) = self.held_warmup {
+            self.end_preloading(cx, warmup)?;
         }
-        if !self.is_review_set && self.fleet.has_backlog() {
+        let waits_for_others = self.has_preloaded && self.held_warmup.is_some();
+        if !self.is_review_set && (self.fleet.has_backlog() || waits_for_others) {
             self.is_review_set = true;
             cx.set_timer(cx.now() + REVIEW_EVERY, REVIEW)?;
+        }
+        Ok(())
+    }
+
+    /// The schedule begins once every thread's GPUs have loaded what they will.
+    fn end_preloading(&mut self, cx: Cx, warmup: Duration) -> Result<(), Refused> {
+        if !self.has_preloaded && !self.fleet.is_loading() {
+            self.has_preloaded = true;
+            // The others learn of it at their next review.
+            let notice = if cx.share() == (0.0..1.0) { Duration::ZERO } else { 2 * REVIEW_EVERY };
+            cx.set_measured_from(cx.now() + notice + warmup);
+        }
+        if self.has_preloaded && cx.measured_from() != Time::MAX {
+            self.held_warmup = None;
+            self.traffic.begin(cx, cx.measured_from() - warmup);
+            self.pace(cx)?;
         }
         Ok(())
     }
 }
 
 impl Policy for OpenLoop {
+    fn fork(&mut self) -> Option<Self> {
+        Some(Self::new(self.traffic.fork(), self.fleet.options.clone()))
+    }
+
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         cx.submit_while_draining();
         self.fleet.begin(cx);
@@ -108,7 +133,7 @@ impl Policy for OpenLoop {
             self.held_warmup = Some(cx.measured_from() - cx.now());
             cx.set_measured_from(Time::MAX);
         } else {
-            self.traffic.begin(cx);
+            self.traffic.begin(cx, cx.now());
         }
         // By a timer, so that every GPU is known before the first request.
         cx.set_timer(cx.now(), ARRIVAL)

@@ -170,9 +170,14 @@ impl Policy for Stress {
         self.options.batch
     }
 
+    fn fork(&mut self) -> Option<Self> {
+        Some(Self::new(self.options.clone()))
+    }
+
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         // Half is left for evicts, and for workers that join late.
-        let share = (MAX_OUTSTANDING / 4 / cx.gpus().len().max(1)).max(1) as u32;
+        let fleet = (cx.gpus().len() as f64 / (cx.share().end - cx.share().start)).round() as usize;
+        let share = (MAX_OUTSTANDING / 4 / fleet.max(1)).max(1) as u32;
         for (setting, window) in [
             ("max-loads", &mut self.options.max_loads),
             ("max-infers", &mut self.options.max_infers),
@@ -207,7 +212,6 @@ impl Policy for Stress {
         self.cycles.iter_mut().try_for_each(|cycles| cycles.gpu_lost(cx, gpu))
     }
 
-    #[inline]
     fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
         if let Some(cycles) = self.cycles.as_mut().filter(|_| done.kind() != ActionKind::Infer) {
             cycles.moved(cx, &done);

@@ -82,7 +82,7 @@ kinds! {
     /// The cache is full while it should have room.
     CapacityShrink "capacity-shrink" Warning "Look for a leak in the worker, or for another controller that is using it.",
     /// The controller, not the workers, limited the load.
-    ControllerBound "controller-bound" Warning "The figures understate the fleet. Keep more actions outstanding, or give the controller a core of its own near the workers.",
+    ControllerBound "controller-bound" Warning "The figures understate the fleet. Keep more actions outstanding, or give the controller cores of its own near the workers, and more --threads.",
     /// A detector of your own found something.
     Custom "custom" Failure "See the message.",
     /// The driver reported an error on a card, or asks for its recovery.

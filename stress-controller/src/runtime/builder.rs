@@ -1,16 +1,18 @@
 //! Collects a run's settings.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
 use super::{
     controller::Controller,
     observer::{SharedObserver, wanted_by},
+    threads::Threads,
 };
 use crate::{
-    detectors::{Detector, check_testable},
-    engine::{Engine, Setup},
+    collector::Collector,
+    detectors::{Detector, Records, check_testable},
+    engine::{Coordinator, Engine, Reader, Setup},
     links::clockwork::tcp::Access,
     policies::HealthCheck,
     report::{finding::Severity, kind::Kind, observer::Observer, requirement::Requirement},
@@ -29,6 +31,7 @@ pub struct Builder {
     pub(super) workers: Vec<Endpoint>,
     pub(super) access: Access,
     pub(super) settings: Settings,
+    pub(super) threads: Threads,
     pub(super) observers: Vec<SharedObserver>,
     detectors: Vec<Arc<dyn Fn() -> Box<dyn Detector> + Send + Sync>>,
     #[cfg(feature = "http")]
@@ -41,6 +44,7 @@ impl Builder {
             workers: Vec::new(),
             access: Access::default(),
             settings: Settings::default(),
+            threads: Threads::Count(1),
             observers: Vec::new(),
             detectors: Vec::new(),
             #[cfg(feature = "http")]
@@ -235,6 +239,13 @@ impl Builder {
         self
     }
 
+    /// Shares the workers among threads, if the policy [forks](crate::Policy::fork). By default the
+    /// run takes one task of the caller's runtime, and a [`Handle`](crate::Handle)'s always does.
+    pub fn threads(mut self, threads: Threads) -> Self {
+        self.threads = threads;
+        self
+    }
+
     /// Adds an observer, which gets a thread of its own.
     pub fn observer(mut self, observer: impl Observer) -> Self {
         self.observers.push(Arc::new(Mutex::new(observer)));
@@ -297,23 +308,36 @@ impl Builder {
         } else if self.settings.models.is_empty() {
             return Err(ConfigError::new("model", "there must be at least one model"));
         }
+        self.threads.checked()?;
         self.settings.check()?;
         check_testable(&self.settings, capabilities)
     }
 
-    pub(super) fn engine(
+    /// An engine for each share of the workers, and the collector unless a lone engine has it.
+    pub(super) fn engines(
         &self,
         workers: Vec<String>,
+        shares: &[Range<usize>],
         capabilities: Capabilities,
         epoch_ns: u64,
-    ) -> Engine {
-        Engine::new(Setup {
-            settings: self.settings.clone(),
-            workers,
-            capabilities,
-            detectors: self.detectors.iter().map(|make| make()).collect(),
-            wanted: wanted_by(&self.observers),
-            epoch_ns,
-        })
+    ) -> (Vec<Engine>, Option<Collector>) {
+        let (settings, wanted) = (Arc::new(self.settings.clone()), wanted_by(&self.observers));
+        let records = Records::new(settings.clone(), capabilities, workers.clone());
+        let detectors = self.detectors.iter().map(|make| make()).collect();
+        let mut collector = Some(Collector::new(records, detectors, wanted, epoch_ns));
+        let reports_completions = !self.detectors.is_empty();
+        let setup =
+            Setup { settings, workers, capabilities, wanted, reports_completions, epoch_ns };
+        let engine = |(share, seat): (&Range<usize>, _)| {
+            let own = collector.take_if(|_| shares.len() == 1);
+            let reader = own.map_or_else(Reader::elsewhere, |own| Reader::Here(Box::new(own)));
+            Engine::new(&setup, share.clone(), seat, reader)
+        };
+        let mut engines: Vec<_> =
+            shares.iter().zip(Coordinator::seats(shares.len())).map(engine).collect();
+        if let (Threads::Count(2..), 1, 2..) = (self.threads, shares.len(), setup.workers.len()) {
+            engines[0].note("the policy does not fork, so the run is on one thread");
+        }
+        (engines, collector)
     }
 }

@@ -9,14 +9,15 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{builder::Builder, driver::Driver, handle::Handle};
+use super::{builder::Builder, handle::Handle, launch::Launch, threads};
 use crate::{
-    engine::{Closure, Context, Policy, Session},
+    engine::{Closure, Context, Mail, Policy, Session},
     report::Summary,
     types::{Capabilities, MAX_OUTSTANDING, Refused, StartError},
 };
 
-/// A run that is ready to start. It needs a Tokio runtime with I/O enabled, and takes one task.
+/// A run that is ready to start. It needs a Tokio runtime with I/O enabled, and takes one task
+/// unless it is given [threads](Builder::threads).
 #[must_use]
 pub struct Controller {
     pub(crate) builder: Builder,
@@ -41,19 +42,25 @@ impl Controller {
     }
 
     /// Connects and runs the policy. Awaiting it gives the summary, and the policy back.
-    pub fn run<P: Policy>(self, policy: P) -> Run<P> {
+    pub fn run<P: Policy>(mut self, policy: P) -> Run<P> {
         let mailbox = Mailbox {
             messages: Arc::new(Mutex::new(Some(Vec::new()))),
             signal: self.signal.clone(),
         };
-        let inbox = Inbox(Some(mailbox.clone()));
+        let inbox = Inbox(mailbox.clone());
         let future = Box::pin(async move {
-            let mut driver = Driver::new(self, inbox, policy).await?;
-            driver.run_until(|_| false).await;
-            let summary = driver.conclude().await?;
-            let session =
-                Arc::into_inner(driver.session).expect("only a Handle shares the session");
-            Ok((summary, session.into_inner().policy))
+            let Builder { settings, workers, threads, .. } = &mut self.builder;
+            settings.batch = settings.batch.max(policy.largest_batch());
+            let policies = threads.policies(policy, workers.len(), &self.capabilities);
+            let (launch, engines) = Launch::prepare(self, policies.len()).await?;
+            let session = |(engine, policy)| Arc::new(Mutex::new(Session::new(engine, policy)));
+            let sessions: Vec<_> = engines.into_iter().zip(policies).map(session).collect();
+            sessions[0].lock().hooks.mail = Some(inbox.into_mail());
+            let summary = launch.run(sessions.iter().map(|it| it.clone() as _).collect()).await?;
+            let policies = sessions.into_iter().map(|session| {
+                Arc::into_inner(session).expect("its driver has ended").into_inner().hooks.policy
+            });
+            Ok((summary, threads::join(policies)))
         });
         Run { future, mailbox }
     }
@@ -75,7 +82,7 @@ pub struct Run<P> {
 }
 
 impl<P> Run<P> {
-    /// A way to send the policy messages from other tasks and threads.
+    /// A way to send the policy messages from other tasks and threads. Its forks get none.
     pub fn mailbox(&self) -> Mailbox<P> {
         self.mailbox.clone()
     }
@@ -99,9 +106,14 @@ impl Signal {
         task.into_iter().for_each(Waker::wake);
     }
 
-    /// Has `task` woken next time.
-    pub fn register(&self, task: &Waker) {
-        self.0.lock().get_or_insert_with(|| task.clone()).clone_from(task);
+    /// Has `task` woken next time. Returns whether it was woken since the last call, or is new.
+    pub fn register(&self, task: &Waker) -> bool {
+        let mut known = self.0.lock();
+        let is_new = !known.as_ref().is_some_and(|known| known.will_wake(task));
+        if is_new {
+            *known = Some(task.clone());
+        }
+        is_new
     }
 }
 
@@ -145,27 +157,22 @@ impl<P> Mailbox<P> {
     }
 }
 
-/// The driver's end of a mailbox, if it has one. Dropping it closes the mailbox.
-pub(crate) struct Inbox<P>(pub Option<Mailbox<P>>);
+/// The policy's end of a mailbox. Dropping it closes the mailbox.
+struct Inbox<P>(Mailbox<P>);
 
 impl<P: Policy> Inbox<P> {
-    pub fn deliver(&self, session: &mut Session<P>) {
-        let messages = self
-            .0
-            .as_ref()
-            .and_then(|mailbox| mailbox.messages.lock().as_mut().map(std::mem::take));
-        for message in messages.into_iter().flatten() {
-            let (policy, mut cx) = session.split();
-            let outcome = message(policy, &mut cx);
-            session.settle(outcome);
-            session.dispatch();
-        }
+    fn into_mail(self) -> Mail<P> {
+        Box::new(move || self.take_all())
+    }
+
+    fn take_all(&self) -> Vec<Closure<P>> {
+        self.0.messages.lock().as_mut().map(std::mem::take).unwrap_or_default()
     }
 }
 
 impl<P> Drop for Inbox<P> {
     fn drop(&mut self) {
-        let undelivered = self.0.as_ref().map(|mailbox| mailbox.messages.lock().take());
+        let undelivered = self.0.messages.lock().take();
         drop(undelivered);
     }
 }

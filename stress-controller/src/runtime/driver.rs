@@ -8,107 +8,88 @@ use std::{
     task::{Context, Poll},
 };
 
-use clockwork_io::{Clock, Timer, reserve_open_files};
-use nix::sys::{
-    resource::{UsageWho, getrusage},
-    time::TimeValLike,
-};
+use clockwork_io::{Clock, Timer};
+use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use procfs::process::Process;
-use tokio_util::sync::WaitForCancellationFutureOwned;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{
-    builder::Builder,
-    controller::{Controller, Inbox, Signal},
-    observer::ObserverThread,
-};
+use super::{controller::Signal, observer::Audience};
 use crate::{
-    engine::{Engine, Policy, Session},
-    links::{Links, clockwork::tcp::TcpLinks, sync_clock},
-    report::{Summary, Usage, observer::Report},
+    collector::Entry,
+    engine::{Engine, Reader, Session},
+    links::{Links, sync_clock},
+    report::Summary,
     types::{StartError, Time},
 };
 
-pub(crate) struct Driver<P> {
-    /// Locked once a turn. Only a [`Handle`](crate::Handle) ever contends for it.
-    pub session: Arc<Mutex<Session<P>>>,
-    pub clock: Clock,
-    signal: Arc<Signal>,
-    inbox: Inbox<P>,
-    stopped: Pin<Box<WaitForCancellationFutureOwned>>,
-    links: Box<dyn Links<P>>,
-    timer: Timer,
-    observers: Vec<ObserverThread>,
-    usage_before: Option<Usage>,
+/// Where what the engine has to tell goes.
+pub(super) enum Outlet {
+    /// It has the collector, and so makes reports.
+    Audience(Audience),
+    /// Sending blocks while the collector is far behind, which counts as the engine's being busy.
+    Collector(Sender<Vec<(Time, Entry)>>),
 }
 
-impl<P: Policy> Driver<P> {
-    pub async fn new(
-        controller: Controller,
-        inbox: Inbox<P>,
-        policy: P,
-    ) -> Result<Self, StartError> {
-        let Controller { mut builder, capabilities, stop, signal } = controller;
-        builder.settings.batch = builder.settings.batch.max(policy.largest_batch());
-        reserve_open_files(builder.workers.len()).map_err(StartError::System)?;
-        let (clock, usage_before) = (Clock::start(), usage_since(Some(&Usage::default())));
-        let names: Vec<_> = builder.workers.iter().map(ToString::to_string).collect();
-        // Only servers are asked anything before the engine runs. Other runs end with a summary.
-        let interrupt = if capabilities.has_profile { Default::default() } else { stop.clone() };
-        let opened = interrupt.run_until_cancelled(open_links(&mut builder, clock)).await;
-        let (links, notes) = opened.unwrap_or_else(|| {
-            let stopped = |name: &String| (name.clone(), "the run was told to stop".into());
-            Err(StartError::Unreachable { workers: names.iter().map(stopped).collect() })
-        })?;
-        let mut engine = builder.engine(names, capabilities, clock.started_ns());
-        notes.iter().for_each(|note| engine.reporter.note(note));
-        Ok(Self {
-            session: Arc::new(Mutex::new(Session::new(engine, policy))),
-            clock,
-            signal,
-            inbox,
-            stopped: Box::pin(stop.cancelled_owned()),
-            links,
-            timer: Timer::new().map_err(StartError::System)?,
-            observers: (builder.observers.into_iter())
-                .map(ObserverThread::spawn)
-                .collect::<io::Result<_>>()
-                .map_err(StartError::System)?,
-            usage_before,
-        })
+/// One engine's share of a run.
+pub(super) struct Part {
+    /// Locked once a turn. Only a [`Handle`](crate::Handle) ever contends for it.
+    pub session: Arc<Mutex<Session>>,
+    pub links: Box<dyn Links>,
+    pub clock: Clock,
+    pub signal: Arc<Signal>,
+    pub stop: CancellationToken,
+}
+
+pub(super) struct Driver {
+    part: Part,
+    stopped: Pin<Box<WaitForCancellationFutureOwned>>,
+    timer: Timer,
+    outlet: Outlet,
+    may_have_mail: bool,
+}
+
+impl Driver {
+    /// It belongs to the runtime in which it is made.
+    pub fn new(part: Part, outlet: Outlet) -> io::Result<Self> {
+        let stopped = Box::pin(part.stop.clone().cancelled_owned());
+        Ok(Self { part, stopped, timer: Timer::new()?, outlet, may_have_mail: false })
     }
 
     /// Drives the session until `is_enough` or the end of the run.
-    pub async fn run_until(&mut self, is_enough: impl Fn(&Engine) -> bool) {
+    pub async fn run_until(&mut self, is_enough: fn(&Engine) -> bool) {
         // A turn reads each socket once and then yields, so it needs no budget to be fair.
         tokio::task::coop::unconstrained(poll_fn(|cx| {
-            if self.turn(cx, &is_enough) { Poll::Ready(()) } else { Poll::Pending }
+            if self.turn(cx, is_enough) { Poll::Ready(()) } else { Poll::Pending }
         }))
         .await;
     }
 
-    fn turn(&mut self, cx: &mut Context<'_>, is_enough: impl Fn(&Engine) -> bool) -> bool {
-        let session = &mut *self.session.lock();
-        sync_clock(&self.clock, &mut session.engine);
+    fn turn(&mut self, cx: &mut Context<'_>, is_enough: fn(&Engine) -> bool) -> bool {
+        let Part { session, links, clock, signal, .. } = &mut self.part;
+        let session = &mut *session.lock();
+        sync_clock(clock, &mut session.engine);
         let began = session.engine.now;
-        self.signal.register(cx.waker());
+        let is_signalled = signal.register(cx.waker());
+        if is_signalled {
+            session.engine.seat.wake_for_news(cx.waker());
+        }
         if self.stopped.as_mut().poll(cx).is_ready() {
             session.engine.stop();
         }
+        session.engine.follow();
         session.dispatch();
-        self.links.receive(session, cx.waker());
-        if session.engine.schedule.has_started() {
-            self.inbox.deliver(session);
+        links.receive(session, cx.waker());
+        self.may_have_mail |= is_signalled;
+        if session.engine.schedule.has_started() && std::mem::take(&mut self.may_have_mail) {
+            session.read_mail();
         }
         session.tick();
-        let is_flushed = self.links.send(&mut session.engine, cx.waker());
+        let is_flushed = links.send(&mut session.engine, cx.waker());
 
         let engine = &mut session.engine;
-        for report in engine.reporter.reports.drain(..) {
-            publish(&mut self.observers, report, self.usage_before.as_ref());
-        }
-        let now = Time(self.clock.now_ns() - self.clock.started_ns());
-        engine.judge.records.controller.worked(began, now);
+        self.outlet.take_from(engine, false);
+        let now = Time(clock.now_ns() - clock.started_ns());
+        engine.time_spent.worked(began, now);
         if is_flushed && engine.wants_flushed {
             engine.flushed();
         }
@@ -126,75 +107,50 @@ impl<P: Policy> Driver<P> {
         false
     }
 
-    /// Once the run is over: its summary, after the observers have seen it.
-    pub async fn conclude(&mut self) -> Result<Summary, StartError> {
-        if let Some(restoring) = self.links.restore() {
-            let note = Report::Note("putting the models back as they were found".into());
-            publish(&mut self.observers, note, None);
+    /// Once the run is over: puts the workers back, and has the engine tell the rest.
+    pub async fn wind_up(&mut self) {
+        let Part { session, links, .. } = &mut self.part;
+        if let Some(restoring) = links.restore() {
+            session.lock().engine.tell_in_passing("putting the models back as they were found");
+            self.outlet.take_from(&mut session.lock().engine, true);
             for (worker, problem) in restoring.await {
-                self.session.lock().engine.not_restored(worker, problem);
+                session.lock().engine.not_restored(worker, problem);
             }
         }
-        let outcome = {
-            let engine = &mut self.session.lock().engine;
-            engine
-                .schedule
-                .start_error
-                .take()
-                .map_or_else(|| Ok(engine.summary(usage_since(self.usage_before.as_ref()))), Err)
-        };
-        let mut observers = std::mem::take(&mut self.observers);
-        if !observers.is_empty() {
-            if let Ok(summary) = &outcome {
-                publish(&mut observers, Report::Finished(Box::new(summary.clone())), None);
-            } else if let Err(StartError::Unreachable { workers }) = &outcome {
-                publish(&mut observers, Report::Unreachable(workers.clone()), None);
-            }
+        let engine = &mut session.lock().engine;
+        engine.hand_over(true);
+        self.outlet.take_from(engine, true);
+    }
+
+    /// For a run's only engine: winds up, and gives the summary after the observers have seen it.
+    pub async fn conclude(mut self) -> Result<Summary, StartError> {
+        self.wind_up().await;
+        let outcome = self.part.session.lock().engine.outcome();
+        let Outlet::Audience(mut audience) = self.outlet else { return outcome };
+        let outcome = audience.finish(outcome);
+        if !audience.is_empty() {
             // It fails only if the runtime is shutting down, and then nobody waits for us either.
-            let _ = tokio::task::spawn_blocking(|| {
-                observers.into_iter().for_each(ObserverThread::join)
-            })
-            .await;
+            let _ = tokio::task::spawn_blocking(|| audience.join()).await;
         }
         outcome
     }
 }
 
-/// Servers may be asked for their models, which then join the settings, with notes.
-async fn open_links<P: Policy>(
-    builder: &mut Builder,
-    clock: Clock,
-) -> Result<(Box<dyn Links<P>>, Vec<String>), StartError> {
-    #[cfg(feature = "http")]
-    if builder.workers.iter().any(crate::types::Endpoint::is_server) {
-        let Builder { workers, servers, settings, .. } = builder;
-        return crate::links::servers::open(workers, servers, settings, clock).await;
+impl Outlet {
+    fn take_from(&mut self, engine: &mut Engine, takes_all: bool) {
+        match (self, &mut engine.journal.reader) {
+            (Self::Audience(audience), Reader::Here(collector)) => {
+                collector.reports.drain(..).for_each(|report| audience.publish(report))
+            }
+            (Self::Collector(collector), _) => {
+                // It fails only once the run has been abandoned.
+                engine
+                    .journal
+                    .take_batch(takes_all)
+                    .into_iter()
+                    .for_each(|it| _ = collector.send(it))
+            }
+            _ => {}
+        }
     }
-    Ok((
-        Box::new(TcpLinks::new(builder.workers.clone(), builder.access.clone(), clock)),
-        Vec::new(),
-    ))
-}
-
-fn publish(observers: &mut [ObserverThread], mut report: Report, usage_before: Option<&Usage>) {
-    if let Report::Checkpoint(summary) = &mut report {
-        summary.controller = usage_since(usage_before);
-    }
-    let report = Arc::new(report);
-    observers.iter_mut().for_each(|observer| observer.offer(&report));
-}
-
-fn usage_since(before: Option<&Usage>) -> Option<Usage> {
-    let (before, now) = (before?, getrusage(UsageWho::RUSAGE_SELF).ok()?);
-    Some(Usage {
-        cpu_user_ns: (now.user_time().num_nanoseconds() as u64).saturating_sub(before.cpu_user_ns),
-        cpu_system_ns: (now.system_time().num_nanoseconds() as u64)
-            .saturating_sub(before.cpu_system_ns),
-        max_rss_bytes: peak_rss_bytes().unwrap_or(now.max_rss() as u64 * 1024),
-    })
-}
-
-/// `getrusage` counts the parent's memory before `exec` too, which can be far more than ours.
-fn peak_rss_bytes() -> Option<u64> {
-    Some(Process::myself().ok()?.status().ok()?.vmhwm? * 1024)
 }

@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
 use super::{
-    controller::{Controller, Inbox, Signal, Stopper},
-    driver::Driver,
+    controller::{Controller, Signal, Stopper},
     events::{GpuEvents, Relay},
+    launch::Launch,
 };
 use crate::{
-    engine::{Session, TimerId},
+    engine::{Hooked, Session, TimerId},
     links::sync_clock,
     report::Summary,
     types::{
@@ -33,7 +33,7 @@ use crate::{
 pub struct Handle(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
-    pub session: Arc<Mutex<Session<Relay>>>,
+    pub session: Arc<Mutex<Session<Hooked<Relay>>>>,
     /// `None` in virtual time.
     pub clock: Option<Clock>,
     pub stopper: Stopper,
@@ -48,7 +48,7 @@ impl Drop for Shared {
 }
 
 /// Completes what is outstanding if the runtime drops the driver's task before the run is over.
-struct CloseOnDrop(Arc<Mutex<Session<Relay>>>);
+struct CloseOnDrop(Arc<Mutex<Session>>);
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
@@ -64,10 +64,11 @@ impl Drop for CloseOnDrop {
 impl Handle {
     pub(crate) async fn connect(controller: Controller) -> Result<Self, StartError> {
         let (stopper, signal) = (controller.stopper(), controller.signal.clone());
-        let mut driver = Driver::new(controller, Inbox(None), Relay::default()).await?;
+        let (launch, mut engines) = Launch::prepare(controller, 1).await?;
+        let session = Arc::new(Mutex::new(Session::new(engines.remove(0), Relay::default())));
+        let (clock, mut driver) = (Some(launch.clock), launch.into_driver(session.clone())?);
         driver.run_until(|engine| engine.schedule.has_started()).await;
         let (publish, summary) = watch::channel(None);
-        let (session, clock) = (driver.session.clone(), Some(driver.clock));
         if session.lock().engine.schedule.is_over() {
             publish.send_replace(Some(driver.conclude().await?));
         } else {
@@ -82,7 +83,7 @@ impl Handle {
     }
 
     /// Acts on the session at the present time, and has the driver follow it up.
-    fn act<T>(&self, action: impl FnOnce(&mut Session<Relay>) -> T) -> T {
+    fn act<T>(&self, action: impl FnOnce(&mut Session<Hooked<Relay>>) -> T) -> T {
         let mut session = self.0.session.lock();
         if let Some(clock) = &self.0.clock {
             sync_clock(clock, &mut session.engine);
@@ -97,7 +98,7 @@ impl Handle {
     pub fn submit(&self, gpu: GpuId, action: Action) -> Result<Submitted, Refused> {
         let (complete, completion) = oneshot::channel();
         self.act(|session| {
-            session.split().1.submit_then(gpu, action, |_, _, done| {
+            session.context().submit_then(gpu, action, |_, _, done| {
                 // The caller need not wait for it.
                 let _ = complete.send(done);
                 Ok(())
@@ -108,19 +109,19 @@ impl Handle {
 
     /// See [`Context::record`](crate::Context::record).
     pub fn record(&self, request: Request) {
-        self.act(|session| session.split().1.record(request));
+        self.act(|session| session.context().record(request));
     }
 
     /// See [`Context::set_figure`](crate::Context::set_figure).
     pub fn set_figure(&self, name: &str, value: f64) {
-        self.0.session.lock().engine.reporter.set_figure(name, value);
+        self.0.session.lock().engine.set_figure(name, value);
     }
 
     /// Waits on the controller's clock, real or virtual. It is refused if the run ends first.
     pub async fn sleep_until(&self, time: Time) -> Result<(), Refused> {
         let (wake, woken) = oneshot::channel();
         let timer = self.act(|session| {
-            session.split().1.set_timer_then(time, |_, _| {
+            session.context().set_timer_then(time, |_, _| {
                 // The sleeper may be giving up just now.
                 let _ = wake.send(());
                 Ok(())
@@ -133,7 +134,7 @@ impl Handle {
     /// What happens to GPUs from now on.
     pub fn events(&self) -> GpuEvents {
         let session = &mut *self.0.session.lock();
-        session.policy.subscribe(session.engine.schedule.is_over())
+        session.hooks.policy.subscribe(session.engine.schedule.is_over())
     }
 
     /// Drains the run and ends it, as planned: it is not `incomplete`.
@@ -141,7 +142,7 @@ impl Handle {
         self.act(|session| session.engine.finish());
         let published =
             self.0.summary.clone().wait_for(Option::is_some).await.map(|summary| summary.clone());
-        published.ok().flatten().unwrap_or_else(|| self.0.session.lock().engine.summary(None))
+        published.ok().flatten().unwrap_or_else(|| self.0.session.lock().engine.summary())
     }
 
     /// The present time.
@@ -169,12 +170,12 @@ impl Handle {
 
     /// Every copy of every model.
     pub fn models(&self) -> Vec<ModelId> {
-        self.0.session.lock().split().1.models().collect()
+        self.0.session.lock().context().models().collect()
     }
 
     /// The path of the model of which this is a copy.
     pub fn model_path(&self, model: ModelId) -> String {
-        self.0.session.lock().split().1.model_path(model).into()
+        self.0.session.lock().context().model_path(model).into()
     }
 
     /// Whether the GPU holds the model.
@@ -202,7 +203,7 @@ struct CancelOnDrop<'a>(&'a Handle, TimerId);
 
 impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.0.session.lock().split().1.cancel_timer(self.1);
+        self.0.0.session.lock().context().cancel_timer(self.1);
     }
 }
 

@@ -10,9 +10,20 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
 use parking_lot::Mutex;
+use procfs::process::Process;
 
-use crate::report::observer::{Observer, Report, Wanted};
+use crate::{
+    report::{
+        Summary, Usage,
+        observer::{Observer, Report, Wanted},
+    },
+    types::StartError,
+};
 
 /// An observer that is this far behind misses reports until it catches up.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
@@ -28,8 +39,77 @@ pub(crate) fn wanted_by(observers: &[SharedObserver]) -> Wanted {
     }
 }
 
+/// A run's observers. Summaries gain the controller's use of CPU and memory on their way to them.
+pub(super) struct Audience {
+    observers: Vec<ObserverThread>,
+    usage_before: Option<Usage>,
+}
+
+impl Audience {
+    pub fn new() -> Self {
+        Self { observers: Vec::new(), usage_before: usage_since(Some(&Usage::default())) }
+    }
+
+    pub fn seat(&mut self, observers: Vec<SharedObserver>) -> io::Result<()> {
+        self.observers =
+            observers.into_iter().map(ObserverThread::spawn).collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.observers.is_empty()
+    }
+
+    pub fn publish(&mut self, mut report: Report) {
+        if let Report::Checkpoint(summary) = &mut report {
+            summary.controller = usage_since(self.usage_before.as_ref());
+        }
+        let report = Arc::new(report);
+        self.observers.iter_mut().for_each(|observer| observer.offer(&report));
+    }
+
+    pub fn finish(
+        &mut self,
+        mut outcome: Result<Summary, StartError>,
+    ) -> Result<Summary, StartError> {
+        match &mut outcome {
+            Ok(summary) => {
+                summary.controller = usage_since(self.usage_before.as_ref());
+                if !self.is_empty() {
+                    self.publish(Report::Finished(Box::new(summary.clone())));
+                }
+            }
+            Err(StartError::Unreachable { workers }) => {
+                self.publish(Report::Unreachable(workers.clone()))
+            }
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    /// Blocks until they have seen everything.
+    pub fn join(self) {
+        self.observers.into_iter().for_each(ObserverThread::join);
+    }
+}
+
+fn usage_since(before: Option<&Usage>) -> Option<Usage> {
+    let (before, now) = (before?, getrusage(UsageWho::RUSAGE_SELF).ok()?);
+    Some(Usage {
+        cpu_user_ns: (now.user_time().num_nanoseconds() as u64).saturating_sub(before.cpu_user_ns),
+        cpu_system_ns: (now.system_time().num_nanoseconds() as u64)
+            .saturating_sub(before.cpu_system_ns),
+        max_rss_bytes: peak_rss_bytes().unwrap_or(now.max_rss() as u64 * 1024),
+    })
+}
+
+/// `getrusage` counts the parent's memory before `exec` too, which can be far more than ours.
+fn peak_rss_bytes() -> Option<u64> {
+    Some(Process::myself().ok()?.status().ok()?.vmhwm? * 1024)
+}
+
 /// The sending end of one observer's thread.
-pub(crate) struct ObserverThread {
+struct ObserverThread {
     reports: Sender<Arc<Report>>,
     backlog_bytes: Arc<AtomicUsize>,
     /// Disconnects when the thread ends, even by a panic.
@@ -40,7 +120,7 @@ pub(crate) struct ObserverThread {
 }
 
 impl ObserverThread {
-    pub fn spawn(observer: SharedObserver) -> io::Result<Self> {
+    fn spawn(observer: SharedObserver) -> io::Result<Self> {
         // Bounded by `backlog_bytes`, since reports differ in size a thousandfold.
         let (reports, incoming) = crossbeam_channel::unbounded::<Arc<Report>>();
         let (alive, ended) = crossbeam_channel::bounded(0);
@@ -57,7 +137,7 @@ impl ObserverThread {
         Ok(Self { reports, backlog_bytes, ended, wants_actions, is_expendable, missed: (0, 0) })
     }
 
-    pub fn offer(&mut self, report: &Arc<Report>) {
+    fn offer(&mut self, report: &Arc<Report>) {
         let bytes = report.bytes();
         match &**report {
             Report::Actions(_) if !self.wants_actions => {}
@@ -83,8 +163,7 @@ impl ObserverThread {
         }
     }
 
-    /// Blocks until the observer has seen everything.
-    pub fn join(self) {
+    fn join(self) {
         drop(self.reports);
         while self.ended.recv_timeout(PATIENCE_WITH_EXPENDABLE) == Err(RecvTimeoutError::Timeout)
             && !self.is_expendable

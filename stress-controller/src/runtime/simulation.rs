@@ -1,6 +1,7 @@
 //! Runs a session in virtual time.
 
 use std::{
+    ops::Range,
     pin::pin,
     sync::{
         Arc,
@@ -20,9 +21,11 @@ use super::{
     events::Relay,
     handle::{Handle, Shared},
     observer::SharedObserver,
+    threads,
 };
 use crate::{
-    engine::{Engine, Policy, Session},
+    collector::InStep,
+    engine::{Engine, Hooked, Policy, Reader, Session},
     links::sim::{SimulatedServer, VirtualLink, server::ServerLink, worker::WorkerLink},
     report::{Summary, observer::Report},
     types::{Capabilities, ConfigError, LinkCommand, StartError, Time},
@@ -35,6 +38,7 @@ const EPOCH_NS: u64 = 1_767_225_600_000_000_000;
 ///
 /// The same settings, seeds and policy give the same run. The workers are named `sim-0`, `sim-1`
 /// and so on, and 25 µs away. Observers are called on the caller's thread and miss nothing.
+/// With [`Builder::threads`] the engines take turns there too.
 #[derive(Debug)]
 #[must_use]
 pub struct Simulation {
@@ -99,11 +103,13 @@ impl Simulation {
 
     /// Runs the policy to the end of the duration, or until it finishes. With neither, it never returns.
     pub fn run<P: Policy>(self, policy: P) -> Result<(Summary, P), StartError> {
-        let (mut driver, mut session) = self.start(policy);
-        while !session.engine.schedule.is_over() {
-            driver.turn(&mut session);
+        let (mut driver, mut sessions) = self.start(policy);
+        let mut all: Vec<_> = sessions.iter_mut().map(|session| session as &mut Session).collect();
+        while !all.iter().all(|session| session.engine.schedule.is_over()) {
+            driver.turn(&mut all);
         }
-        Ok((driver.conclude(&mut session.engine)?, session.policy))
+        let summary = driver.conclude(&mut all)?;
+        Ok((summary, threads::join(sessions.into_iter().map(|session| session.hooks.policy))))
     }
 
     /// Runs async code that holds a [`Handle`], and finishes the run when it returns.
@@ -114,11 +120,12 @@ impl Simulation {
         self,
         code: impl AsyncFnOnce(Handle) -> T,
     ) -> Result<(Summary, T), StartError> {
-        let (mut driver, mut session) = self.start(Relay::default());
+        let (mut driver, mut sessions) = self.start(Relay::default());
+        let mut session = sessions.remove(0);
         while !session.engine.schedule.has_started() && !session.engine.schedule.is_over() {
-            driver.turn(&mut session);
+            driver.turn(&mut [&mut session]);
         }
-        if let Some(error) = session.engine.schedule.start_error.take() {
+        if let Some(error) = session.engine.seat.coordinator.take_start_error() {
             return Err(error);
         }
         let (session, (publish, summary)) = (Arc::new(Mutex::new(session)), watch::channel(None));
@@ -149,15 +156,15 @@ impl Simulation {
             } else {
                 let session = &mut *session.lock();
                 if session.engine.schedule.is_over() {
-                    publish.send_replace(Some(driver.conclude(&mut session.engine)?));
+                    publish.send_replace(Some(driver.conclude(&mut [session])?));
                 } else {
-                    driver.turn(session);
+                    driver.turn(&mut [session]);
                 }
             }
         }
     }
 
-    fn start<P: Policy>(mut self, policy: P) -> (VirtualDriver, Session<P>) {
+    fn start<P: Policy>(mut self, policy: P) -> (VirtualDriver, Vec<Session<Hooked<P>>>) {
         let (capabilities, settings) = (self.capabilities(), &mut self.builder.settings);
         settings.batch = settings.batch.max(policy.largest_batch());
         let workers = self.workers.iter().flat_map(VirtualWorker::fleet);
@@ -167,8 +174,18 @@ impl Simulation {
         let servers = servers.map(|(server, seed)| Box::new(ServerLink::new(server, seed)) as _);
         let links: Vec<_> = workers.chain(servers).collect();
         let names = (0..links.len()).map(|index| format!("sim-{index}")).collect();
-        let session = Session::new(self.builder.engine(names, capabilities, EPOCH_NS), policy);
-        (VirtualDriver { links, observers: self.builder.observers, stopper: self.stopper }, session)
+        let policies = self.builder.threads.policies(policy, links.len(), &capabilities);
+        let shares = threads::shares(links.len(), policies.len());
+        let (engines, collector) = self.builder.engines(names, &shares, capabilities, EPOCH_NS);
+        let driver = VirtualDriver {
+            links,
+            in_step: collector.map(|collector| InStep::new(collector, shares.len())),
+            shares,
+            observers: self.builder.observers,
+            stopper: self.stopper,
+        };
+        let session = |(engine, policy)| Session::new(engine, policy);
+        (driver, engines.into_iter().zip(policies).map(session).collect())
     }
 }
 
@@ -183,25 +200,44 @@ impl Wake for Woken {
 
 struct VirtualDriver {
     links: Vec<Box<dyn VirtualLink>>,
+    /// Each engine's links.
+    shares: Vec<Range<usize>>,
+    /// If there are several engines.
+    in_step: Option<InStep>,
     observers: Vec<SharedObserver>,
     stopper: Stopper,
 }
 
 impl VirtualDriver {
     /// Moves time on to when something is next due, and does it.
-    fn turn<P: Policy>(&mut self, session: &mut Session<P>) {
-        let engine = &mut session.engine;
+    fn turn(&mut self, sessions: &mut [&mut Session]) {
         if self.stopper.0.is_cancelled() {
-            engine.stop();
+            sessions.iter_mut().for_each(|session| session.engine.stop());
         }
-        if engine.events.is_empty() && engine.outbox.is_empty() && engine.link_commands.is_empty() {
-            engine.set_time(
-                self.links.iter().map(|link| link.due()).fold(engine.next_deadline(), Time::min),
-            );
+        let engines = || sessions.iter().map(|session| &session.engine);
+        let is_idle = |engine: &Engine| {
+            engine.events.is_empty() && engine.outbox.is_empty() && engine.link_commands.is_empty()
+        };
+        if engines().all(is_idle) {
+            let running = engines().filter(|engine| !engine.schedule.is_over());
+            let links = self.links.iter().map(|link| link.due());
+            let next = running.map(Engine::next_deadline).chain(links).min().unwrap_or(Time::MAX);
+            sessions.iter_mut().for_each(|session| session.engine.set_time(next));
+            // So that the pauses that a window asks for begin at once, as on one thread.
+            self.collect(sessions);
         }
+        for (session, share) in sessions.iter_mut().zip(&self.shares) {
+            Self::serve(session, &mut self.links[share.clone()]);
+        }
+        self.collect(sessions);
+    }
+
+    fn serve(session: &mut Session, links: &mut [Box<dyn VirtualLink>]) {
+        session.engine.follow();
         session.dispatch();
         let now = session.engine.now;
-        for (link, index) in self.links.iter_mut().zip(0..).filter(|(link, _)| link.due() <= now) {
+        for (link, index) in links.iter_mut().zip(0..).filter(|(link, _)| link.due() <= now) {
+            link.take_usual(index, session);
             while let Some(received) = link.receive(index, &mut session.engine).transpose() {
                 match received {
                     Ok(answer) => session.engine.answered(index, answer),
@@ -211,6 +247,7 @@ impl VirtualDriver {
                     }
                 }
                 session.dispatch();
+                link.take_usual(index, session);
             }
         }
         session.tick();
@@ -218,16 +255,32 @@ impl VirtualDriver {
         let engine = &mut session.engine;
         let mut outbox = std::mem::take(&mut engine.outbox);
         for (index, order) in outbox.drain(..) {
-            if let Err(failure) = self.links[index as usize].send(index, order, engine) {
+            if let Err(failure) = links[index as usize].send(index, order, engine) {
                 engine.drop_link(index, failure);
             }
         }
         engine.outbox = outbox;
         for (index, command) in std::mem::take(&mut engine.link_commands) {
-            self.links[index as usize].command(index, command, engine);
+            links[index as usize].command(index, command, engine);
         }
         engine.flushed();
-        engine.reporter.reports.drain(..).for_each(|report| self.show(&report));
+    }
+
+    /// Gives the collector what the engines wrote, and the observers what it makes of that.
+    fn collect(&mut self, sessions: &mut [&mut Session]) {
+        let reports = match (&mut self.in_step, &mut sessions[0].engine.journal.reader) {
+            (Some(in_step), _) => {
+                for (index, Session { engine, .. }) in sessions.iter_mut().enumerate() {
+                    if let entries @ Some(_) = engine.journal.take_batch(true) {
+                        threads::read(in_step, index, entries, &engine.seat.coordinator);
+                    }
+                }
+                std::mem::take(&mut in_step.collector.reports)
+            }
+            (None, Reader::Here(collector)) => std::mem::take(&mut collector.reports),
+            (None, _) => Vec::new(),
+        };
+        reports.iter().for_each(|report| self.show(report));
     }
 
     fn show(&self, report: &Report) {
@@ -238,11 +291,16 @@ impl VirtualDriver {
         }
     }
 
-    fn conclude(&self, engine: &mut Engine) -> Result<Summary, StartError> {
-        if let Some(error) = engine.schedule.start_error.take() {
+    fn conclude(&mut self, sessions: &mut [&mut Session]) -> Result<Summary, StartError> {
+        if let Some(error) = sessions[0].engine.seat.coordinator.take_start_error() {
             return Err(error);
         }
-        let summary = engine.summary(None);
+        sessions.iter_mut().for_each(|session| session.engine.hand_over(true));
+        self.collect(sessions);
+        let summary = match &mut self.in_step {
+            Some(in_step) => in_step.collector.summary(true),
+            None => sessions[0].engine.summary(),
+        };
         self.show(&Report::Finished(Box::new(summary.clone())));
         Ok(summary)
     }
@@ -268,15 +326,16 @@ mod tests {
             let policy = HealthCheck::new(Level::Quick).lasting(length).unwrap();
             let workers = [Simulator::builder().gpus(2).build().unwrap()];
             let simulation = Controller::builder().health_check(&policy).simulation(workers);
-            let (mut driver, mut session) = simulation.unwrap().start(policy);
+            let (mut driver, mut sessions) = simulation.unwrap().start(policy);
+            let session = &mut sessions[0];
             while session.engine.now < Time::ZERO + Duration::from_millis(stops_at_ms) {
-                driver.turn(&mut session);
+                driver.turn(&mut [session]);
             }
             session.engine.set_time(session.engine.now + Duration::from_secs(3));
             while !session.engine.schedule.is_over() {
-                driver.turn(&mut session);
+                driver.turn(&mut [session]);
             }
-            let summary = driver.conclude(&mut session.engine).unwrap();
+            let summary = driver.conclude(&mut [session]).unwrap();
             let mut kinds: Vec<_> = summary.findings.iter().map(|found| found.kind).collect();
             // A test whose turn fell in the pause has no result.
             kinds.retain(|&kind| kind != Kind::Incomplete);

@@ -5,34 +5,20 @@ mod tallies;
 use clockwork_proto::ActionKind;
 
 use super::{
+    accumulator::{Accumulated, GpuPercentiles},
     requests::RequestCounter,
-    sample::Sample,
-    sketch::Sketch,
-    tally::{FullTally, Spread, Tally},
+    sums::Sums,
+    tally::{EVICT, FullTally, INFER, QUANTILES, Spread, Tally, index},
 };
 use crate::{
     report::{Breakdown, Breakdowns, Interval, Requests, Stats, tallies::Unanswered},
     types::{Counted, GpuId},
 };
 
-/// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
-const INFER: usize = 1;
-const EVICT: usize = 2;
-
-#[inline]
-fn index(kind: ActionKind) -> usize {
-    match kind {
-        ActionKind::LoadWeights => 0,
-        ActionKind::Infer => INFER,
-        _ => EVICT,
-    }
-}
-
 #[derive(Default)]
 struct GpuRecord {
     interval: [Tally; 2],
-    /// Infers' device and end-to-end times over the run.
-    sketches: [Sketch; 2],
+    percentiles: GpuPercentiles,
     earlier_intervals: [Tally; 2],
 }
 
@@ -69,39 +55,40 @@ impl Recorder {
         self.gpus.push(GpuRecord::default());
     }
 
-    #[inline]
-    pub fn success(&mut self, sample: &Sample) {
-        let (kind, measured) = (index(sample.kind), &sample.measured);
-        self.models[sample.entry as usize][kind].add(sample);
-        if let Some(interval) = &mut self.interval {
-            interval[kind].add(sample);
+    pub fn add(&mut self, taken: &Accumulated) {
+        for (gpu, kind, sums) in taken.work.iter().filter(|it| it.2.like.stretch.is_counted()) {
+            let kind = index(*kind);
+            self.add_sums(kind, sums);
+            self.gpus[gpu.index()].interval[kind].add(sums);
+            self.parts[kind][3].add_sum(sums.device_count(), sums.device_ns() as f64);
         }
-        if kind == EVICT {
-            return;
+        for (entry, model) in &taken.models {
+            model.evicts.iter().for_each(|sums| self.add_sums(EVICT, sums));
+            for kinds in self.interval.iter_mut().chain([&mut self.models[*entry]]) {
+                let all = kinds.iter_mut().flat_map(|kind| &mut kind.percentiles);
+                all.zip(model.times.as_flattened()).for_each(|(all, new)| all.add_sketch(new));
+            }
         }
-        let gpu = &mut self.gpus[sample.gpu.index()];
-        gpu.interval[kind].add(sample);
-        if kind == INFER {
-            gpu.sketches[1].record(measured.e2e_ns);
+        for ([network, queue, input_copy, _, output_copy], new) in
+            self.parts.iter_mut().zip(taken.parts)
+        {
+            network.add_sum(new.stamped, new.network_ns as f64);
+            queue.add_sum(new.stamped, new.queue_ns as f64);
+            input_copy.add_sum(new.copied, new.input_copy_ns as f64);
+            output_copy.add_sum(new.copied, new.output_copy_ns as f64);
         }
-        self.impossible_timings += u64::from(measured.is_impossible);
-        let Some(device_ns) = measured.device_ns else { return };
-        if kind == INFER {
-            gpu.sketches[0].record(device_ns);
+        self.impossible_timings += taken.impossible_timings;
+        if let Some(requests) = &taken.requests {
+            self.requests.get_or_insert_default().add(requests);
         }
+        for &(gpu, percentiles) in &taken.percentiles {
+            self.gpus[gpu.index()].percentiles = percentiles;
+        }
+    }
 
-        let [network, queue, input_copy, exec, output_copy] = &mut self.parts[kind];
-        exec.add(device_ns);
-        let mut on_device_ns = device_ns;
-        if let Some((input_ns, output_ns)) = measured.copies_ns {
-            input_copy.add(input_ns);
-            output_copy.add(output_ns);
-            on_device_ns += input_ns + output_ns;
-        }
-        if let Some(in_worker_ns) = measured.in_worker_ns {
-            network.add(measured.e2e_ns.saturating_sub(in_worker_ns.max(on_device_ns)));
-            queue.add(in_worker_ns.saturating_sub(on_device_ns));
-        }
+    fn add_sums(&mut self, kind: usize, sums: &Sums) {
+        self.models[sums.like.entry as usize][kind].tally.add(sums);
+        self.interval.iter_mut().for_each(|interval| interval[kind].tally.add(sums));
     }
 
     pub fn counted(&mut self, gpu: GpuId, entry: u32, counted: &Counted) {
@@ -127,10 +114,6 @@ impl Recorder {
         if let Some(tally) = self.gpus[gpu.index()].interval.get_mut(kind) {
             tally.errors += 1;
         }
-    }
-
-    pub fn request_counter(&mut self) -> &mut RequestCounter {
-        self.requests.get_or_insert_default()
     }
 
     /// The fleet's figures for the interval that is ending.
@@ -181,8 +164,10 @@ impl Recorder {
     pub fn gpu_totals(&self, gpu: GpuId, measured_ns: u64) -> [Stats; 2] {
         let gpu = &self.gpus[gpu.index()];
         [0, INFER].map(|kind| {
-            let quantile =
-                |which: usize, share| (kind == INFER).then(|| gpu.sketches[which].quantile(share));
+            let quantile = |which: usize, share| {
+                let place = QUANTILES.iter().position(|&known| known == share)?;
+                (kind == INFER).then_some(gpu.percentiles[which][place])
+            };
             gpu.earlier_intervals[kind].merged(&gpu.interval[kind]).stats(measured_ns, 1, quantile)
         })
     }

@@ -1,34 +1,75 @@
 //! Counts a policy's own requests, for the interval and for the run.
 
-use super::tally::{Percentiles, Spread};
+use super::{
+    sketch::FineSketch,
+    tally::{Percentiles, Spread},
+};
 use crate::{
     report::{Requests, tallies::Buckets},
     types::{Fate, Request, Time, nanos},
 };
 
+/// One engine's requests, since they were last taken.
 #[derive(Default)]
-pub(crate) struct RequestCounter {
-    /// For the interval, then for the run.
-    tallies: [RequestTally; 2],
+pub(crate) struct RequestSums {
+    tally: RequestTally<FineSketch>,
     /// Announced and not yet recorded; `None` for a policy that announces none.
     backlog: Option<u64>,
+    backlog_when_taken: u64,
 }
 
-impl RequestCounter {
+impl RequestSums {
+    #[inline]
     pub fn announce(&mut self, is_measured: bool) {
         *self.backlog.get_or_insert(0) += 1;
-        self.tallies.iter_mut().for_each(|tally| tally.arrived += u64::from(is_measured));
+        self.tally.arrived += u64::from(is_measured);
     }
 
     /// "Within" is within the measured period.
     pub fn record(&mut self, request: Request, now: Time, was_due_within: bool, ends_within: bool) {
         self.backlog = self.backlog.map(|count| count.saturating_sub(1));
         let is_served = matches!(request.fate, Fate::Met | Fate::Late);
+        self.tally.served_within += u64::from(ends_within && is_served);
+        self.tally.met_within += u64::from(ends_within && request.fate == Fate::Met);
+        if was_due_within {
+            self.tally.add(request, is_served, now);
+        }
+    }
+
+    pub(super) fn take(&mut self) -> Self {
+        let Self { backlog, .. } = *self;
+        let backlog_when_taken = backlog.unwrap_or(0);
+        std::mem::replace(self, Self { tally: Default::default(), backlog, backlog_when_taken })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct RequestCounter {
+    /// For the interval, then for the run.
+    tallies: [RequestTally; 2],
+    /// Over all engines.
+    backlog: Option<u64>,
+}
+
+impl RequestCounter {
+    pub fn add(&mut self, RequestSums { tally: new, backlog, backlog_when_taken }: &RequestSums) {
+        if let Some(backlog) = backlog {
+            self.backlog = Some(self.backlog.unwrap_or(0) + backlog - backlog_when_taken);
+        }
         for tally in &mut self.tallies {
-            tally.served_within += u64::from(ends_within && is_served);
-            tally.met_within += u64::from(ends_within && request.fate == Fate::Met);
-            if was_due_within {
-                tally.add(request, is_served, now);
+            let counts = &mut tally.counts;
+            counts.offered += new.counts.offered;
+            counts.met += new.counts.met;
+            counts.missed += new.counts.missed;
+            counts.dropped += new.counts.dropped;
+            counts.served += new.counts.served;
+            counts.cold_starts += new.counts.cold_starts;
+            tally.arrived += new.arrived;
+            tally.served_within += new.served_within;
+            tally.met_within += new.met_within;
+            for ((spread, percentiles), new) in tally.times.iter_mut().zip(&new.times) {
+                spread.merge(&new.0);
+                percentiles.add_sketch(&new.1);
             }
         }
     }
@@ -57,16 +98,16 @@ impl RequestCounter {
 }
 
 #[derive(Default)]
-struct RequestTally {
+struct RequestTally<Q = Percentiles> {
     counts: Requests,
     arrived: u64,
     served_within: u64,
     met_within: u64,
     /// Latency, then lag.
-    times: [(Spread, Percentiles); 2],
+    times: [(Spread, Q); 2],
 }
 
-impl RequestTally {
+impl RequestTally<FineSketch> {
     fn add(&mut self, request: Request, is_served: bool, now: Time) {
         let counts = &mut self.counts;
         *match request.fate {
@@ -87,7 +128,9 @@ impl RequestTally {
             }
         }
     }
+}
 
+impl RequestTally {
     fn report(&self, period_ns: u64, backlog: Option<u64>) -> Requests {
         let [latency_ns, lag_ns] = self
             .times

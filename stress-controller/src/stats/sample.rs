@@ -38,7 +38,7 @@ pub(crate) struct Measured {
 }
 
 impl Measured {
-    #[inline]
+    #[inline(always)]
     pub fn new(seen: &Observation, e2e_ns: u64) -> Self {
         let longest_ns = e2e_ns + e2e_ns / SLACK_SHARE + SLACK_NS;
         let device_ns = seen.device_ns.unwrap_or(0);

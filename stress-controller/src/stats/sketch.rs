@@ -1,50 +1,61 @@
-//! One GPU's percentiles: within 1.6% in at most 8 KiB, and far less for a narrow spread.
-//! hdrhistogram's coarsest setting that meets 2% takes twice that, and always spans from zero.
+//! Counts of durations in buckets, from the shortest seen to the longest. hdrhistogram always spans
+//! from zero, which is too much for each of 8,000 GPUs, or for each model on each thread.
 
-/// Each doubling has 64 buckets.
-const FRACTION_BITS: u32 = 6;
-const MAX_BUCKETS: usize = 2048;
+/// One GPU's percentiles: within 1.6% in at most 8 KiB, and far less for a narrow spread.
+pub(crate) type Sketch = Counts<6, 32>;
+/// It has the buckets of a three-digit hdrhistogram, and so adds to one without loss.
+pub(super) type FineSketch = Counts<10, 64>;
 
+/// Each doubling has 2 to the `BITS` buckets. Values more than `DOUBLINGS` below the largest share
+/// the first.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Sketch {
+pub(crate) struct Counts<const BITS: u32, const DOUBLINGS: usize> {
     first_bucket: usize,
     counts: Vec<u32>,
 }
 
-#[inline]
-fn bucket(value: u64) -> usize {
-    let shift = (value | 1).ilog2().saturating_sub(FRACTION_BITS);
-    ((shift as usize) << FRACTION_BITS) + (value >> shift) as usize
-}
+impl<const BITS: u32, const DOUBLINGS: usize> Counts<BITS, DOUBLINGS> {
+    /// It widens by a quarter of a doubling at a time.
+    const STEP: usize = 1 << (BITS - 2);
 
-fn highest_in(bucket: usize) -> u64 {
-    let shift = (bucket >> FRACTION_BITS).saturating_sub(1);
-    (((bucket - (shift << FRACTION_BITS)) as u64) << shift) | ((1 << shift) - 1)
-}
+    #[inline(always)]
+    fn bucket(value: u64) -> usize {
+        let shift = (value | 1 << BITS).ilog2() - BITS;
+        ((shift as usize) << BITS) + (value >> shift) as usize
+    }
 
-impl Sketch {
-    #[inline]
+    fn highest_in(bucket: usize) -> u64 {
+        let shift = (bucket >> BITS).saturating_sub(1);
+        (((bucket - (shift << BITS)) as u64) << shift) | ((1 << shift) - 1)
+    }
+
+    #[inline(always)]
     pub fn record(&mut self, value: u64) {
-        let bucket = bucket(value);
-        let mut index = bucket.wrapping_sub(self.first_bucket);
-        if index >= self.counts.len() {
-            index = self.widen(bucket);
+        let bucket = Self::bucket(value);
+        match self.counts.get_mut(bucket.wrapping_sub(self.first_bucket)) {
+            Some(count) if *count < u32::MAX => *count += 1,
+            _ => self.record_with_room(bucket),
         }
+    }
+
+    #[cold]
+    fn record_with_room(&mut self, bucket: usize) {
+        let index = self.widen(bucket);
         if self.counts[index] == u32::MAX {
             self.counts.iter_mut().for_each(|count| *count = count.div_ceil(2));
         }
         self.counts[index] += 1;
     }
 
-    /// Makes room for a bucket and returns its index. Values over 2³² times smaller than the
-    /// largest share the first.
-    #[cold]
+    /// Makes room for a bucket and returns its index.
     fn widen(&mut self, bucket: usize) -> usize {
         if self.counts.is_empty() {
             self.first_bucket = bucket;
         }
-        let end = (self.first_bucket + self.counts.len()).max(bucket + 1).next_multiple_of(16);
-        let first = (self.first_bucket.min(bucket) / 16 * 16).max(end.saturating_sub(MAX_BUCKETS));
+        let end =
+            (self.first_bucket + self.counts.len()).max(bucket + 1).next_multiple_of(Self::STEP);
+        let first = (self.first_bucket.min(bucket) / Self::STEP * Self::STEP)
+            .max(end.saturating_sub(DOUBLINGS << BITS));
         if (first, end - first) != (self.first_bucket, self.counts.len()) {
             let mut counts = vec![0u32; end - first];
             for (count, old) in self.counts.iter().zip(self.first_bucket..) {
@@ -63,7 +74,13 @@ impl Sketch {
             left = left.saturating_sub(count.into());
             left == 0
         });
-        highest_in(self.first_bucket + index.unwrap_or(0))
+        Self::highest_in(self.first_bucket + index.unwrap_or(0))
+    }
+
+    /// The highest value of each bucket that has any, and its count.
+    pub fn filled(&self) -> impl Iterator<Item = (u64, u64)> {
+        let filled = self.counts.iter().zip(self.first_bucket..).filter(|&(&count, _)| count > 0);
+        filled.map(|(&count, bucket)| (Self::highest_in(bucket), count.into()))
     }
 }
 
@@ -86,6 +103,18 @@ mod tests {
                 let exact = values[(quantile * values.len() as f64).ceil() as usize - 1];
                 prop_assert!((exact..=exact + exact / 50).contains(&sketch.quantile(quantile)));
             }
+        }
+
+        #[test]
+        fn a_fine_sketch_adds_to_a_histogram_as_its_values_would(exponents in prop::collection::vec(0.0..50.0f64, 1..100)) {
+            let [mut direct, mut added] = [(); 2].map(|()| hdrhistogram::Histogram::<u64>::new(3).unwrap());
+            let mut sketch = FineSketch::default();
+            for value in exponents.iter().map(|exponent| exponent.exp2() as u64 - 1) {
+                direct.record(value).unwrap();
+                sketch.record(value);
+            }
+            sketch.filled().for_each(|(value, count)| added.record_n(value, count).unwrap());
+            prop_assert!(direct == added);
         }
     }
 

@@ -1,14 +1,31 @@
 //! Counts and sums, and the reports that they become.
 
+use clockwork_proto::ActionKind;
 use hdrhistogram::Histogram;
 
-use super::sample::Sample;
+use super::{
+    sketch::FineSketch,
+    sums::{Extremes, Sums},
+};
 use crate::{
     report::{Distribution, Stats, tallies::Buckets},
     types::{Cache, Counted},
 };
 
-const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
+pub(super) const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
+
+/// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
+pub(super) const INFER: usize = 1;
+pub(super) const EVICT: usize = 2;
+
+#[inline]
+pub(super) fn index(kind: ActionKind) -> usize {
+    match kind {
+        ActionKind::LoadWeights => 0,
+        ActionKind::Infer => INFER,
+        _ => EVICT,
+    }
+}
 
 /// Count, sum, minimum and maximum of some durations.
 #[derive(Clone, Copy, Debug)]
@@ -31,8 +48,12 @@ impl Spread {
         self.merge(&Self { count: 1, sum: ns as f64, min: ns, max: ns });
     }
 
+    fn add_all(&mut self, count: u64, sum: u64, Extremes { min, max }: Extremes) {
+        self.merge(&Self { count, sum: sum as f64, min, max });
+    }
+
     #[inline]
-    fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.count += other.count;
         self.sum += other.sum;
         self.min = self.min.min(other.min);
@@ -73,14 +94,13 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    #[inline]
-    pub fn add(&mut self, sample: &Sample) {
-        self.profiled_count += u64::from(sample.profiled_ns != 0);
-        self.profiled_sum += sample.profiled_ns as f64;
-        self.e2e.add(sample.measured.e2e_ns);
-        if let Some(device_ns) = sample.measured.device_ns {
-            self.exec.add(device_ns);
+    pub fn add(&mut self, sums: &Sums) {
+        if sums.like.profiled_ns != 0 {
+            self.profiled_count += sums.count;
+            self.profiled_sum += sums.like.profiled_ns as f64 * sums.count as f64;
         }
+        self.e2e.add_all(sums.count, sums.e2e_ns, sums.e2e);
+        self.exec.add_all(sums.device_count(), sums.device_ns(), sums.device);
     }
 
     pub fn add_counted(&mut self, counted: &Counted) {
@@ -159,6 +179,10 @@ impl Percentiles {
         let _ = self.0.record(ns);
     }
 
+    pub fn add_sketch(&mut self, sketch: &FineSketch) {
+        sketch.filled().for_each(|(ns, count)| _ = self.0.record_n(ns, count));
+    }
+
     pub fn at(&self, quantile: f64) -> Option<u64> {
         Some(self.0.value_at_quantile(quantile))
     }
@@ -182,15 +206,6 @@ pub(super) struct FullTally {
 }
 
 impl FullTally {
-    #[inline]
-    pub fn add(&mut self, sample: &Sample) {
-        self.tally.add(sample);
-        if let Some(device_ns) = sample.measured.device_ns {
-            self.percentiles[0].record(device_ns);
-        }
-        self.percentiles[1].record(sample.measured.e2e_ns);
-    }
-
     pub fn merged(mut self, other: &Self) -> Self {
         self.tally = self.tally.merged(&other.tally);
         for (mine, theirs) in self.percentiles.iter_mut().zip(&other.percentiles) {

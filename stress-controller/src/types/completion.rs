@@ -38,7 +38,7 @@ pub struct Completion {
     pub(crate) completed: Time,
     pub(crate) device_ns: Option<u64>,
     /// An Infer's output, or an error's message.
-    pub(crate) payload: Bytes,
+    pub(crate) payload: Option<Bytes>,
     pub(crate) tokens: Option<Arc<Answered>>,
     pub(crate) was_abandoned: bool,
 }
@@ -129,12 +129,12 @@ impl Completion {
     /// A successful Infer's output. Empty if it was sent without an input. From an inference
     /// server it is the whole response. A streamed answer is not kept.
     pub fn output(&self) -> &[u8] {
-        if self.is_ok() { &self.payload } else { &[] }
+        self.payload.as_deref().filter(|_| self.is_ok()).unwrap_or_default()
     }
 
     /// What the worker said of a failure, cut short and with control characters escaped.
     pub fn error_message(&self) -> Option<&str> {
         let has_message = matches!(self.outcome, Outcome::Failed(_) | Outcome::Invalid);
-        std::str::from_utf8(&self.payload).ok().filter(|_| has_message)
+        std::str::from_utf8(self.payload.as_deref()?).ok().filter(|_| has_message)
     }
 }

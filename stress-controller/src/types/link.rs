@@ -97,6 +97,7 @@ pub(crate) enum Task {
 }
 
 impl Task {
+    #[inline]
     pub fn kind(&self) -> ActionKind {
         match self {
             Self::Describe { .. } => ActionKind::GetWorkerState,
@@ -122,7 +123,8 @@ pub(crate) struct Job {
     pub gpu: u32,
     pub model: i32,
     pub batch: u32,
-    pub input: Bytes,
+    /// Never empty. Dropping even an empty `Bytes` takes a call.
+    pub input: Option<Bytes>,
     /// Those without one run first, in the order sent.
     pub earliest: Option<Time>,
     pub latest: Time,
@@ -133,7 +135,7 @@ pub(crate) struct Job {
 impl Job {
     /// With no deadline, no input and no profile.
     pub fn new(kind: ActionKind, gpu: u32, model: i32) -> Self {
-        let (input, latest) = (Bytes::new(), Time::MAX);
+        let (input, latest) = (None, Time::MAX);
         Self {
             kind,
             gpu,
@@ -164,6 +166,13 @@ impl Answer {
     }
 }
 
+/// The usual answer: a load, an evict or an Infer succeeded, and there is no more to tell.
+pub(crate) struct Success {
+    pub id: i32,
+    pub kind: ActionKind,
+    pub seen: Observation,
+}
+
 pub(crate) enum Ending {
     Done(Observation),
     Described(Box<Inventory>),
@@ -180,7 +189,7 @@ pub(crate) enum Ending {
 }
 
 /// What a success shows. A link leaves out whatever its protocol does not tell.
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Observation {
     /// Where it says that it ran.
     pub gpu: Option<u32>,
@@ -190,7 +199,7 @@ pub(crate) struct Observation {
     /// An Infer's input and output copies.
     pub copies_ns: Option<(u64, u64)>,
     pub clock_mhz: Option<u32>,
-    pub output: Bytes,
+    pub output: Option<Bytes>,
 }
 
 /// What is too large or too rare to be in every [`Observation`].

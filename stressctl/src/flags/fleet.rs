@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 use clockwork_io::Secret;
 use serde::Serialize;
-use stress_controller::{Builder, Controller, Endpoint};
+use stress_controller::{Builder, Controller, Endpoint, Threads};
 use stress_launch::{Failure, retest::Retest, worker_list};
 
-use super::values::Span;
+use super::values::{Span, Spelled};
 
 #[derive(Args, Clone, Debug, Serialize)]
 #[command(next_help_heading = "Workers")]
@@ -47,6 +47,10 @@ pub struct FleetFlags {
     /// Start without the workers that are out of reach; they are still findings
     #[arg(long)]
     pub ignore_worker_errors: bool,
+    /// Share the workers among this many threads; auto takes one for every 16 workers or 4 servers, up to the cores [default: auto]
+    #[arg(long, value_name = "N|auto")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threads: Option<Spelled<Threads>>,
 }
 
 /// Only its path is stored with results.
@@ -107,6 +111,7 @@ impl FleetFlags {
             .timeout(self.timeout.0)
             .load_timeout(self.load_timeout.0)
             .connect_timeout(self.connect_timeout.0)
+            .threads(self.threads.as_ref().map_or(Threads::Auto, |threads| threads.0))
             .ignore_worker_errors(self.ignore_worker_errors);
         let secret = self.secret_file.iter().filter_map(|file| file.secret.clone().ok());
         let builder = secret.fold(builder, Builder::shared_secret);

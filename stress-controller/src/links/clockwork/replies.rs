@@ -13,7 +13,6 @@ const ASKED_FOR: [ActionKind; 5] = [
 ];
 
 /// `page_bytes` is as the worker's last state gave it.
-#[inline(always)]
 pub(super) fn answer_from(reply: Reply, page_bytes: &mut u64) -> Answer {
     let (id, received_ns) = (reply.id(), reply.action_received());
     let kind = ASKED_FOR.into_iter().find(|&kind| reply.answers(kind));
@@ -29,7 +28,7 @@ pub(super) fn answer_from(reply: Reply, page_bytes: &mut u64) -> Answer {
                 result.copy_output_timing.duration,
             )),
             clock_mhz: Some(result.gpu_clock).filter(|&mhz| mhz != 0),
-            output: result.output,
+            output: Some(result.output),
         }),
         Reply::LoadWeights(result) | Reply::EvictWeights(result) => Ending::Done(Observation {
             device_ns: device_ns(result.timing),

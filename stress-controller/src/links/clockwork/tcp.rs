@@ -9,16 +9,19 @@ use std::{
 
 use bytes::Buf;
 use clockwork_io::{Clock, Secret, Socket};
+use clockwork_proto::FrameQueue;
 
 use super::{wake::WakeSet, wire::Wire};
 use crate::{
-    engine::{Engine, Policy, Session},
+    engine::{Engine, Session},
     links::{Links, sync_clock},
     types::{Capabilities, Endpoint, LinkCommand, LinkFailure},
 };
 
 /// One read can hold thousands of results, and their times should not all be the first one's.
 const RESULTS_PER_CLOCK_READ: u32 = 16;
+/// Answers to a long read go out in parts, so that the worker has work while we read on.
+const RESULTS_PER_WRITE: u32 = 192;
 /// How a TLS alert begins, which is all that a worker with a secret says to a controller without.
 const TLS_ALERT: &[u8] = &[21, 3, 3, 0, 2];
 
@@ -56,6 +59,8 @@ struct Outgoing {
     /// The links that have something to send, and whether each is in that list.
     unflushed: Vec<u32>,
     is_unflushed: Vec<bool>,
+    /// The link that is being served borrows this, which so stays in the cache. It is empty otherwise.
+    spare: FrameQueue,
     clock: Clock,
 }
 
@@ -69,10 +74,9 @@ pub(crate) struct TcpLinks {
 }
 
 impl Outgoing {
-    #[inline]
     fn encode(&mut self, engine: &mut Engine, now_ns: u64) {
         let (mut outbox, mut failures) = (std::mem::take(&mut engine.outbox), Vec::new());
-        for (link, order) in outbox.drain(..) {
+        for &mut (link, ref mut order) in &mut outbox {
             if let Err(failure) = self.wires[link as usize].send(link, order, engine, now_ns) {
                 failures.push((link, failure));
             }
@@ -80,10 +84,21 @@ impl Outgoing {
                 self.unflushed.push(link);
             }
         }
+        outbox.clear();
         engine.outbox = outbox;
         for (link, failure) in failures {
             engine.drop_link(link, failure);
         }
+    }
+
+    /// Lends the spare queue, or takes it back, unless the link has something left to send.
+    fn swap_spare(&mut self, link: u32) -> bool {
+        let unsent = &mut self.wires[link as usize].unsent;
+        let is_empty = !unsent.has_remaining();
+        if is_empty {
+            std::mem::swap(unsent, &mut self.spare);
+        }
+        is_empty
     }
 }
 
@@ -118,6 +133,7 @@ impl TcpLinks {
                 wires,
                 unflushed: Vec::new(),
                 is_unflushed: vec![false; count],
+                spare: FrameQueue::new(),
                 clock,
             },
             wake_set: WakeSet::new(count),
@@ -125,7 +141,7 @@ impl TcpLinks {
         }
     }
 
-    fn serve<P: Policy>(&mut self, link: u32, session: &mut Session<P>) -> Result<(), LinkFailure> {
+    fn serve(&mut self, link: u32, session: &mut Session) -> Result<(), LinkFailure> {
         let (state, outgoing) = (&mut self.states[link as usize], &mut self.outgoing);
         let cx = &mut Context::from_waker(&self.wake_set.wakers[link as usize]);
         if let State::Connecting(connecting) = state {
@@ -138,17 +154,32 @@ impl TcpLinks {
 
         let received = socket.poll_receive(cx).map_err(closed)?;
         let mut now_ns = sync_clock(&outgoing.clock, &mut session.engine);
-        let mut results = 0;
-        while let Some(answer) =
-            outgoing.wires[link as usize].receive(&mut socket.received, now_ns)?
-        {
-            session.engine.answered(link, answer);
-            session.dispatch();
-            results += 1;
-            if results % RESULTS_PER_CLOCK_READ == 0 {
-                outgoing.encode(&mut session.engine, now_ns);
-                now_ns = sync_clock(&outgoing.clock, &mut session.engine);
+        let (has_spare, mut unwritten) = (outgoing.swap_spare(link), 0);
+        loop {
+            let (wire, frames) = (&mut outgoing.wires[link as usize], &mut socket.received);
+            let mut results = 0;
+            while results < RESULTS_PER_CLOCK_READ {
+                session.dispatch();
+                let most = RESULTS_PER_CLOCK_READ - results;
+                results += wire.take_usual(link, frames, most, session, now_ns);
+                if results == RESULTS_PER_CLOCK_READ || frames.is_empty() {
+                    break;
+                }
+                let Some(answer) = wire.receive(frames, now_ns)? else { break };
+                session.engine.answered(link, answer);
+                results += 1;
             }
+            session.dispatch();
+            outgoing.encode(&mut session.engine, now_ns);
+            if results < RESULTS_PER_CLOCK_READ || frames.is_empty() {
+                break;
+            }
+            unwritten += results;
+            if unwritten >= RESULTS_PER_WRITE {
+                write((link, socket, &mut outgoing.wires[link as usize]), &mut session.engine, cx)?;
+                unwritten = 0;
+            }
+            now_ns = sync_clock(&outgoing.clock, &mut session.engine);
         }
         socket.lend_buffer();
         if socket.received.len() == TLS_ALERT.len() + 2 && socket.received.starts_with(TLS_ALERT) {
@@ -158,8 +189,10 @@ impl TcpLinks {
             let cut = if socket.received.is_empty() { "" } else { " in the middle of a frame" };
             return Err(LinkFailure::Closed(format!("the worker closed the connection{cut}")));
         }
-        outgoing.encode(&mut session.engine, now_ns);
         write((link, socket, &mut outgoing.wires[link as usize]), &mut session.engine, cx)?;
+        if has_spare {
+            outgoing.swap_spare(link);
+        }
         if socket.may_be_readable(cx) {
             cx.waker().wake_by_ref();
         }
@@ -167,9 +200,9 @@ impl TcpLinks {
     }
 }
 
-impl<P: Policy> Links<P> for TcpLinks {
+impl Links for TcpLinks {
     /// Gives each link that woke one read, and sends at once what that leads to.
-    fn receive(&mut self, session: &mut Session<P>, task: &Waker) {
+    fn receive(&mut self, session: &mut Session, task: &Waker) {
         let mut woken = std::mem::take(&mut self.woken);
         self.wake_set.take(&mut woken, task);
         for link in woken.drain(..) {
@@ -201,7 +234,8 @@ impl<P: Policy> Links<P> for TcpLinks {
         unflushed.retain(|&link| {
             let (state, wire) = (&mut self.states[link as usize], &mut wires[link as usize]);
             let cx = &mut Context::from_waker(&self.wake_set.wakers[link as usize]);
-            if let State::Open(socket) = state
+            if wire.unsent.has_remaining()
+                && let State::Open(socket) = state
                 && let Err(failure) = write((link, socket, wire), engine, cx)
             {
                 *state = State::Closed;

@@ -1,13 +1,13 @@
 //! One Clockwork connection's frames and clock, with no I/O.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, mem::ManuallyDrop};
 
 use bytes::{Buf, BytesMut};
-use clockwork_proto::{self as proto, ActionKind, ClockSync, Frame, FrameQueue, Reply};
+use clockwork_proto::{self as proto, ActionKind, ClockSync, Frame, FrameError, FrameQueue, Reply};
 
-use super::replies::answer_from;
+use super::{replies::answer_from, usual};
 use crate::{
-    engine::Engine,
+    engine::{Engine, Session},
     types::{Answer, Job, LinkFailure, MAX_OUTSTANDING, Order, Task, Time},
 };
 
@@ -50,11 +50,27 @@ impl RisingPast {
 }
 
 impl Wire {
+    /// It may take the insides out of `order`.
     #[inline(always)]
     pub fn send(
         &mut self,
         worker: u32,
-        order: Order,
+        order: &mut Order,
+        engine: &mut Engine,
+        now_ns: u64,
+    ) -> Result<(), LinkFailure> {
+        let is_backlogged = !self.held.is_empty() || self.unsent.remaining() > HOLD_OVER_BYTES;
+        match &mut order.task {
+            Task::Run(job) if !is_backlogged => self.run(order.id, job, engine.epoch_ns, now_ns),
+            _ => self.send_unusual(worker, order, engine, now_ns),
+        }
+    }
+
+    #[cold]
+    fn send_unusual(
+        &mut self,
+        worker: u32,
+        &mut Order { id: action_id, ref mut task }: &mut Order,
         engine: &mut Engine,
         now_ns: u64,
     ) -> Result<(), LinkFailure> {
@@ -63,15 +79,30 @@ impl Wire {
         {
             return Err(LinkFailure::Closed("it stopped reading".into()));
         }
-        let is_backlogged = !self.held.is_empty() || self.unsent.remaining() > HOLD_OVER_BYTES;
-        match order.task {
-            Task::Run(job) if is_backlogged && job.kind == ActionKind::Infer => {
-                engine.held(worker, order.id);
-                self.held.push_back((order.id, job));
-                Ok(())
+        let action = match task {
+            Task::Run(job) if job.kind == ActionKind::Infer => {
+                engine.held(worker, action_id);
+                self.held
+                    .push_back((action_id, Job { input: job.input.take(), ask: None, ..*job }));
+                return Ok(());
             }
-            task => self.encode(order.id, task, engine.epoch_ns, now_ns),
-        }
+            Task::Run(job) => return self.run(action_id, job, engine.epoch_ns, now_ns),
+            // It has no deadline, and its answer gives both ends the clock offset.
+            Task::Describe { .. } => {
+                proto::Action::GetWorkerState(proto::GetWorkerState { action_id })
+            }
+            Task::Register(model) => proto::Action::LoadModelFromDisk(proto::LoadModelFromDisk {
+                action_id,
+                model_id: model.first_id,
+                earliest: self.past.next(now_ns),
+                latest: engine.epoch_ns.saturating_add(model.latest.0),
+                no_of_copies: model.copies,
+                max_batch_size: model.largest_batch,
+                max_exec_duration: MAX_EXEC_NS,
+                model_path: std::mem::take(&mut model.path),
+            }),
+        };
+        self.unsent.push(&action, self.clock.stamp(now_ns)).map_err(unsendable)
     }
 
     /// Queues those of the held Infers for which there is room. Returns whether there were any.
@@ -87,77 +118,88 @@ impl Wire {
             self.held.pop_front_if(|_| self.unsent.remaining() <= HOLD_OVER_BYTES)
         {
             if engine.released(worker, id, &mut job) {
-                self.encode(id, Task::Run(job), engine.epoch_ns, now_ns)?;
+                self.run(id, &mut job, engine.epoch_ns, now_ns)?;
             }
         }
         Ok(self.held.len() < before)
     }
 
     #[inline(always)]
-    fn encode(
+    fn run(
         &mut self,
         action_id: i32,
-        task: Task,
+        job: &mut Job,
         epoch_ns: u64,
         now_ns: u64,
     ) -> Result<(), LinkFailure> {
         let unix = |time: Time| epoch_ns.saturating_add(time.0);
-        let action = match task {
-            Task::Run(job) => {
-                let earliest = job.earliest.map_or_else(|| self.past.next(now_ns), unix);
-                let Job { gpu: gpu_id, model: model_id, profiled_ns: expected_duration, .. } = job;
-                let latest = unix(job.latest);
-                match job.kind {
-                    ActionKind::Infer => proto::Action::Infer(proto::Infer {
-                        action_id,
-                        model_id,
-                        gpu_id,
-                        earliest,
-                        latest,
-                        expected_duration,
-                        batch_size: job.batch,
-                        input_sizes: Vec::new(),
-                        input: job.input,
-                    }),
-                    ActionKind::LoadWeights => proto::Action::LoadWeights(proto::LoadWeights {
-                        action_id,
-                        model_id,
-                        gpu_id,
-                        earliest,
-                        latest,
-                        expected_duration,
-                    }),
-                    _ => proto::Action::EvictWeights(proto::EvictWeights {
-                        action_id,
-                        model_id,
-                        gpu_id,
-                        earliest,
-                        latest,
-                    }),
+        let earliest = job.earliest.map_or_else(|| self.past.next(now_ns), unix);
+        let Job { gpu: gpu_id, model: model_id, profiled_ns: expected_duration, .. } = *job;
+        let (latest, stamp) = (unix(job.latest), self.clock.stamp(now_ns));
+        let pushed = match job.kind {
+            ActionKind::Infer => {
+                let has_input = job.input.is_some();
+                let infer = proto::Action::Infer(proto::Infer {
+                    action_id,
+                    model_id,
+                    gpu_id,
+                    earliest,
+                    latest,
+                    expected_duration,
+                    batch_size: job.batch,
+                    input_sizes: Vec::new(),
+                    input: job.input.take().unwrap_or_default(),
+                });
+                let pushed = self.unsent.push(&infer, stamp);
+                if !has_input {
+                    // It owns nothing, and dropping it would take two calls.
+                    std::mem::forget(infer);
                 }
+                pushed
             }
-            // It has no deadline, and its answer gives both ends the clock offset.
-            Task::Describe { .. } => {
-                proto::Action::GetWorkerState(proto::GetWorkerState { action_id })
+            ActionKind::LoadWeights => {
+                let load = proto::LoadWeights {
+                    action_id,
+                    model_id,
+                    gpu_id,
+                    earliest,
+                    latest,
+                    expected_duration,
+                };
+                self.unsent.push(&*ManuallyDrop::new(proto::Action::LoadWeights(load)), stamp)
             }
-            Task::Register(model) => proto::Action::LoadModelFromDisk(proto::LoadModelFromDisk {
-                action_id,
-                model_id: model.first_id,
-                earliest: self.past.next(now_ns),
-                latest: unix(model.latest),
-                no_of_copies: model.copies,
-                max_batch_size: model.largest_batch,
-                max_exec_duration: MAX_EXEC_NS,
-                model_path: model.path,
-            }),
+            _ => {
+                let evict = proto::EvictWeights { action_id, model_id, gpu_id, earliest, latest };
+                self.unsent.push(&*ManuallyDrop::new(proto::Action::EvictWeights(evict)), stamp)
+            }
         };
-        self.unsent
-            .push(&action, self.clock.stamp(now_ns))
-            .map_err(|error| LinkFailure::Closed(format!("an action cannot be sent: {error}")))
+        pushed.map_err(unsendable)
+    }
+
+    /// Gives the session up to `most` results by its short way, and returns how many. It stops at
+    /// the first that must go through [`receive`](Self::receive).
+    pub fn take_usual(
+        &mut self,
+        worker: u32,
+        received: &mut BytesMut,
+        most: u32,
+        session: &mut Session,
+        now_ns: u64,
+    ) -> u32 {
+        let (mut rest, mut count, mut last_stamp) = (&received[..], 0, None);
+        while count < most
+            && let Some((success, stamp, length)) = usual::read(rest)
+            && session.succeeded(worker, success)
+        {
+            (rest, count, last_stamp) = (&rest[length..], count + 1, Some(stamp));
+        }
+        received.advance(received.len() - rest.len());
+        // Of frames that arrive together, the last was the least delayed.
+        last_stamp.into_iter().for_each(|stamp| self.clock.observe(stamp, now_ns));
+        count
     }
 
     /// The next whole result in `received`.
-    #[inline(always)]
     pub fn receive(
         &mut self,
         received: &mut BytesMut,
@@ -170,6 +212,11 @@ impl Wire {
             answer_from(message, &mut self.page_bytes)
         }))
     }
+}
+
+#[cold]
+fn unsendable(error: FrameError) -> LinkFailure {
+    LinkFailure::Closed(format!("an action cannot be sent: {error}"))
 }
 
 #[cfg(test)]

@@ -51,9 +51,9 @@ impl Llm {
         let first = self.sent.fetch_add(job.batch.into(), Relaxed);
         let offset =
             if seed == 0 { *FRESH } else { twox_hash::XxHash3_64::oneshot(&seed.to_le_bytes()) };
-        let is_seeded = job.input.is_empty() && self.prompts.is_empty();
+        let is_seeded = job.input.is_none() && self.prompts.is_empty();
         let prompt = |turn: u64| match self.prompts.len() as u64 {
-            _ if !job.input.is_empty() => own_prompt(&job.input),
+            _ if let Some(input) = &job.input => own_prompt(input),
             0 => {
                 let number = turn.wrapping_add(offset) as u32;
                 Ok(Prompt::plain(&words::prompt(seed, number, tokens, self.prefix_tokens)))
@@ -82,7 +82,7 @@ impl Llm {
             max_tokens,
             inputs,
             abandon_after: is_abandoned.then(|| random.random_range(1..max_tokens)),
-            is_repeat: job.input.is_empty() && (1..=first).contains(&(self.prompts.len() as u64)),
+            is_repeat: job.input.is_none() && (1..=first).contains(&(self.prompts.len() as u64)),
         })
     }
 

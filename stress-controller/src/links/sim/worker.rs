@@ -8,7 +8,7 @@ use worker_sim::VirtualWorker;
 
 use super::{LATENCY, VirtualLink};
 use crate::{
-    engine::Engine,
+    engine::{Engine, Session},
     links::clockwork::wire::Wire,
     types::{Answer, Capabilities, LinkCommand, LinkFailure, Order, Time},
 };
@@ -84,12 +84,25 @@ impl VirtualLink for WorkerLink {
         }
     }
 
-    fn send(&mut self, index: u32, order: Order, engine: &mut Engine) -> Result<(), LinkFailure> {
+    fn send(
+        &mut self,
+        index: u32,
+        mut order: Order,
+        engine: &mut Engine,
+    ) -> Result<(), LinkFailure> {
         let Some(open) = &mut self.connection else { return Ok(()) };
-        open.wire.send(index, order, engine, engine.epoch_ns + engine.now.0)?;
+        open.wire.send(index, &mut order, engine, engine.epoch_ns + engine.now.0)?;
         open.flush(self.bytes_per_second, engine.now);
         self.due = self.due.min(engine.now + LATENCY);
         Ok(())
+    }
+
+    fn take_usual(&mut self, index: u32, session: &mut Session) {
+        if let Some(Connection { wire, to_controller, .. }) = &mut self.connection {
+            let now = session.engine.now;
+            let now_ns = session.engine.epoch_ns + now.0;
+            wire.take_usual(index, to_controller.read(now), u32::MAX, session, now_ns);
+        }
     }
 
     fn receive(&mut self, index: u32, engine: &mut Engine) -> Result<Option<Answer>, LinkFailure> {

@@ -106,6 +106,8 @@ impl Placement {
 
     pub fn begin(&mut self, cx: Cx) {
         self.models.resize_with(cx.models().len(), Model::default);
+        let share = cx.share().end - cx.share().start;
+        self.options.max_backlog = (f64::from(self.options.max_backlog) * share).ceil() as u32;
         if !self.options.is_max_infers_given && cx.gpus().any(|gpu| cx.gpu(gpu).is_llm()) {
             let share = MAX_OUTSTANDING / 2 / cx.gpus().len();
             self.options.max_infers = LLM_WINDOW.min(share) as u32;

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Gamma, Zipf};
 
 use super::Cx;
-use crate::types::{ConfigError, Lengths, ModelId, Time};
+use crate::types::{ConfigError, Lengths, ModelId};
 
 const RATES: std::ops::RangeInclusive<f64> = 1e-3..=1e7;
 const VARIATIONS: std::ops::RangeInclusive<f64> = 0.01..=100.0;
@@ -163,6 +163,9 @@ impl fmt::Debug for Source {
     }
 }
 
+/// A request, and how long after the start of the schedule it is due.
+pub(super) type Due = (Duration, ModelId, Lengths);
+
 #[derive(Debug)]
 pub(super) struct Traffic {
     source: Source,
@@ -176,10 +179,6 @@ pub(super) struct Traffic {
     models: Vec<ModelId>,
     /// Its own, so that the same seed gives the same traffic whatever the fleet does.
     random: Xoshiro256PlusPlus,
-    start: Time,
-    next: Option<(Time, ModelId)>,
-    /// Those of the next request.
-    pub lengths: Lengths,
 }
 
 impl Traffic {
@@ -210,21 +209,20 @@ impl Traffic {
             named: Vec::new(),
             models: Vec::new(),
             random: Xoshiro256PlusPlus::seed_from_u64(0),
-            start: Time::MAX,
-            next: None,
-            lengths: Lengths::default(),
         })
     }
 
-    /// Starts the schedule now.
+    /// Learns the run's seed and models, the first time.
     pub fn begin(&mut self, cx: Cx) {
-        self.random = Xoshiro256PlusPlus::seed_from_u64(cx.random_u64());
-        (self.start, self.models) = (cx.now(), cx.models().collect());
+        if !self.models.is_empty() {
+            return;
+        }
+        self.random = Xoshiro256PlusPlus::seed_from_u64(cx.common_seed());
+        self.models = cx.models().collect();
         if let Popularity::Zipf(exponent) = self.popularity {
             self.ranks = Zipf::new(self.models.len() as f64, exponent).ok();
         }
         self.name_models(cx);
-        self.advance();
     }
 
     /// Names that are no model's path share the copies that the others leave.
@@ -250,26 +248,6 @@ impl Traffic {
     }
 
     #[inline]
-    pub fn peek(&self) -> Option<(Time, ModelId)> {
-        self.next
-    }
-
-    #[inline]
-    pub fn advance(&mut self) {
-        let arrival = match &mut self.source {
-            Source::Replay(arrivals) => arrivals.next(),
-            Source::Rate { per_second, next_ns } => {
-                let offset = Duration::from_nanos(next_ns.round() as u64);
-                *next_ns +=
-                    self.gaps.map_or(1.0, |gaps| self.random.sample(gaps)) * 1e9 / *per_second;
-                Some(Arrival::after(offset))
-            }
-        };
-        self.lengths = arrival.map(|arrival| arrival.lengths).unwrap_or_default();
-        self.next = arrival.map(|arrival| (self.start + arrival.offset, self.pick(arrival.model)));
-    }
-
-    #[inline]
     fn pick(&mut self, number: Option<u32>) -> ModelId {
         let count = self.models.len();
         let index = match (number, self.ranks) {
@@ -281,5 +259,22 @@ impl Traffic {
             (None, None) => self.random.random_range(0..count),
         };
         self.models[index]
+    }
+}
+
+impl Iterator for Traffic {
+    type Item = Due;
+
+    fn next(&mut self) -> Option<Due> {
+        let arrival = match &mut self.source {
+            Source::Replay(arrivals) => arrivals.next()?,
+            Source::Rate { per_second, next_ns } => {
+                let offset = Duration::from_nanos(next_ns.round() as u64);
+                *next_ns +=
+                    self.gaps.map_or(1.0, |gaps| self.random.sample(gaps)) * 1e9 / *per_second;
+                Arrival::after(offset)
+            }
+        };
+        Some((arrival.offset, self.pick(arrival.model), arrival.lengths))
     }
 }

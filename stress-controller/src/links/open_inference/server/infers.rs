@@ -59,11 +59,11 @@ impl Server {
         model: &Model,
         job: &Job,
     ) -> Result<(Option<u8>, Body), HttpError> {
-        if !job.input.is_empty() {
+        if let Some(input) = &job.input {
             return Ok(match self.encoding() {
-                Encoding::Json | Encoding::Binary => (None, Body::json(job.input.clone())),
+                Encoding::Json | Encoding::Binary => (None, Body::json(input.clone())),
                 #[cfg(feature = "grpc")]
-                encoding => (None, encoding.encode(&Request::from_json(&job.input)?)?),
+                encoding => (None, encoding.encode(&Request::from_json(input)?)?),
             });
         }
         let requests = match model.built_requests(job.batch) {
@@ -105,7 +105,7 @@ impl Server {
             let digest = outputs.digest(turn, verify.tolerance.is_some(), &model.outputs.lock())?;
             extras.get_or_insert_default().digest = Some(digest);
         }
-        Ok(Ending::Done(Observation { output: response.bytes, ..Default::default() }))
+        Ok(Ending::Done(Observation { output: Some(response.bytes), ..Default::default() }))
     }
 
     #[cold]
@@ -117,7 +117,7 @@ impl Server {
                 size.div_ceil(1 << 20)
             ));
         } else if error.may_be_the_inputs()
-            && job.input.is_empty()
+            && job.input.is_none()
             && self.samples_of(model).is_empty()
         {
             self.note(format!(

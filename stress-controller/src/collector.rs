@@ -1,0 +1,247 @@
+//! Gathers what every engine of a run saw, has it judged, and makes the reports. It never knows
+//! how many threads there are, so they change nothing in what it says.
+
+mod entry;
+mod in_step;
+mod summary;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+pub(crate) use self::{
+    entry::{Entry, Facts, GpuEntry, Mark, Notes, Totals, Waits},
+    in_step::InStep,
+};
+use crate::{
+    detectors::{Detector, Judge, News, Pause, Place, Records},
+    report::observer::{Report, Wanted},
+    settings::Settings,
+    stats::{Recorder, TokenRecorder},
+    types::{Capabilities, GpuId, LANES, Time},
+};
+
+/// What one engine has told.
+#[derive(Default)]
+struct Source {
+    /// The run's id for each of the engine's own.
+    gpus: Vec<GpuId>,
+    totals: Totals,
+}
+
+pub(crate) struct Collector {
+    settings: Arc<Settings>,
+    wanted: Wanted,
+    epoch_ns: u64,
+    sources: Vec<Source>,
+    /// For each worker, its GPUs by their numbers.
+    workers: Vec<BTreeMap<u32, GpuId>>,
+    facts: Vec<Facts>,
+    recorder: Recorder,
+    /// From when a link turns out to be to an LLM server.
+    tokens: Option<Box<TokenRecorder>>,
+    judge: Judge,
+    notes: Notes,
+    asides: Notes,
+    now: Time,
+    measured_from: Time,
+    measured_until: Time,
+    interval_from: Time,
+    pub reports: Vec<Report>,
+}
+
+impl Collector {
+    pub fn new(
+        records: Records,
+        detectors: Vec<Box<dyn Detector>>,
+        wanted: Wanted,
+        epoch_ns: u64,
+    ) -> Self {
+        Self {
+            settings: records.settings.clone(),
+            wanted,
+            epoch_ns,
+            sources: Vec::new(),
+            workers: vec![BTreeMap::new(); records.workers.len()],
+            facts: Vec::new(),
+            recorder: Recorder::new(records.settings.models.len(), wanted.intervals),
+            tokens: None,
+            judge: Judge::new(records, detectors),
+            notes: Notes::default(),
+            asides: Notes::default(),
+            now: Time::ZERO,
+            measured_from: Time::MAX,
+            measured_until: Time::MAX,
+            interval_from: Time::MAX,
+            reports: Vec::new(),
+        }
+    }
+
+    /// Takes in what an engine wrote `now`. A mark must come once, when every engine has reached it.
+    pub fn read(&mut self, engine: usize, now: Time, entry: Entry) {
+        if engine >= self.sources.len() {
+            self.sources.resize_with(engine + 1, Source::default);
+        }
+        self.now = self.now.max(now);
+        let (source, records) = (&mut self.sources[engine], &mut self.judge.records);
+        match entry {
+            Entry::Mark(mark) => self.pass(mark, now),
+            Entry::NewGpu { worker, number } => {
+                let gpu = GpuId(self.facts.len() as u32);
+                source.gpus.push(gpu);
+                self.workers[worker as usize].insert(number, gpu);
+                self.facts.push(Facts::default());
+                self.recorder.add_gpu();
+                records.add_gpu(Place { worker, gpu: Some(number) });
+            }
+            Entry::Gpu(own, entry) => {
+                let gpu = source.gpus[own.index()];
+                self.read_of_gpu(gpu, now, entry);
+            }
+            Entry::Sums(mut taken) => {
+                for (gpu, kind, sums) in &mut taken.work {
+                    *gpu = source.gpus[gpu.index()];
+                    records.add(*gpu, *kind, sums);
+                }
+                taken.percentiles.iter_mut().for_each(|(gpu, _)| *gpu = source.gpus[gpu.index()]);
+                records.is_open_loop |= taken.requests.is_some();
+                self.recorder.add(&taken);
+            }
+            Entry::Waits(all, controller) => {
+                records.controller.merge(&controller);
+                for (gpu, waits) in source.gpus.iter().zip(all) {
+                    for kind in LANES {
+                        let window = &mut records.gpus[gpu.index()].lanes[kind].window;
+                        (window.wanted, window.is_backlogged) =
+                            (waits.wanted[kind], waits.is_backlogged);
+                    }
+                }
+            }
+            Entry::Totals(totals) => source.totals = *totals,
+            Entry::Listed { worker, gpus } => {
+                self.judge.tell(&News::Listed { worker, gpus: &gpus }, now)
+            }
+            Entry::Incident(place, incident, sample) => {
+                records.incident(place, incident, now, || sample)
+            }
+            Entry::WokeLate(by) => self.judge.tell(&News::WokeLate(by), now),
+            Entry::IsLlm(Capabilities { streams, .. }) => {
+                (records.capabilities.is_llm, records.capabilities.streams) = (true, streams);
+                let models = self.settings.models.len();
+                self.tokens.get_or_insert_with(|| Box::new(TokenRecorder::new(models)));
+            }
+            Entry::CutShort(reason) => drop(records.cut_short.get_or_insert(reason)),
+            Entry::Note(text) => self.reports.extend(self.notes.add(text).map(Report::Note)),
+            Entry::Aside(text) => {
+                self.reports.extend(self.asides.add(text.into()).map(Report::Note))
+            }
+            Entry::Actions(log) => self.reports.push(Report::Actions(log)),
+        }
+    }
+
+    fn read_of_gpu(&mut self, gpu: GpuId, now: Time, entry: GpuEntry) {
+        let (judge, tokens) = (&mut self.judge, self.tokens.as_deref_mut());
+        let records = &mut judge.records;
+        let (record, verifier) = (&mut records.gpus[gpu.index()], records.verifier.as_mut());
+        match entry {
+            GpuEntry::Ready { cache_pages, longest_ns } => {
+                record.cache_pages = cache_pages;
+                for kind in LANES {
+                    let lane = &mut record.lanes[kind];
+                    lane.longest_ns = lane.longest_ns.max(longest_ns[kind]);
+                }
+            }
+            GpuEntry::Facts { current, kept } => {
+                judge.facts_read(gpu, &current, now);
+                self.facts[gpu.index()] = kept;
+            }
+            GpuEntry::Lost => judge.tell(&News::Lost(gpu), now),
+            GpuEntry::CacheWasFull(at) => record.cache_full_at = Some(at),
+            GpuEntry::CacheShrank { held, total } => {
+                let place = record.place;
+                records.cache_shrank(place, held, total, now);
+            }
+            GpuEntry::Error { entry, kind, outcome } => {
+                self.recorder.error(gpu, entry, kind);
+                self.recorder.unanswered(kind, outcome);
+            }
+            GpuEntry::Failed { kind, since } => records.failed(gpu, kind, since, now),
+            GpuEntry::Recovered(kind) => record.recovered(kind),
+            GpuEntry::Burned { mut sample, is_measured } => {
+                sample.gpu = gpu;
+                records.burned(&sample, is_measured, now);
+            }
+            GpuEntry::Output { question, output } => {
+                records.has_news |= verifier.is_some_and(|it| it.observe(gpu, question, &output))
+            }
+            GpuEntry::Digest { entry, batch, digest } => {
+                records.has_news |=
+                    verifier.is_some_and(|it| it.observe_digest(gpu, entry, batch, digest))
+            }
+            GpuEntry::Quiz(quiz) => {
+                records.has_news |= verifier.is_some_and(|it| it.observe_quiz(gpu, quiz))
+            }
+            GpuEntry::Served { mut served, measured } => {
+                served.sample.gpu = gpu;
+                if let Some((tokens, answer)) = tokens.zip(served.tokens.as_ref()) {
+                    tokens.answered((gpu, served.sample.entry), answer, measured, now);
+                }
+                judge.tell(&News::Served(&served), now);
+            }
+            GpuEntry::Counted { entry, counted } => {
+                self.recorder.counted(gpu, entry, &counted);
+                judge.tell(&News::Counted { gpu, entry, counted: &counted }, now);
+                if counted.count > 0 {
+                    judge.tell(&News::DeviceMean { gpu, entry, ns: counted.device_mean_ns() }, now);
+                }
+            }
+            GpuEntry::Shed { entry } => judge.tell(&News::Shed { gpu, entry }, now),
+            GpuEntry::LoadEnded { entry } => judge.tell(&News::LoadEnded { gpu, entry }, now),
+            GpuEntry::Unloaded(mut unload) => {
+                unload.gpu = gpu;
+                judge.tell(&News::Unloaded(&unload), now);
+            }
+            GpuEntry::Abandoned { entry } => {
+                tokens.into_iter().for_each(|it| it.abandoned(gpu, entry))
+            }
+            GpuEntry::Crowding { reading, is_measured } => {
+                tokens.into_iter().for_each(|it| it.crowding(gpu, reading, is_measured))
+            }
+            GpuEntry::Completed(mut done) => {
+                done.gpu = gpu;
+                judge.observe(&done);
+            }
+        }
+    }
+
+    fn pass(&mut self, mark: Mark, now: Time) {
+        match mark {
+            Mark::Start => self.reports.push(Report::Started(self.fleet())),
+            Mark::MeasuringBegins => {
+                (self.measured_from, self.interval_from) = (now, now);
+                self.judge.begin_measuring(now);
+            }
+            Mark::Window => self.judge.close_window(now),
+            Mark::Interval => self.close_interval(now),
+            Mark::Checkpoint => {
+                let summary = Box::new(self.summary_at(now, false));
+                self.reports.push(Report::Checkpoint(summary));
+            }
+            Mark::End { was_measuring } => {
+                self.measured_until = now;
+                if was_measuring {
+                    self.close_interval(now);
+                } else {
+                    self.measured_from = Time::MAX;
+                }
+            }
+        }
+    }
+
+    /// The pauses in loads that the last window asks of an engine's GPUs, by its own ids.
+    pub fn take_pauses(&mut self, engine: usize) -> Vec<(GpuId, Pause)> {
+        let gpus = self.sources.get(engine).into_iter().flat_map(|source| &source.gpus);
+        let records = &mut self.judge.records.gpus;
+        let pause =
+            |(gpu, own): (&GpuId, u32)| Some((GpuId(own), records[gpu.index()].pause.take()?));
+        gpus.zip(0..).filter_map(pause).collect()
+    }
+}

@@ -1,0 +1,180 @@
+//! Turns the records, the statistics and the findings into reports.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use super::Collector;
+use crate::{
+    detectors::Stage,
+    report::{
+        ActionCounts, Fleet, FleetWorker, GpuInterval, GpuStatus, GpuSummary, ModelSummary,
+        Summary, Verdict, observer::Report,
+    },
+    settings::ModelSpec,
+    types::{GpuId, Time},
+};
+
+impl Collector {
+    /// By worker and then by number, whichever order they came up in.
+    fn gpus_in_order(&self) -> impl Iterator<Item = (usize, u32, GpuId)> {
+        let workers = self.workers.iter().enumerate();
+        workers
+            .flat_map(|(index, gpus)| gpus.iter().map(move |(&number, &gpu)| (index, number, gpu)))
+    }
+
+    pub(super) fn fleet(&self) -> Fleet {
+        let worker = |(gpus, name): (&BTreeMap<u32, GpuId>, &String)| FleetWorker {
+            worker: name.clone(),
+            gpus: gpus.keys().copied().collect(),
+        };
+        Fleet {
+            workers: self.workers.iter().zip(&self.judge.records.workers).map(worker).collect(),
+            models: self.settings.models.iter().map(|model| model.path.clone()).collect(),
+            copies: self.settings.entries_of_copies(),
+        }
+    }
+
+    pub(super) fn close_interval(&mut self, now: Time) {
+        let length_ns = now.0.saturating_sub(std::mem::replace(&mut self.interval_from, now).0);
+        let tokens = self.tokens.as_mut().map(|tokens| tokens.close_interval(length_ns));
+        if self.wanted.intervals && length_ns > 0 {
+            let mut interval = self.recorder.interval(now.0 - self.measured_from.0, length_ns);
+            let row = |(worker_index, number, gpu): (usize, u32, GpuId)| {
+                let [load, infer] = self.recorder.gpu_interval(gpu, length_ns);
+                GpuInterval {
+                    worker: self.judge.records.workers[worker_index].clone(),
+                    worker_index,
+                    gpu: number,
+                    load,
+                    infer,
+                }
+            };
+            interval.gpus = self.gpus_in_order().map(row).collect();
+            *interval.tallies = self.recorder.take_tallies();
+            interval.tokens = tokens;
+            interval.findings = self.judge.new_findings(now);
+            self.reports.push(Report::Interval(Box::new(interval)));
+        }
+        self.recorder.begin_interval();
+    }
+
+    /// The run so far; its verdict is `Incomplete` until the run is over.
+    pub fn summary(&mut self, is_over: bool) -> Summary {
+        self.summary_at(self.now.min(self.measured_until), is_over)
+    }
+
+    pub(super) fn summary_at(&mut self, now: Time, is_over: bool) -> Summary {
+        let measured_ns = now.0.saturating_sub(self.measured_from.0);
+        let [load, infer, evict] = self.recorder.fleet_totals(measured_ns);
+        let tokens = self.tokens.as_deref();
+        let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
+            let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);
+            let outputs_checked =
+                self.judge.records.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
+            let (tokens, pressure) = tokens.map(|all| all.of_server(gpu, measured_ns)).unzip();
+            GpuSummary {
+                worker: self.judge.records.workers[worker].clone(),
+                gpu: number,
+                status: GpuStatus::Pass,
+                not_tested: Vec::new(),
+                rates: Default::default(),
+                peak_temperature_c: None,
+                peak_power_w: None,
+                readings: Vec::new(),
+                facts: BTreeMap::clone(&self.facts[gpu.index()]),
+                outputs_checked,
+                load,
+                infer,
+                tokens,
+                pressure: pressure.flatten(),
+            }
+        };
+        let model = |(entry, spec): (usize, &ModelSpec)| {
+            let [load, infer] = self.recorder.model_totals(entry, measured_ns);
+            let tokens = tokens.map(|all| all.of_model(entry, measured_ns));
+            ModelSummary { name: spec.path.clone(), load, infer, tokens }
+        };
+        let started = UNIX_EPOCH + Duration::from_nanos(self.epoch_ns);
+        let mut summary = Summary {
+            verdict: Verdict::Incomplete,
+            started_at: Some(humantime::format_rfc3339_seconds(started).to_string()),
+            version: Some(env!("CARGO_PKG_VERSION").into()),
+            measured_ns,
+            actions: self.counts(),
+            load,
+            infer,
+            evict,
+            breakdown: self.recorder.breakdown(),
+            requests: self.recorder.requests(measured_ns),
+            tokens: tokens.map(|all| all.of_fleet(measured_ns)),
+            memory: Vec::new(),
+            findings: Vec::new(),
+            checks: Default::default(),
+            coverage: Default::default(),
+            figures: BTreeMap::new(),
+            notes: self.notes.0.clone(),
+            controller: None,
+            models: self.settings.models.iter().enumerate().map(model).collect(),
+            gpus: self.gpus_in_order().map(gpu).collect(),
+        };
+        self.add_figures(&mut summary);
+        summary.notes.extend(self.recorder.caveat());
+        summary.notes.extend(tokens.into_iter().flat_map(|all| all.caveats()));
+        let gpus: Vec<_> = self.gpus_in_order().map(|(.., gpu)| gpu).collect();
+        let stage = if is_over { Stage::End } else { Stage::Checkpoint };
+        self.judge.conclude(&mut summary, &gpus, stage, now);
+        Self::add_pressure_to_findings(&mut summary);
+        summary
+    }
+
+    fn counts(&self) -> ActionCounts {
+        let mut all = ActionCounts::default();
+        for counts in self.sources.iter().map(|source| &source.totals.counts) {
+            all.sent += counts.sent;
+            all.succeeded += counts.succeeded;
+            all.failed += counts.failed;
+            all.timed_out += counts.timed_out;
+            all.lost += counts.lost;
+            all.late += counts.late;
+            all.shed += counts.shed;
+        }
+        all
+    }
+
+    /// Only the policy knows whether unlike values should be summed or averaged, so neither is done.
+    fn add_figures(&self, summary: &mut Summary) {
+        let mut disputed = BTreeSet::new();
+        for (name, &value) in self.sources.iter().flat_map(|source| &source.totals.figures) {
+            if *summary.figures.entry(name.clone()).or_insert(value) != value {
+                disputed.insert(name);
+            }
+        }
+        for name in disputed {
+            summary.figures.remove(name);
+            summary
+                .notes
+                .push(format!("the figure {name} is left out, since threads differ on it"));
+        }
+    }
+
+    /// A server that was crowded explains many a finding about it.
+    fn add_pressure_to_findings(summary: &mut Summary) {
+        for gpu in &summary.gpus {
+            let Some(pressure) = &gpu.pressure else { continue };
+            let figures = [
+                ("queue_max", pressure.queue_max),
+                ("kv_cache_max", pressure.kv_cache_max),
+                ("preemptions", pressure.preemptions.map(|count| count as f64)),
+            ];
+            let known = figures.into_iter().filter_map(|(key, value)| Some((key, value?)));
+            for finding in &mut summary.findings {
+                if finding.worker.as_ref() == Some(&gpu.worker) {
+                    *finding =
+                        known.clone().fold(finding.clone(), |it, (key, n)| it.number(key, n));
+                }
+            }
+        }
+    }
+}
