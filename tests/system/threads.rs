@@ -69,7 +69,7 @@ fn a_healthy_fleet_has_the_same_figures() {
 
 #[test]
 fn cards_are_held_to_peers_and_outvoted_across_threads() {
-    let workers = || fleet([&[], &["throttle"], &[], &["corrupt:rate=1"]]);
+    let workers = || fleet([&[], &["throttle:from=2s"], &[], &["corrupt:rate=1"]]);
     let builder = usual().duration(6 * SECOND).verify(Verify::default());
     let summary = assert_same(|it| simulate(it, workers(), Stress::default()).0, builder);
     assert_eq!(blamed(&summary), [(Kind::CorruptOutput, "sim-3"), (Kind::Throttled, "sim-1")]);
@@ -78,7 +78,7 @@ fn cards_are_held_to_peers_and_outvoted_across_threads() {
 #[test]
 fn errors_disconnects_and_the_pauses_that_a_check_asks_for_are_the_same() {
     let workers =
-        || fleet([&["errors:rate=0.01"], &["disconnect:at=3s"], &["interference:at=3s"], &[]]);
+        || fleet([&["errors:rate=0.01"], &["disconnect:from=3s,for=2s"], &["interference:from=3s"], &[]]);
     let summary = assert_same(|it| simulate(it, workers(), Stress::default()).0, usual());
     for fault in
         [(Kind::ActionErrors, "sim-0"), (Kind::Disconnect, "sim-1"), (Kind::Interference, "sim-2")]

@@ -14,7 +14,7 @@ use crate::{
 /// A check of your own, for [`Builder::detector`](crate::Builder::detector). Its findings and its
 /// coverage are in the summary and the verdict like those of the built-in ones.
 ///
-/// Hooks run on the controller's task and must not block.
+/// Hooks run on the controller's task, or beside several threads on one more, and must not block.
 #[allow(unused_variables)]
 pub trait Detector: Send + 'static {
     /// The kind of its findings, which also sets their severity. With a built-in kind it adds to

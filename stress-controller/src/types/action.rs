@@ -7,7 +7,8 @@ use super::{
     tokens::{Ask, MAX_TOKENS},
 };
 
-/// How many actions may be outstanding over the whole fleet, and how many timers may be set.
+/// How many actions may be outstanding over the whole fleet, and how many timers may be set. On
+/// several threads, each may have this many.
 pub const MAX_OUTSTANDING: usize = 1 << 20;
 
 /// Something to ask of one GPU.
