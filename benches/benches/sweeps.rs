@@ -1,12 +1,13 @@
 //! `sweep broadcast` and `sweep fanout` against simulated workers, beside bare sockets at both ends
 //! that move the same bytes. Each of our ends is also timed against a bare one, to tell their costs
-//! apart. The controller has the first core, and the workers the second.
+//! apart. The controller has the first core, and the workers the second. The parts are
+//! `broadcast` and `fanout`.
 
 use std::{net::SocketAddr, process::Stdio};
 
 use benches::{
     bare::{self, Connections},
-    median,
+    is_wanted, median,
     process::{self, Running, pin},
     reflector::Reflector,
 };
@@ -39,9 +40,17 @@ impl Case {
     }
 
     fn bare_ms(&self, workers: &[SocketAddr]) -> f64 {
-        let (mut bare, infer) = (Connections::open(workers), bare::infer(0, self.payload_bytes));
+        let (mut bare, mut infer) =
+            (Connections::open(workers), bare::infer(0, self.payload_bytes));
         bare.prepare(self.model, 1);
-        median(self.steps, || bare.step(&infer).as_secs_f64() * 1e3, |&ms| ms)
+        let step = || {
+            // As in the sweep, a step's input is not the one before, whose output could be kept.
+            if let Some(last) = infer.last_mut().filter(|_| self.payload_bytes > 0) {
+                *last = last.wrapping_add(1);
+            }
+            bare.step(&infer).as_secs_f64() * 1e3
+        };
+        median(self.steps, step, |&ms| ms)
     }
 
     fn on_simulator(&self, controller: Controller) -> f64 {
@@ -83,12 +92,14 @@ impl Case {
 
 fn main() {
     process::stressctl();
-    for workers in [2, 4] {
+    for workers in [2, 4].into_iter().filter(|_| is_wanted("broadcast")) {
         let (sweep, model, payload_bytes) = ("broadcast", "payload_64k", 64 << 10);
         Case { sweep, workers, model, payload_bytes, steps: 310, figure: |row| row[4] }
             .compare("p50 total");
     }
-    let figure = |row: &[f64]| row[3] + row[4];
-    Case { sweep: "fanout", workers: 1000, model: "zero", payload_bytes: 0, steps: 1, figure }
-        .compare("dispatch and collection");
+    if is_wanted("fanout") {
+        let figure = |row: &[f64]| row[3] + row[4];
+        Case { sweep: "fanout", workers: 1000, model: "zero", payload_bytes: 0, steps: 1, figure }
+            .compare("dispatch and collection");
+    }
 }

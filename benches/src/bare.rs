@@ -114,7 +114,9 @@ impl Connections {
             } else {
                 nix::sys::socket::MsgFlags::MSG_DONTWAIT
             };
-            let count = nix::sys::socket::recv(stream.as_raw_fd(), chunk, flags).unwrap_or(0);
+            let received = nix::sys::socket::recv(stream.as_raw_fd(), chunk, flags);
+            assert_ne!(received, Ok(0), "a worker hung up");
+            let count = received.unwrap_or(0);
             splitter.feed(&chunk[..count], |message_type, header, _| {
                 answer(message_type, header, &mut output, stream)
             });
@@ -128,10 +130,7 @@ impl Connections {
         let (began, mut left) = (Instant::now(), self.links.len());
         self.send_all(action);
         while left > 0 {
-            self.turn(|message_type, _, _, _| {
-                assert_ne!(message_type, 100, "the baseline got an error");
-                left -= 1;
-            });
+            left -= self.collect();
         }
         began.elapsed()
     }
@@ -157,8 +156,14 @@ impl Connections {
     }
 
     /// The stress mix until `is_done`: two loads and two Infers out on each GPU, and an evict with
-    /// each load. An action's id is its GPU, so a result says where to send the next.
-    pub fn stress(&mut self, gpus: u32, input_bytes: usize, mut is_done: impl FnMut() -> bool) {
+    /// each load. An action's id is its GPU, so a result says where to send the next. Returns how
+    /// many results came.
+    pub fn stress(
+        &mut self,
+        gpus: u32,
+        input_bytes: usize,
+        mut is_done: impl FnMut() -> bool,
+    ) -> u64 {
         let frames = |gpu_id: u32| {
             let (action_id, latest) = (gpu_id as i32, u64::MAX);
             let load = frame(&Action::LoadWeights(LoadWeights {
@@ -185,17 +190,32 @@ impl Connections {
                 .collect::<Vec<_>>()
                 .concat(),
         );
+        let mut results = 0;
         while !is_done() {
             self.turn(|message_type, header, output, stream| {
+                results += 1;
                 let (load, infer) = &frames[varint(&mut &header[1..]) as usize];
                 match message_type {
                     102 => output.extend_from_slice(load),
                     103 if input_bytes > 0 => stream.write_all(infer).expect("it reads"),
                     103 => output.extend_from_slice(infer),
-                    _ => {}
+                    _ => assert_ne!(message_type, 100, "the baseline got an error"),
                 }
             });
         }
+        results
+    }
+
+    /// Waits for at least one result, and says how many came. None may be an error.
+    pub fn collect(&mut self) -> usize {
+        let mut results = 0;
+        while results == 0 {
+            self.turn(|message_type, _, _, _| {
+                assert_ne!(message_type, 100, "the baseline got an error");
+                results += 1;
+            });
+        }
+        results
     }
 }
 

@@ -3,13 +3,14 @@
 use std::{
     io::{BufRead, BufReader},
     net::SocketAddr,
+    ops::Range,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::OnceLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use nix::{
-    sched::{CpuSet, sched_setaffinity},
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
 };
 
@@ -33,13 +34,34 @@ pub fn stressctl() -> Command {
     }))
 }
 
+/// A command for the earlier `stressctl` that `BASELINE` names, to take turns with.
+pub fn baseline() -> Option<Command> {
+    std::env::var_os("BASELINE").map(Command::new)
+}
+
+/// Those that the benchmark began with, which in a container need not count from 0.
+static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).expect("a thread has cores");
+    (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect()
+});
+
+/// How many cores there are to pin to.
+pub fn cores() -> usize {
+    CORES.len()
+}
+
 /// Keeps this thread, and the threads and processes that it starts, on one core.
 pub fn pin(core: usize) {
-    let mut cores = CpuSet::new();
-    cores
-        .set(core)
-        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &cores))
-        .expect("the benchmarks need two cores");
+    pin_to(core..core + 1);
+}
+
+/// The same, on several.
+pub fn pin_to(cores: Range<usize>) {
+    let mut set = CpuSet::new();
+    for &core in CORES.get(cores).expect("the benchmarks need two cores") {
+        set.set(core).expect("it came from such a set");
+    }
+    sched_setaffinity(Pid::from_raw(0), &set).expect("they are allowed");
 }
 
 /// A process that is ended when this is dropped.
@@ -48,16 +70,29 @@ pub struct Running(pub Child);
 impl Running {
     /// Starts `stressctl` against these workers, for at most ten minutes.
     pub fn controller(workers: &[SocketAddr], flags: &[&str]) -> Self {
+        Self::controller_from(stressctl(), workers, flags)
+    }
+
+    /// The same, of any build.
+    pub fn controller_from(mut command: Command, workers: &[SocketAddr], flags: &[&str]) -> Self {
         let workers: Vec<_> = workers.iter().map(SocketAddr::to_string).collect();
-        let mut command = stressctl();
         command.args(["--duration", "10m", "--workers", &workers.join(",")]).args(flags);
         Self(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("stressctl starts"))
     }
 
     /// Starts simulated workers, and gives their addresses.
     pub fn simulator(workers: usize, gpus: u32) -> (Self, Vec<SocketAddr>) {
-        let mut command = stressctl();
-        command.args(["worker-sim", "--listen", "127.0.0.1:0", "--until-stdin-closes"]);
+        Self::simulator_from(stressctl(), workers, gpus, &[])
+    }
+
+    /// The same, of any build.
+    pub fn simulator_from(
+        mut command: Command,
+        workers: usize,
+        gpus: u32,
+        flags: &[&str],
+    ) -> (Self, Vec<SocketAddr>) {
+        command.args(["worker-sim", "--listen", "127.0.0.1:0", "--until-stdin-closes"]).args(flags);
         command.args(["--workers", &workers.to_string(), "--gpus", &gpus.to_string()]);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("stressctl starts");
@@ -70,6 +105,12 @@ impl Running {
                 .expect("an address")
         });
         (Self(child), addresses.collect())
+    }
+
+    /// Panics if it has ended, so that a refused flag cannot pass for a rate of 0.
+    pub fn assert_running(&mut self) {
+        let ended = self.0.try_wait().expect("it is our child");
+        assert_eq!(ended, None, "stressctl ended early");
     }
 
     /// The CPU time of all its threads.

@@ -4,8 +4,10 @@
 use std::{
     io::Write,
     net::SocketAddr,
+    ops::Range,
+    path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::JoinHandle,
@@ -26,12 +28,21 @@ const ID_AT: usize = PREAMBLE_BYTES + 1;
 /// In an Infer's result: after the id, three timings and the field's key.
 const GPU_AT: usize = ID_AT + 5 + 3 * 29 + 1;
 
-/// Running workers, on a thread that is pinned to the second core.
+/// Running workers, shared among threads that have a core each.
 pub struct Reflector {
     /// Where they listen.
     pub addresses: Vec<SocketAddr>,
-    shared: Arc<(AtomicU64, AtomicBool)>,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<(Arc<Shared>, JoinHandle<()>)>,
+}
+
+/// One thread's, and aligned so that no two threads write to one cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shared {
+    actions: AtomicU64,
+    stop: AtomicBool,
+    /// The thread's, under `/proc`.
+    folder: OnceLock<PathBuf>,
 }
 
 /// A result for each action's type; the last is an Infer's with an output.
@@ -101,30 +112,52 @@ fn answer(
 }
 
 impl Reflector {
-    /// `sizes` are the model's input and output.
+    /// On the second core. `sizes` are the model's input and output.
     pub fn start(workers: usize, gpus: u32, sizes: (u64, u64)) -> Self {
+        Self::start_on(1..2, workers, gpus, sizes)
+    }
+
+    /// With a thread on each of these cores, and a run of neighbouring workers for each thread.
+    pub fn start_on(cores: Range<usize>, workers: usize, gpus: u32, sizes: (u64, u64)) -> Self {
         clockwork_io::reserve_open_files(2 * workers).expect("enough files");
-        let listeners: Vec<_> = (0..workers)
-            .map(|_| TcpListener::bind(([127, 0, 0, 1], 0).into()).expect("a free port"))
-            .collect();
-        let addresses =
-            listeners.iter().map(|listener| listener.local_addr().expect("it is bound")).collect();
-        let shared = Arc::new((AtomicU64::new(0), AtomicBool::new(false)));
-        let (state, results) = (shared.clone(), results(gpus, sizes));
-        let thread = std::thread::spawn(move || serve(listeners, &results, &state.0, &state.1));
-        Self { addresses, shared, thread: Some(thread) }
+        let mut reflector = Self { addresses: Vec::new(), threads: Vec::new() };
+        for (index, core) in cores.clone().enumerate() {
+            let listeners: Vec<_> = (reflector.addresses.len()
+                ..workers * (index + 1) / cores.len())
+                .map(|_| TcpListener::bind(([127, 0, 0, 1], 0).into()).expect("a free port"))
+                .collect();
+            let address = |listener: &TcpListener| listener.local_addr().expect("it is bound");
+            reflector.addresses.extend(listeners.iter().map(address));
+            let (shared, results) = (Arc::<Shared>::default(), results(gpus, sizes));
+            let own = shared.clone();
+            let thread = std::thread::spawn(move || {
+                crate::process::pin(core);
+                own.folder.get_or_init(|| {
+                    Path::new("/proc/thread-self").canonicalize().expect("this is Linux")
+                });
+                serve(listeners, &results, &own.actions, &own.stop);
+            });
+            reflector.threads.push((shared, thread));
+        }
+        reflector
     }
 
     /// How many actions they have answered.
     pub fn actions(&self) -> u64 {
-        self.shared.0.load(Relaxed)
+        self.threads.iter().map(|(shared, _)| shared.actions.load(Relaxed)).sum()
+    }
+
+    /// The CPU time of all their threads.
+    pub fn cpu_seconds(&self) -> f64 {
+        let folders = self.threads.iter().filter_map(|(shared, _)| shared.folder.get());
+        folders.map(|folder| crate::process::cpu_seconds(folder)).sum()
     }
 }
 
 impl Drop for Reflector {
     fn drop(&mut self) {
-        self.shared.1.store(true, Relaxed);
-        self.thread.take().map(JoinHandle::join);
+        self.threads.iter().for_each(|(shared, _)| shared.stop.store(true, Relaxed));
+        self.threads.drain(..).for_each(|(_, thread)| drop(thread.join()));
     }
 }
 
@@ -134,7 +167,6 @@ fn serve(
     actions: &AtomicU64,
     stop: &AtomicBool,
 ) {
-    crate::process::pin(1);
     let (mut poll, mut events, count) =
         (Poll::new().expect("a poller"), Events::with_capacity(1024), listeners.len());
     for (index, listener) in listeners.iter_mut().enumerate() {

@@ -1,6 +1,8 @@
 //! One GPU's pages, and which model holds which.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{collections::BTreeMap, ops::Range};
+
+use crate::few::Few;
 
 #[derive(Debug)]
 pub(crate) struct Allocation {
@@ -10,28 +12,69 @@ pub(crate) struct Allocation {
     pub loaded: bool,
 }
 
+/// The pages that have been free longest go first, so a run passes through the whole arena.
+#[derive(Debug, Default)]
+struct FreePages {
+    /// Neighbours are mostly freed together, so these are few. None is empty.
+    runs: Few<Range<u32>>,
+    count: u32,
+}
+
+impl FreePages {
+    fn add(&mut self, run: Range<u32>) {
+        self.count += run.len() as u32;
+        match self.runs.back_mut() {
+            _ if run.is_empty() => {}
+            Some(last) if last.end == run.start => last.end = run.end,
+            _ => self.runs.push_back(run),
+        }
+    }
+
+    fn add_all(&mut self, pages: &[u32]) {
+        for run in pages.chunk_by(|&page, &next| page + 1 == next) {
+            self.add(run[0]..run[0] + run.len() as u32);
+        }
+    }
+
+    /// There must be so many.
+    fn take(&mut self, count: u32) -> Vec<u32> {
+        self.count -= count;
+        let mut pages = Vec::with_capacity(count as usize);
+        while let wanted @ 1.. = count - pages.len() as u32
+            && let Some(run) = self.runs.front_mut()
+        {
+            let end = run.end.min(run.start.saturating_add(wanted));
+            pages.extend(std::mem::replace(&mut run.start, end)..end);
+            if end == run.end {
+                self.runs.pop_front();
+            }
+        }
+        pages
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct PageCache {
     total: u32,
-    /// Pages from this one up have never been used. They go first, then `freed` in order, so a run
-    /// passes through the whole arena.
-    untouched: u32,
-    freed: VecDeque<u32>,
+    free: FreePages,
     models: BTreeMap<i32, Allocation>,
     versions: u64,
 }
 
 impl PageCache {
     pub fn new(total: u32) -> Self {
-        Self { total, untouched: 0, freed: VecDeque::new(), models: BTreeMap::new(), versions: 0 }
+        let mut free = FreePages::default();
+        free.add(0..total);
+        Self { total, free, models: BTreeMap::new(), versions: 0 }
     }
 
     pub fn total_pages(&self) -> u32 {
         self.total
     }
 
+    #[inline]
     pub fn free_pages(&self) -> u32 {
-        self.total - self.untouched + self.freed.len() as u32
+        self.free.count
     }
 
     /// Gives `model` pages to load into, unless fewer than `count` are free beyond `unusable`.
@@ -40,12 +83,7 @@ impl PageCache {
         let pages = match self.models.remove(&model) {
             Some(earlier) => earlier.pages,
             None if count > self.free_pages().saturating_sub(unusable) => return None,
-            None => {
-                let first = self.untouched;
-                self.untouched += count.min(self.total - first);
-                let reused = (count - (self.untouched - first)) as usize;
-                (first..self.untouched).chain(self.freed.drain(..reused)).collect()
-            }
+            None => self.free.take(count),
         };
         self.versions += 1;
         let allocation = Allocation { pages, version: self.versions, loaded: false };
@@ -53,11 +91,13 @@ impl PageCache {
     }
 
     /// Makes the model resident, unless its pages were taken away during the copy.
+    #[inline]
     pub fn end_load(&mut self, model: i32, version: u64) -> bool {
         let allocation = self.models.get_mut(&model).filter(|held| held.version == version);
         allocation.map(|held| held.loaded = true).is_some()
     }
 
+    #[inline]
     pub fn resident(&self, model: i32) -> Option<&Allocation> {
         self.models.get(&model).filter(|held| held.loaded)
     }
@@ -69,13 +109,13 @@ impl PageCache {
     /// Frees the model's pages and says which they were.
     pub fn release(&mut self, model: i32) -> Option<Vec<u32>> {
         let pages = self.models.remove(&model)?.pages;
-        self.freed.extend(&pages);
+        self.free.add_all(&pages);
         Some(pages)
     }
 
     pub fn clear(&mut self) {
         for held in std::mem::take(&mut self.models).into_values() {
-            self.freed.extend(held.pages);
+            self.free.add_all(&held.pages);
         }
     }
 }
@@ -94,5 +134,9 @@ mod tests {
         assert!(cache.begin_load(4, 2, 0).is_none());
         assert!(cache.begin_load(4, 1, 1).is_none());
         assert_eq!(cache.begin_load(4, 1, 0).unwrap().pages, [1]);
+        cache.release(3);
+        cache.clear();
+        assert_eq!(cache.begin_load(5, 5, 0).unwrap().pages, [4, 0, 2, 3, 1]);
+        assert_eq!(cache.free_pages(), 0);
     }
 }

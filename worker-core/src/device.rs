@@ -5,6 +5,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use clockwork_proto::{Fact, Status, Timing};
 
+use crate::Inputs;
+
 /// The size of a cache page.
 pub const PAGE_BYTES: u64 = 16 << 20;
 
@@ -30,6 +32,12 @@ pub trait Device {
     /// first. The protocol wants them in order of arrival, which one rank for all gives.
     fn rank_among_equals(&mut self, _lane: Lane, _now_ns: u64) -> u64 {
         0
+    }
+
+    /// What to hold of an Infer's inputs from its arrival until [`Job::Infer`] hands it back.
+    #[doc(hidden)]
+    fn keep_inputs(&mut self, _model: &Self::Model, inputs: Inputs<'_>) -> Result<Bytes, Failure> {
+        inputs.expand()
     }
 
     /// Starts a job on a lane that has room for it at `at_ns`.
@@ -67,6 +75,7 @@ pub enum Lane {
 
 impl Lane {
     /// The lane's GPU. The registry counts as the first one's.
+    #[inline]
     pub fn gpu(self) -> u32 {
         match self {
             Self::Weights(gpu) | Self::Execution(gpu) => gpu,
@@ -178,11 +187,13 @@ pub struct ModelProfile {
 
 impl ModelProfile {
     /// The cache pages that one copy takes.
+    #[inline]
     pub fn pages(&self) -> u32 {
         self.weights_bytes.div_ceil(PAGE_BYTES).try_into().unwrap_or(u32::MAX)
     }
 
     /// The least supported batch size that holds `batch_size` inputs, with its execution time.
+    #[inline]
     pub fn padded(&self, batch_size: u32) -> Option<(u32, u64)> {
         self.exec_ns.iter().copied().find(|&(size, _)| size >= batch_size)
     }

@@ -1,33 +1,41 @@
 //! Puts a [`Service`] on the wire: frames and clock conversion for each connection, with no I/O.
 
-use std::{collections::BTreeMap, task::Context};
+use std::task::Context;
 
 use bytes::{Buf, BytesMut};
 use clockwork_proto::{
     Action, ActionKind, ClockSync, ErrorResult, Frame, FrameError, FrameQueue, Reply, Status,
 };
 
-use crate::{ConnectionId, Output, Service, limits};
+use crate::{ConnectionId, Output, Service, limits, prefetch::prefetch};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Peer {
+    id: ConnectionId,
     clock: ClockSync,
     unsent: FrameQueue,
     hung_up: bool,
+}
+
+impl Peer {
+    #[inline]
+    fn has_room(&self) -> bool {
+        !self.hung_up && self.unsent.remaining() < limits::UNSENT_BYTES
+    }
 }
 
 /// A [`Service`] and its connections.
 #[derive(Debug)]
 pub struct Host<S> {
     service: S,
-    peers: BTreeMap<ConnectionId, Peer>,
+    peers: Vec<Peer>,
     opened: u64,
 }
 
 impl<S: Service> Host<S> {
     /// A host with no connections.
     pub fn new(service: S) -> Self {
-        Self { service, peers: BTreeMap::new(), opened: 0 }
+        Self { service, peers: Vec::with_capacity(1), opened: 0 }
     }
 
     /// Begins a connection, unless the limit is reached.
@@ -35,7 +43,8 @@ impl<S: Service> Host<S> {
         (self.peers.len() < limits::CONNECTIONS).then(|| {
             self.opened += 1;
             let connection = ConnectionId(self.opened);
-            self.peers.insert(connection, Peer::default());
+            let (clock, unsent) = Default::default();
+            self.peers.push(Peer { id: connection, clock, unsent, hung_up: false });
             self.service.opened(connection, now_ns);
             connection
         })
@@ -43,15 +52,14 @@ impl<S: Service> Host<S> {
 
     /// Ends a connection and drops its queued actions.
     pub fn close(&mut self, connection: ConnectionId) {
-        self.peers.remove(&connection);
+        self.peers.retain(|peer| peer.id != connection);
         self.service.closed(connection);
     }
 
     /// Whether [`receive`](Self::receive) would take anything from this connection now.
     pub fn wants_input(&self, connection: ConnectionId, now_ns: u64) -> bool {
-        let has_room =
-            |peer: &Peer| !peer.hung_up && peer.unsent.remaining() < limits::UNSENT_BYTES;
-        self.peers.get(&connection).is_some_and(has_room) && self.service.is_reading(now_ns)
+        self.position(connection).is_some_and(|index| self.peers[index].has_room())
+            && self.service.is_reading(now_ns)
     }
 
     /// Takes whole frames out of `received` for as long as it [wants input](Self::wants_input).
@@ -63,8 +71,10 @@ impl<S: Service> Host<S> {
         now_ns: u64,
     ) -> Result<(), FrameError> {
         let skew_ns = self.service.clock_skew_ns();
-        while self.wants_input(connection, now_ns)
-            && let Some(peer) = self.peers.get_mut(&connection)
+        let Some(index) = self.position(connection) else { return Ok(()) };
+        while let peer = &mut self.peers[index]
+            && peer.has_room()
+            && self.service.is_reading(now_ns)
             && let Some(Frame { stamp, mut message }) = Frame::<Action>::decode(received)?
         {
             peer.clock.observe(stamp, now_ns.saturating_add_signed(skew_ns));
@@ -93,13 +103,24 @@ impl<S: Service> Host<S> {
 
     /// What waits to be sent on a connection; `None` once the service has hung up on it.
     pub fn unsent(&mut self, connection: ConnectionId) -> Option<&mut FrameQueue> {
-        self.peers.get_mut(&connection).filter(|peer| !peer.hung_up).map(|peer| &mut peer.unsent)
+        let peer = self.peers.iter_mut().find(|peer| peer.id == connection && !peer.hung_up)?;
+        Some(&mut peer.unsent)
+    }
+
+    pub(crate) fn prefetch(&self) {
+        prefetch(&self.peers[..]);
+        self.service.prefetch();
+    }
+
+    fn position(&self, connection: ConnectionId) -> Option<usize> {
+        self.peers.iter().position(|peer| peer.id == connection)
     }
 
     fn encode_outputs(&mut self, now_ns: u64) {
         let skew_ns = self.service.clock_skew_ns();
         while let Some((connection, output)) = self.service.next_output() {
-            let Some(peer) = self.peers.get_mut(&connection) else { continue };
+            let Some(index) = self.position(connection) else { continue };
+            let peer = &mut self.peers[index];
             match output {
                 Output::Reply(mut reply) => {
                     reply.set_result_sent(now_ns);

@@ -1,10 +1,8 @@
 //! The registered models. Nothing unregisters one.
 
-use std::collections::BTreeMap;
-
 use clockwork_proto::{LoadModelFromDisk, LoadModelResult, ModelInfo, Status};
 
-use crate::{Failure, ModelProfile, PAGE_BYTES, limits};
+use crate::{Failure, ModelProfile, PAGE_BYTES, limits, prefetch::prefetch};
 
 /// All the copies that one action registered.
 #[derive(Debug)]
@@ -12,12 +10,21 @@ pub(crate) struct Registered<M> {
     pub model: M,
     pub profile: ModelProfile,
     path: String,
+}
+
+/// The ids of one entry of `registered`.
+#[derive(Debug)]
+struct Span {
+    first_id: i32,
     last_id: i32,
+    index: u32,
 }
 
 #[derive(Debug)]
 pub(crate) struct Registry<M> {
-    by_first_id: BTreeMap<i32, Registered<M>>,
+    registered: Vec<Registered<M>>,
+    /// Ascending.
+    spans: Vec<Span>,
     ids: usize,
     listing_bytes: usize,
 }
@@ -36,7 +43,12 @@ fn listed_bytes(path: &str, profile: &ModelProfile) -> usize {
 
 impl<M> Registry<M> {
     pub fn new() -> Self {
-        Self { by_first_id: BTreeMap::new(), ids: 0, listing_bytes: 0 }
+        Self { registered: Vec::new(), spans: Vec::new(), ids: 0, listing_bytes: 0 }
+    }
+
+    pub fn prefetch(&self) {
+        prefetch(&self.spans[..]);
+        prefetch(&self.registered[..]);
     }
 
     pub fn get(&self, id: i32) -> Option<&Registered<M>> {
@@ -49,8 +61,12 @@ impl<M> Registry<M> {
     }
 
     fn overlapping(&self, first: i32, last: i32) -> Option<&Registered<M>> {
-        let (_, nearest) = self.by_first_id.range(..=last).next_back()?;
-        (nearest.last_id >= first).then_some(nearest)
+        let nearest = self.spans[..self.spans_from_or_below(last)].last()?;
+        (nearest.last_id >= first).then(|| &self.registered[nearest.index as usize])
+    }
+
+    fn spans_from_or_below(&self, id: i32) -> usize {
+        self.spans.partition_point(|span| span.first_id <= id)
     }
 
     /// Whether the action's ids are free and within the limits. Returns the last of them.
@@ -111,17 +127,17 @@ impl<M> Registry<M> {
             copies_created: action.no_of_copies,
             ..Default::default()
         };
-        self.by_first_id.insert(
-            action.model_id,
-            Registered { model, profile, path: action.model_path, last_id },
-        );
+        let span = Span { first_id: action.model_id, last_id, index: self.registered.len() as u32 };
+        self.spans.insert(self.spans_from_or_below(action.model_id), span);
+        self.registered.push(Registered { model, profile, path: action.model_path });
         Ok(result)
     }
 
     pub fn listing(&self) -> Vec<ModelInfo> {
         let mut models = Vec::with_capacity(self.ids);
-        for (&first_id, Registered { profile, path, last_id, .. }) in &self.by_first_id {
-            models.extend((first_id..=*last_id).map(|id| ModelInfo {
+        for &Span { first_id, last_id, index } in &self.spans {
+            let Registered { profile, path, .. } = &self.registered[index as usize];
+            models.extend((first_id..=last_id).map(|id| ModelInfo {
                 id,
                 source: path.clone(),
                 input_size: profile.input_bytes,

@@ -10,7 +10,7 @@ use std::{
 
 use clockwork_io::{Clock, Listener, Secret, Socket, Timer};
 
-use crate::{ConnectionId, Host, Service, limits};
+use crate::{ConnectionId, Host, Service, limits, prefetch::prefetch};
 
 /// How long to leave the listener alone after `accept` fails, as it does while files run short.
 const ACCEPT_PAUSE_NS: u64 = 100_000_000;
@@ -24,9 +24,17 @@ pub fn bind(address: impl ToSocketAddrs) -> io::Result<std::net::TcpListener> {
 
 /// Serves until the future is dropped. Nothing that a peer does ends it.
 ///
-/// `clock` is the worker's clock, which a device that stamps its own timings must share. With a
-/// `secret`, only controllers that hold it are served.
+/// `clock` is the worker's clock, which a device that stamps its own timings must share.
 pub async fn serve(
+    listener: std::net::TcpListener,
+    service: impl Service,
+    clock: Clock,
+) -> io::Result<Infallible> {
+    serve_with_secret(listener, None, service, clock).await
+}
+
+/// Like [`serve`]. With a `secret`, only controllers that hold it are served.
+pub async fn serve_with_secret(
     listener: std::net::TcpListener,
     secret: Option<Secret>,
     service: impl Service,
@@ -35,7 +43,7 @@ pub async fn serve(
     let mut server = Server {
         listener: Listener::new(listener, secret)?,
         accept_after_ns: 0,
-        connections: Vec::new(),
+        connections: Vec::with_capacity(1),
         host: Host::new(service),
         timer: Timer::new()?,
         clock,
@@ -68,6 +76,9 @@ struct Server<S> {
 
 impl<S: Service> Server<S> {
     fn turn(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        prefetch(self);
+        prefetch(&self.connections[..]);
+        self.host.prefetch();
         self.accept(cx);
         for connection in &mut self.connections {
             if let Err(error) = connection.read(cx, &mut self.host, self.clock) {

@@ -9,7 +9,7 @@ mod run;
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
+    collections::BinaryHeap,
     task::{Context, Poll},
 };
 
@@ -19,16 +19,18 @@ use self::run::Running;
 use crate::{
     ConnectionId, Device, Failure, Finished, Lane, Output, Service,
     cache::PageCache,
+    few::Few,
     lane::{LaneQueue, Ticket},
+    prefetch::prefetch,
     registry::Registry,
 };
 
 struct LaneState<M> {
     queue: LaneQueue,
     /// What the device holds, oldest first: at most its [`depth`](Device::depth).
-    running: VecDeque<Running>,
+    running: Few<Running>,
     /// How the oldest of those end, once that is known.
-    finished: VecDeque<Finished<M>>,
+    finished: Few<Finished<M>>,
     /// The one entry of `wakeups` that counts for this lane.
     wake_ns: Option<u64>,
 }
@@ -40,13 +42,14 @@ pub struct Worker<D: Device> {
     caches: Vec<PageCache>,
     lanes: Vec<LaneState<D::Model>>,
     wakeups: BinaryHeap<Reverse<(u64, Lane)>>,
-    replies: VecDeque<(ConnectionId, Reply)>,
+    replies: Few<(ConnectionId, Reply)>,
     /// The latest time handled; events never go back before it.
     now_ns: u64,
     actions: usize,
     io_bytes: u64,
 }
 
+#[inline]
 fn index(lane: Lane) -> usize {
     match lane {
         Lane::Registry => 0,
@@ -61,8 +64,8 @@ impl<D: Device> Worker<D> {
         let caches: Vec<_> = device.cache_pages().into_iter().map(PageCache::new).collect();
         let idle = || LaneState {
             queue: LaneQueue::default(),
-            running: VecDeque::with_capacity(1),
-            finished: VecDeque::with_capacity(1),
+            running: Few::default(),
+            finished: Few::default(),
             wake_ns: None,
         };
         Self {
@@ -71,7 +74,7 @@ impl<D: Device> Worker<D> {
             lanes: std::iter::repeat_with(idle).take(1 + 2 * caches.len()).collect(),
             caches,
             wakeups: BinaryHeap::new(),
-            replies: VecDeque::new(),
+            replies: Few::default(),
             now_ns: 0,
             actions: 0,
             io_bytes: 0,
@@ -88,14 +91,21 @@ impl<D: Device> Worker<D> {
         &mut self.device
     }
 
+    /// What the device keeps for the model of this id.
+    #[doc(hidden)]
+    pub fn model(&self, id: i32) -> Option<&D::Model> {
+        self.registry.get(id).map(|registered| &registered.model)
+    }
+
     /// Ends the lane's job if it is due, starts the next, and notes when to look again.
     fn step(&mut self, lane: Lane) {
         let now_ns = self.now_ns;
         loop {
             let state = &mut self.lanes[index(lane)];
-            if let Some(finished) = state.finished.pop_front_if(|finished| finished.at_ns <= now_ns)
-            {
-                if let Some(running) = state.running.pop_front() {
+            if state.finished.front().is_some_and(|finished| finished.at_ns <= now_ns) {
+                if let (Some(running), Some(finished)) =
+                    (state.running.pop_front(), state.finished.pop_front())
+                {
                     self.finish(lane, running, finished);
                 }
             } else if (state.running.is_empty() || self.may_start_ahead(lane))
@@ -182,6 +192,12 @@ impl<D: Device> Service for Worker<D> {
 
     fn next_output(&mut self) -> Option<(ConnectionId, Output)> {
         self.replies.pop_front().map(|(connection, reply)| (connection, Output::Reply(reply)))
+    }
+
+    fn prefetch(&self) {
+        prefetch(&self.lanes[1..]);
+        prefetch(&self.caches[..]);
+        self.registry.prefetch();
     }
 
     fn poll_device(&mut self, cx: &mut Context<'_>) {

@@ -148,6 +148,6 @@ fn serve(
         };
         thread::Builder::new().spawn(watch).map_err(cannot_start)?;
     }
-    let serving = worker_core::serve(listener, secret, Worker::new(device), clock);
+    let serving = worker_core::serve_with_secret(listener, secret, Worker::new(device), clock);
     runtime.block_on(serving).map_err(|error| (STOPPED, format!("the worker stopped: {error}")))
 }

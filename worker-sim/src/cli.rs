@@ -9,7 +9,10 @@ use std::{
 use clockwork_io::Secret;
 use clockwork_proto::DEFAULT_PORT;
 
-use crate::{Fault, Simulator, simulator::DEFAULT_CACHE_PAGES};
+use crate::{
+    Fault, Simulator,
+    simulator::{DEFAULT_CACHE_PAGES, MAX_THREADS},
+};
 
 const BAD_FLAGS: u8 = 2;
 const COULD_NOT_START: u8 = 3;
@@ -33,6 +36,9 @@ pub struct Flags {
     /// Host this many workers, on consecutive ports (or free ones, with port 0)
     #[arg(long, value_name = "N", default_value_t = 1)]
     workers: u32,
+    /// Threads to share the workers among; auto is one for each core, and only those with work start
+    #[arg(long, value_name = "N|auto", default_value = "auto", value_parser = threads)]
+    threads: u32,
     /// 16 MiB pages in each GPU's cache
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CACHE_PAGES)]
     cache_pages: u32,
@@ -48,6 +54,14 @@ pub struct Flags {
     /// Exit when standard input closes, so that the worker cannot outlive what started it
     #[arg(long)]
     until_stdin_closes: bool,
+}
+
+fn threads(text: &str) -> Result<u32, String> {
+    if text == "auto" {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        return Ok(cores.min(MAX_THREADS as usize) as u32);
+    }
+    text.parse().map_err(|_| format!("give a number from 1 to {MAX_THREADS}, or auto"))
 }
 
 /// Serves until the process is ended.
@@ -66,6 +80,7 @@ pub fn run(flags: Flags) -> ExitCode {
     let mut builder = Simulator::builder()
         .gpus(flags.gpus)
         .workers(flags.workers)
+        .threads(flags.threads)
         .cache_pages(flags.cache_pages)
         .seed(flags.seed);
     if let Some(folder) = flags.model_dir {

@@ -4,9 +4,11 @@ use bytes::Bytes;
 use clockwork_proto::{ActionKind, Fact, Status, Timing};
 use rand::RngExt;
 use twox_hash::XxHash3_64;
-use worker_core::{Device, Done, Failure, Finished, Job, Lane, ModelProfile};
+use worker_core::{Device, Done, Failure, Finished, Inputs, Job, Lane, ModelProfile};
 
-use crate::{Simulator, burn::Test, fault::Kind, models, outputs, planted::Planted};
+use crate::{
+    Simulator, burn::Test, digests::Digester, fault::Kind, models, outputs, planted::Planted,
+};
 
 /// A V100's, as Clockwork's emulator reports it.
 const CLOCK_MHZ: f64 = 1380.0;
@@ -26,6 +28,16 @@ pub(crate) struct Model {
     profile: ModelProfile,
     key: u64,
     test: Option<Test>,
+}
+
+impl Model {
+    pub fn digester(&self) -> Digester {
+        Digester { model_key: self.key, input_bytes: self.profile.input_bytes as usize }
+    }
+
+    pub fn takes(&self, batch_size: u32) -> bool {
+        self.profile.padded(batch_size).is_some()
+    }
 }
 
 #[derive(Clone, Default)]
@@ -50,21 +62,31 @@ pub(crate) struct SimulatedDevice {
     /// The GPU that last began a test of its links, and when that ends.
     pub links_in_use: (u32, u64),
     pub planted: Planted,
+    /// What other threads made of the blocks of the Infer that is being received.
+    pub known_digests: Vec<Option<u64>>,
 }
 
 impl SimulatedDevice {
     pub fn new(simulator: Simulator, worker: u32, planted: Planted) -> Self {
         let cards = vec![Card::default(); simulator.gpus as usize];
-        Self { cards, simulator, worker, planted, tests: Vec::new(), links_in_use: (0, 0) }
+        Self {
+            cards,
+            simulator,
+            worker,
+            planted,
+            tests: Vec::new(),
+            links_in_use: (0, 0),
+            known_digests: Vec::new(),
+        }
     }
 
-    fn register(&mut self, path: &str, now_ns: u64) -> Result<Done<Model>, Failure> {
+    fn register(&mut self, path: &str, now_ns: u64) -> Result<Done<Box<Model>>, Failure> {
         let key = XxHash3_64::oneshot(path.as_bytes());
         if let Some(test) = path.strip_prefix("burn/").and_then(Test::named) {
             self.tests.retain(|&known| known != test);
             self.tests.push(test);
             let model = Model { profile: Test::profile(), key, test: Some(test) };
-            return Ok(Done::Registered(model, Test::profile()));
+            return Ok(Done::Registered(model.into(), Test::profile()));
         }
         let profile = models::find(path, self.simulator.model_dir.as_ref())?;
         let mut promised = profile.clone();
@@ -82,7 +104,7 @@ impl SimulatedDevice {
                 *time_ns = scaled(*time_ns, factor);
             }
         }
-        Ok(Done::Registered(Model { profile, key, test: None }, promised))
+        Ok(Done::Registered(Model { profile, key, test: None }.into(), promised))
     }
 
     /// The share of its usual clock at which a GPU runs.
@@ -137,23 +159,11 @@ impl SimulatedDevice {
         }
     }
 
-    fn output(
-        &mut self,
-        gpu: u32,
-        at_ns: u64,
-        model: &Model,
-        input: &[u8],
-        batch_size: u32,
-    ) -> Bytes {
-        if input.is_empty() {
+    fn output(&mut self, gpu: u32, at_ns: u64, model: &Model, digests: Bytes) -> Bytes {
+        if digests.is_empty() {
             return Bytes::new();
         }
-        let right = Bytes::from(outputs::compute(
-            model.key,
-            input,
-            batch_size as usize,
-            model.profile.output_bytes as usize,
-        ));
+        let right = outputs::of(digests, model.profile.output_bytes as usize);
         if self.planted.is_empty() || right.is_empty() {
             return right;
         }
@@ -187,7 +197,8 @@ fn scaled(time_ns: u64, factor: f64) -> u64 {
 }
 
 impl Device for SimulatedDevice {
-    type Model = Model;
+    /// Boxed, since every job's outcome has room for one.
+    type Model = Box<Model>;
 
     fn cache_pages(&self) -> Vec<u32> {
         vec![self.simulator.cache_pages; self.cards.len()]
@@ -202,7 +213,16 @@ impl Device for SimulatedDevice {
         if shuffles { self.planted.random.random() } else { 0 }
     }
 
-    fn start(&mut self, lane: Lane, at_ns: u64, job: Job<'_, Model>) -> Option<Finished<Model>> {
+    fn keep_inputs(&mut self, model: &Self::Model, inputs: Inputs<'_>) -> Result<Bytes, Failure> {
+        model.digester().of_batch(inputs, &self.known_digests)
+    }
+
+    fn start(
+        &mut self,
+        lane: Lane,
+        at_ns: u64,
+        job: Job<'_, Self::Model>,
+    ) -> Option<Finished<Self::Model>> {
         let gpu = lane.gpu();
         let (end_ns, outcome) = match job {
             Job::Register { path, .. } => (at_ns, self.register(path, at_ns)),
@@ -239,7 +259,7 @@ impl Device for SimulatedDevice {
                     exec,
                     copy_output: Timing::lasting(exec.end, 0),
                     clock_mhz: (clock_mhz, clock_mhz),
-                    output: self.output(gpu, at_ns, model, &input, batch_size),
+                    output: self.output(gpu, at_ns, model, input),
                 });
                 (end_ns, done)
             }

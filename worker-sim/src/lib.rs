@@ -16,6 +16,8 @@ mod burn;
 #[doc(hidden)]
 pub mod cli;
 mod device;
+mod digests;
+mod expanding;
 mod facts;
 mod fault;
 mod measurements;

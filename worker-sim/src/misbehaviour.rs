@@ -8,7 +8,7 @@ use clockwork_proto::{Action, ClearCacheResult, ErrorResult, Reply};
 use worker_core::{ConnectionId, Output, Service, Worker, limits};
 
 use crate::{
-    device::SimulatedDevice,
+    device::{Model, SimulatedDevice},
     fault::Kind,
     planted::{Planted, Strike},
 };
@@ -48,6 +48,14 @@ impl Misbehaving {
             delays: 0,
             outputs: VecDeque::new(),
         }
+    }
+
+    pub fn model(&self, id: i32) -> Option<&Model> {
+        self.worker.model(id).map(Box::as_ref)
+    }
+
+    pub fn device_mut(&mut self) -> &mut SimulatedDevice {
+        self.worker.device_mut()
     }
 
     fn planted(&self) -> &Planted {
@@ -142,9 +150,13 @@ impl Service for Misbehaving {
         }
     }
 
+    #[inline]
     fn receive(&mut self, connection: ConnectionId, action: Action, now_ns: u64) {
+        if self.planted().is_empty() {
+            return self.worker.receive(connection, action, now_ns);
+        }
         self.advance(now_ns);
-        if self.planted().is_empty() || self.intercept(connection, &action, now_ns) {
+        if self.intercept(connection, &action, now_ns) {
             self.worker.receive(connection, action, now_ns);
         }
     }
@@ -188,6 +200,7 @@ impl Service for Misbehaving {
             .min()
     }
 
+    #[inline]
     fn next_output(&mut self) -> Option<(ConnectionId, Output)> {
         if self.planted().is_empty() {
             return self.worker.next_output();
@@ -201,10 +214,17 @@ impl Service for Misbehaving {
         self.outputs.pop_front()
     }
 
+    #[inline]
+    fn prefetch(&self) {
+        self.worker.prefetch();
+    }
+
+    #[inline]
     fn is_reading(&self, now_ns: u64) -> bool {
         !self.is_active(Kind::Freeze, now_ns) && !self.is_active(Kind::StopReading, now_ns)
     }
 
+    #[inline]
     fn clock_skew_ns(&self) -> i64 {
         self.planted().of_kind(Kind::Skew).fold(0, |sum, fault| fault.time_ns.saturating_add(sum))
     }

@@ -14,6 +14,7 @@ pub(crate) const DEFAULT_CACHE_PAGES: u32 = 1376;
 const MAX_GPUS: u32 = 4096;
 const MAX_WORKERS: u32 = 10_000;
 const MAX_FLEET_GPUS: u32 = 1 << 18;
+pub(crate) const MAX_THREADS: u32 = 1024;
 const MAX_CACHE_PAGES: u32 = 1 << 20;
 
 /// A checked description of one simulated worker, or of several that are alike.
@@ -21,6 +22,7 @@ const MAX_CACHE_PAGES: u32 = 1 << 20;
 pub struct Simulator {
     pub(crate) workers: u32,
     pub(crate) gpus: u32,
+    pub(crate) threads: u32,
     pub(crate) cache_pages: u32,
     pub(crate) model_dir: Option<ModelDir>,
     seed: u64,
@@ -33,6 +35,7 @@ impl Simulator {
         let simulator = Self {
             workers: 1,
             gpus: 1,
+            threads: 1,
             cache_pages: DEFAULT_CACHE_PAGES,
             model_dir: None,
             seed: 0,
@@ -71,6 +74,13 @@ impl Builder {
         self
     }
 
+    /// How many threads may be at work once it [listens](Simulator::listen), from 1, the default, to
+    /// 1,024. A worker is served by one thread; those that are left over expand LZ4 inputs.
+    pub fn threads(mut self, count: u32) -> Self {
+        self.simulator.threads = count;
+        self
+    }
+
     /// 16 MiB pages in each GPU's cache; 1,376 by default.
     pub fn cache_pages(mut self, count: u32) -> Self {
         self.simulator.cache_pages = count;
@@ -98,10 +108,11 @@ impl Builder {
     /// Checks the settings.
     pub fn build(self) -> Result<Simulator, BuildError> {
         let mut simulator = self.simulator;
-        let Simulator { workers, gpus, cache_pages, .. } = simulator;
+        let Simulator { workers, gpus, threads, cache_pages, .. } = simulator;
         for (setting, value, max) in [
             ("gpus", gpus, MAX_GPUS),
             ("workers", workers, MAX_WORKERS),
+            ("threads", threads, MAX_THREADS),
             ("cache-pages", cache_pages, MAX_CACHE_PAGES),
             ("workers times gpus", workers.saturating_mul(gpus), MAX_FLEET_GPUS),
         ] {

@@ -12,6 +12,9 @@ use stress_launch::Failure;
 use super::CommonFlags;
 use crate::flags::FleetFlags;
 
+/// Far more than one controller can keep busy.
+const MOST_THREADS: usize = 64;
+
 /// Empty if the workers are to be simulated.
 pub struct Pool(Vec<Endpoint>);
 
@@ -58,6 +61,12 @@ impl Pool {
         let mut command = Command::new(std::env::current_exe().map_err(cannot)?);
         command.args(["worker-sim", "--listen", "127.0.0.1:0", "--until-stdin-closes"]);
         command.args(["--workers", &count.to_string(), "--gpus", &gpus.to_string()]);
+        // One core is left to the controller, which is what a sweep measures.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        command.args([
+            "--threads",
+            &(cores - 1).clamp(1, count as usize).min(MOST_THREADS).to_string(),
+        ]);
         // Out of Ctrl-C's reach, so that they are still there to be drained.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
         let mut child = command.spawn().map_err(cannot)?;

@@ -1,5 +1,6 @@
 //! What happens to an action on arrival: it is answered, refused or queued.
 
+use bytes::Bytes;
 use clockwork_proto::{
     Action, ClearCacheResult, GpuInfo, Infer, MAX_BODY_BYTES, MemoryInfo, Reply, Status,
     WorkerStateResult,
@@ -7,9 +8,8 @@ use clockwork_proto::{
 
 use super::{Worker, index};
 use crate::{
-    ConnectionId, Device, Failure, Lane, PAGE_BYTES,
+    ConnectionId, Device, Failure, Inputs, Lane, PAGE_BYTES,
     cache::PageCache,
-    inputs::plain_inputs,
     lane::{Queued, Ticket, Work},
     limits,
 };
@@ -69,7 +69,7 @@ impl<D: Device> Worker<D> {
                     self.check_gpu(a.gpu_id).map(|gpu| (Lane::Weights(gpu), work)),
                 )
             }
-            Action::Infer(a) => (a.earliest, a.latest, self.check_infer(a, &mut ticket)),
+            Action::Infer(a) => (a.earliest, a.latest, self.check_infer(&a, &mut ticket)),
         };
         match placed {
             Ok((lane, work)) => {
@@ -106,7 +106,7 @@ impl<D: Device> Worker<D> {
     }
 
     /// The checks of the input stage, in the protocol's order.
-    fn check_infer(&mut self, infer: Infer, ticket: &mut Ticket) -> Result<(Lane, Work), Failure> {
+    fn check_infer(&mut self, infer: &Infer, ticket: &mut Ticket) -> Result<(Lane, Work), Failure> {
         let lane = Lane::Execution(self.check_gpu(infer.gpu_id)?);
         let (model, batch_size) = (infer.model_id, infer.batch_size);
         if infer.latest < self.now_ns.max(infer.earliest) {
@@ -115,7 +115,8 @@ impl<D: Device> Worker<D> {
                 "the Infer arrived too late to start by `latest`",
             ));
         }
-        let profile = &self.registry.require(model, Status::INFER_UNKNOWN_MODEL)?.profile;
+        let registered = self.registry.require(model, Status::INFER_UNKNOWN_MODEL)?;
+        let profile = &registered.profile;
         let Some((padded_batch_size, _)) = profile.padded(batch_size).filter(|_| batch_size > 0)
         else {
             let largest = profile.exec_ns.last().map_or(0, |&(size, _)| size);
@@ -139,7 +140,12 @@ impl<D: Device> Worker<D> {
             );
             return Err(Failure::new(Status::INPUT_NO_HOST_MEMORY, message));
         }
-        let input = plain_inputs(infer, profile.input_bytes as usize)?;
+        let input = if items == 0 {
+            Bytes::new()
+        } else {
+            let inputs = Inputs::new(infer, profile.input_bytes as usize)?;
+            self.device.keep_inputs(&registered.model, inputs)?
+        };
         ticket.io_bytes = input_bytes + output_bytes;
         self.io_bytes += ticket.io_bytes;
         Ok((lane, Work::Infer { model, batch_size, padded_batch_size, input }))

@@ -35,7 +35,9 @@ impl<D: Device> Worker<D> {
             Ok((step, finished)) => {
                 let state = &mut self.lanes[index(lane)];
                 state.running.push_back(Running { ticket, began_ns: self.now_ns, step });
-                state.finished.extend(finished);
+                if let Some(finished) = finished {
+                    state.finished.push_back(finished);
+                }
             }
             Err(failure) => self.answer(ticket, Err(failure)),
         }

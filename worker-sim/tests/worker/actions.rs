@@ -134,6 +134,8 @@ fn outputs_depend_only_on_the_path_and_the_input() {
     let mut output = |model, fill| bench.infer(Infer { input: input(fill), ..infer(model) }).output;
     let (one, two) = (output(0, 1), output(0, 2));
     assert!(one.len() == 4000 && one == output(1, 1) && one != two && one != output(10, 1));
+    // As release e5a89c3 computes it, or a fleet of both would fail `--verify`.
+    assert_eq!(output(10, 1)[..8], [0xc9, 0x2c, 0xc3, 0x3f, 0xe8, 0x56, 0x8c, 0x3f]);
     assert!(one.as_chunks::<4>().0.iter().all(|&bytes| f32::from_le_bytes(bytes).is_finite()));
 
     let blocks = [1, 2, 1].map(|fill| lz4_flex::block::compress(&input(fill)));
@@ -149,6 +151,27 @@ fn outputs_depend_only_on_the_path_and_the_input() {
         ([&one[..], &two, &one].concat().into(), 5_880_000, 1380)
     );
     assert!(bench.infer(infer(0)).output.is_empty());
+}
+
+#[test]
+fn a_block_that_was_seen_before_is_judged_afresh_for_another_model() {
+    let mut bench = Bench::plain();
+    bench.run([register("resnet18_v2", 10, 1), register("zero", 11, 1)]);
+    bench.run([load(0), load(10), load(11)]);
+    let block = bytes::Bytes::from(lz4_flex::block::compress(&input(1)));
+    let compressed = |model| Infer {
+        batch_size: 2,
+        input_sizes: vec![block.len() as u32],
+        input: block.clone(),
+        ..infer(model)
+    };
+    for model in [0, 10, 0] {
+        // The input that has no block is zeros.
+        let input = [input(1), input(0)].concat().into();
+        let plain = bench.infer(Infer { batch_size: 2, input, ..infer(model) }).output;
+        assert!(bench.infer(compressed(model)).output == plain);
+    }
+    assert_eq!(bench.statuses([11, 11].map(compressed).map(Action::Infer)), [78, 78]);
 }
 
 #[test]

@@ -3,4 +3,6 @@
 mod actions;
 mod bench;
 mod faults;
+#[cfg(feature = "cli")]
+mod program;
 mod sockets;
