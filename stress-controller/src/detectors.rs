@@ -17,6 +17,7 @@ mod incidents;
 mod interference;
 mod judge;
 mod lost_card;
+mod merged;
 mod missing_gpu;
 mod no_progress;
 mod nvlinks;
@@ -27,9 +28,11 @@ mod power_limit;
 mod records;
 mod requirements;
 mod row_remap;
+mod rules;
 mod sensors;
 mod series;
 mod servers;
+mod share;
 mod slow_burn;
 mod slow_gpu;
 mod slow_pairs;
@@ -76,7 +79,9 @@ pub(crate) use self::{
     controller_bound::ControllerTime,
     incidents::{Incident, Place},
     judge::{Judge, check_testable},
+    merged::conclude_merged,
     records::{Pause, Records, Stage},
+    share::Share,
     verifier::{EMPTY, float_flaw},
 };
 pub use self::{checker::Conclusion, custom::Detector};

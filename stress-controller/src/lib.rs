@@ -42,6 +42,8 @@ mod collector;
 mod engine;
 
 mod links;
+#[doc(hidden)]
+pub mod merge;
 pub mod policies;
 pub mod print;
 

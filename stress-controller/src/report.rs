@@ -3,6 +3,7 @@
 //! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
 
 pub(crate) mod finding;
+pub(crate) mod for_merge;
 mod health;
 pub(crate) mod kind;
 mod memory;
@@ -75,6 +76,8 @@ pub struct Summary {
     pub models: Vec<ModelSummary>,
     /// By worker, then by number.
     pub gpus: Vec<GpuSummary>,
+    #[serde(skip)]
+    pub(crate) for_merge: for_merge::ForMerge,
 }
 
 /// A run's outcome.

@@ -11,7 +11,7 @@ const ROOMS: [&[&str]; 9] = [
     &["detectors"],
     &["collector"],
     &["engine"],
-    &["links", "policies", "print"],
+    &["links", "merge", "policies", "print"],
     &["runtime"],
 ];
 

@@ -16,14 +16,16 @@ use crate::{
 };
 
 pub const MAX_WORKERS: u32 = 10_000;
+const MAX_CONTROLLERS: u32 = 256;
 const LONGEST_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 const LONGEST_SLUG: usize = 64;
-const KEYS: [&str; 8] = [
+const KEYS: [&str; 9] = [
     "format",
     "description",
     "time-limit",
     "start-timeout",
     "ignore-worker-errors",
+    "controllers",
     "controller",
     "workers",
     "cases",
@@ -35,9 +37,15 @@ pub struct Experiment {
     pub time_limit_ms: u64,
     pub start_timeout_ms: Option<u64>,
     pub ignore_worker_errors: bool,
+    #[serde(default = "one")]
+    pub controllers: u32,
     pub controller: Resources,
     pub groups: Vec<Group>,
     pub cases: Vec<Case>,
+}
+
+fn one() -> u32 {
+    1
 }
 
 impl Experiment {
@@ -85,9 +93,15 @@ impl Experiment {
                 return Err(root.error(key, format!("an experiment needs at least one [[{key}]]")));
             }
         }
+        let controllers = root.count("controllers", MAX_CONTROLLERS)?.unwrap_or(1);
+        let workers: u32 = groups.iter().map(|group| group.count).sum();
+        if controllers > workers {
+            let problem = format!("{controllers} controllers cannot share {workers} worker(s)");
+            return Err(root.error("controllers", problem));
+        }
         let cases = cases
             .iter()
-            .map(|table| Case::parse(table, &groups, program))
+            .map(|table| Case::parse(table, &groups, controllers, program))
             .collect::<Result<_, _>>()?;
         let missing = || root.error("", "time-limit is missing, such as time-limit = \"1h\"");
         Ok(Self {
@@ -95,6 +109,7 @@ impl Experiment {
             time_limit_ms: milliseconds(&root, "time-limit")?.ok_or_else(missing)?,
             start_timeout_ms: milliseconds(&root, "start-timeout")?,
             ignore_worker_errors: root.switch("ignore-worker-errors")?,
+            controllers,
             controller,
             groups,
             cases,

@@ -3,10 +3,13 @@
 //! `start` writes the trial's directory (`store`) and starts a `controller` process, which runs the
 //! cases and ends the trial whether or not the launcher is still there. Each worker runs under a
 //! `keeper`, which publishes its address and its end. They share only that directory.
+//! With several controllers, the first also has each case's `shares` run, and merges them.
 //!
 //! A check of named nodes needs no directory: `fleet` holds its workers from the launcher itself.
 
+mod assignment;
 mod controller;
+mod deputy;
 pub mod fleet;
 mod inspect;
 mod keeper;
@@ -21,6 +24,7 @@ mod remains;
 mod remote;
 mod roster;
 mod secret;
+mod shares;
 mod slurm;
 mod start;
 mod stop;
@@ -50,6 +54,8 @@ pub enum Command {
     Find(catalog::FindFlags),
     #[command(hide = true)]
     TrialController { folder: PathBuf },
+    #[command(hide = true)]
+    TrialDeputy { folder: PathBuf },
     #[command(hide = true)]
     TrialWorker { folder: PathBuf, group: usize, index: u32 },
     #[command(hide = true)]
@@ -83,6 +89,7 @@ pub fn run(command: Command, program: &Program) -> Result<Status, Failure> {
         Command::Stop(flags) => stop::stop(&flags.open()?),
         Command::Find(flags) => catalog::find(flags, program),
         Command::TrialController { folder } => controller::run(&Trial::open(folder)?),
+        Command::TrialDeputy { folder } => deputy::run(&Trial::open(folder)?),
         Command::TrialNode => remote::node::run(),
         Command::TrialWorker { folder, group, index } => {
             keeper::run(&Trial::open(folder)?, group, index)

@@ -26,6 +26,10 @@ pub enum Error {
     #[error("{path:?} holds an earlier run's results")]
     #[non_exhaustive]
     AlreadyThere { path: PathBuf },
+    /// Stored runs do not make one fleet's run.
+    #[error("these runs cannot be merged: {problem}")]
+    #[non_exhaustive]
+    Unmergeable { problem: String },
     /// `setting` is spelled like `stressctl`'s flag without its dashes: `max-rate`.
     #[error("{setting} {problem}")]
     #[non_exhaustive]

@@ -1,4 +1,4 @@
-//! Stores, reads back, renders and compares the runs of a [`stress_controller`] controller, in the
+//! Stores, reads back, renders, compares and merges the runs of a [`stress_controller`] controller, in the
 //! files that `stressctl` uses, and [searches](Search) for the highest rate that meets an SLO.
 //!
 #![doc = concat!("```\n", include_str!("../examples/stored_runs.rs"), "```")]
@@ -20,6 +20,7 @@ pub mod hosts;
 #[doc(hidden)]
 pub mod json;
 mod junit;
+mod merge;
 mod report;
 mod search;
 mod stored;
@@ -27,6 +28,7 @@ mod writer;
 
 pub use compare::Comparison;
 pub use error::{Error, WriteErrors};
+pub use merge::merge;
 #[doc(hidden)]
 pub use report::rewrite_report;
 pub use search::{Probe, Search, SearchSettings};

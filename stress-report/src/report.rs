@@ -22,7 +22,7 @@ use crate::{
     Error, StoredRun, files,
     folder::{Contents, StoredTrial},
     hosts, json, search,
-    stored::{self, timeline::Period},
+    stored::{self, View, timeline::Period},
 };
 
 pub const REPORT: &str = "report.html";
@@ -49,7 +49,7 @@ fn rewrite(folder: &Path) -> Result<String, Error> {
         }
         Contents::Run | Contents::Other => {
             let run = StoredRun::read(folder)?;
-            (run.report_html(), run.headline())
+            (run.report_html(), run.view().headline())
         }
     };
     files::replace(&folder.join(REPORT), html).map(|()| verdict)
@@ -58,7 +58,13 @@ fn rewrite(folder: &Path) -> Result<String, Error> {
 impl StoredRun {
     /// Its report: one page that needs no network and runs no script.
     pub fn report_html(&self) -> String {
-        let (summary, totals, gpus) = (self.summary(), self.totals(), heat_map::cells(self));
+        self.view().report_html()
+    }
+}
+
+impl View<'_> {
+    pub fn report_html(self) -> String {
+        let (summary, totals, gpus) = (self.summary, self.totals(), heat_map::cells(self));
         let findings: Vec<_> = self.findings().collect();
         let details = html! {
             (Nanos(totals.length_ns as f64)) " measured on " (counted(gpus.len(), "GPU"))
@@ -83,23 +89,23 @@ impl StoredRun {
                 h2 { "All actions, tests and churn together" }
                 (self.performance(&totals, heat_map))
             }
-            (page::settings(&self.settings))
+            (page::settings(self.settings))
         };
         page::document(if is_check { "check" } else { "run" }, &self.headline(), details, body)
     }
 
     fn headline(&self) -> String {
-        let ended = self.summary().filter(|summary| summary.verdict != Verdict::Incomplete);
+        let ended = self.summary.filter(|summary| summary.verdict != Verdict::Incomplete);
         ended.map_or("INCOMPLETE".into(), |summary| summary.headline())
     }
 
     fn performance(&self, totals: &Period, heat_map: Markup) -> Markup {
-        let summary = self.summary();
+        let summary = self.summary;
         html! {
             (tables::key_figures(totals))
             @if let Some(summary) = summary { (memory::section(&summary.memory)) }
             h2 { "Over time" }
-            (charts::over_time(&self.timeline, self.slo_ns()))
+            (charts::over_time(self.timeline, self.slo_ns()))
             div.pair {
                 section { h2 { "Profiled, measured and end to end" } (tables::promised_and_delivered(totals)) }
                 section { h2 { "Where the time goes" } (tables::where_time_goes(summary)) }

@@ -1,32 +1,27 @@
 //! Reads back what a run stored, whether it ended or was killed.
 
+pub mod intervals;
 pub mod timeline;
+mod view;
 
 use std::{
-    fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io,
     path::{Path, PathBuf},
 };
 
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
-use stress_controller::{
-    findings::Finding,
-    report::{Fleet, Interval, Summary, Verdict},
-};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use stress_controller::report::{Fleet, Interval, Summary};
 
-use self::timeline::{Period, Timeline};
+pub(crate) use self::view::View;
+use self::{
+    intervals::{Header, Intervals},
+    timeline::Timeline,
+};
 use crate::{Error, json};
 
 pub const SUMMARY: &str = "summary.json";
 pub const INTERVALS: &str = "intervals.jsonl";
-
-#[derive(Deserialize)]
-struct Header {
-    settings: Map<String, Value>,
-    #[serde(default)]
-    fleet: Fleet,
-}
 
 /// What a [`RunWriter`](crate::RunWriter) or `stressctl --out` stored, of a run that ended or was
 /// killed.
@@ -53,12 +48,14 @@ impl StoredRun {
         let mut run = Self::empty(folder_of(path.as_ref()), Value::Null);
         let [summary, intervals] = [SUMMARY, INTERVALS].map(|name| run.folder.join(name));
         run.summary = is_there(&summary).then(|| json::read(&summary)).transpose()?;
-        let add = |interval: &Interval| {
-            run.timeline.add_in_detail(interval);
-            each(interval);
-        };
-        let header = match read_intervals(&intervals, add).map_err(Error::reading(&intervals))? {
-            Some(header) => header,
+        let header: Header = match Intervals::open(&intervals)? {
+            Some((header, mut file)) => {
+                while let Some(interval) = file.read()? {
+                    run.timeline.add_in_detail(&interval);
+                    each(&interval);
+                }
+                header
+            }
             None if run.summary.is_some() => json::read(&summary)?,
             None => {
                 let problem = format!("it holds no run's results: no {SUMMARY} or {INTERVALS}");
@@ -83,41 +80,14 @@ impl StoredRun {
         Self { folder: folder.into(), settings, fleet, summary, timeline }
     }
 
-    pub(crate) fn verdict(&self) -> Verdict {
-        self.summary().map_or(Verdict::Incomplete, |summary| summary.verdict)
+    #[doc(hidden)]
+    pub fn is_check(&self) -> bool {
+        self.view().is_check()
     }
 
-    pub(crate) fn is_check(&self) -> bool {
-        self.settings["level"].is_string()
-    }
-
-    /// Whether two GPUs may have been given different work.
-    pub(crate) fn has_mixed_work(&self) -> bool {
-        (self.totals().requests.is_some() && self.settings["batch"].as_u64() > Some(1))
-            || self.settings["model"].as_array().is_some_and(|all| all.len() > 1)
-    }
-
-    /// The summary's figures, or else the intervals'.
-    pub(crate) fn totals(&self) -> Period {
-        let mut totals = self.timeline.whole.clone();
-        if let Some(summary) = &self.summary {
-            (totals.length_ns, totals.requests) = (summary.measured_ns, summary.requests.clone());
-            (totals.load, totals.infer) = (summary.load.clone(), summary.infer.clone());
-            totals.tokens.clone_from(&summary.tokens);
-        }
-        totals
-    }
-
-    pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
-        self.summary.iter().flat_map(|summary| &summary.findings).chain(self.later_findings())
-    }
-
-    /// Those that came after a killed run's last summary. A final summary has the last word, since
-    /// it can explain earlier findings away.
-    pub(crate) fn later_findings(&self) -> impl Iterator<Item = &Finding> {
-        let saved_ns = self.summary().map_or(0, |summary| summary.measured_ns);
-        let all = self.timeline.findings.iter().filter(|_| self.verdict() == Verdict::Incomplete);
-        all.filter(move |(end_ns, _)| *end_ns > saved_ns).map(|(_, finding)| finding)
+    pub(crate) fn view(&self) -> View<'_> {
+        let Self { settings, fleet, summary, timeline, .. } = self;
+        View { settings, fleet, summary: summary.as_ref(), timeline }
     }
 }
 
@@ -129,32 +99,4 @@ pub fn folder_of(path: &Path) -> &Path {
 /// Also if that cannot be told, so that reading it says why.
 fn is_there(path: &Path) -> bool {
     path.try_exists().unwrap_or(true)
-}
-
-fn read_intervals(path: &Path, mut each: impl FnMut(&Interval)) -> io::Result<Option<Header>> {
-    if !is_there(path) {
-        return Ok(None);
-    }
-    let (mut lines, mut line, mut header) = (BufReader::new(File::open(path)?), Vec::new(), None);
-    for number in 1u64.. {
-        line.clear();
-        if (&mut lines).take(json::MAX_BYTES).read_until(b'\n', &mut line)? == 0 {
-            break;
-        }
-        let parsed = match header {
-            _ if line.trim_ascii().is_empty() => Ok(()),
-            None => json::parse(&line).map(|parsed| header = Some(parsed)),
-            Some(_) => serde_json::from_slice(&line).map(|it| each(&it)).map_err(Into::into),
-        };
-        match parsed {
-            // A crash can cut the last line short.
-            Err(_) if header.is_some() && !line.ends_with(b"\n") => break,
-            Err(error) => {
-                let problem = error.to_string().replace(" at line 1 column", " at column");
-                return Err(io::Error::other(format!("line {number}: {problem}")));
-            }
-            Ok(()) => {}
-        }
-    }
-    Ok(header)
 }

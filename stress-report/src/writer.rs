@@ -14,15 +14,16 @@ use crate::{
     cards::Card,
     files::{self, ClaimedFile},
     gpus_csv, json, junit,
+    merge::MERGE,
     report::REPORT,
-    stored::{INTERVALS, SUMMARY},
+    stored::{INTERVALS, SUMMARY, View},
 };
 
 const GPUS: &str = "gpus.csv";
 const BAD_GPUS: &str = "bad-gpus.csv";
 const JUNIT: &str = "junit.xml";
 /// The files that are replaced whole, and that show a folder to hold a run's results.
-const SNAPSHOTS: [&str; 4] = [SUMMARY, GPUS, BAD_GPUS, REPORT];
+const SNAPSHOTS: [&str; 5] = [SUMMARY, MERGE, GPUS, BAD_GPUS, REPORT];
 
 #[derive(Serialize)]
 struct StoredSummary<'a> {
@@ -32,7 +33,7 @@ struct StoredSummary<'a> {
 }
 
 /// An observer that writes `intervals.jsonl`, `summary.json`, `gpus.csv`, `bad-gpus.csv`,
-/// `junit.xml` and `report.html` in a folder, as `stressctl --out` does.
+/// `junit.xml`, `merge.json` and `report.html` in a folder, as `stressctl --out` does.
 #[derive(Debug)]
 pub struct RunWriter {
     run: StoredRun,
@@ -56,6 +57,10 @@ impl RunWriter {
     /// Where to learn, after the run, whether everything was stored.
     pub fn errors(&self) -> WriteErrors {
         self.errors.clone()
+    }
+
+    pub(crate) fn into_run(self) -> Result<StoredRun, Error> {
+        self.errors.into_result().map(|()| self.run)
     }
 
     fn claim(folder: &Path, settings: &impl Serialize, overwrite: bool) -> Result<Self, Error> {
@@ -111,13 +116,17 @@ impl Observer for RunWriter {
         if !self.has_begun {
             self.started(&Fleet::default());
         }
+        // First, so that whoever finds the last summary finds this too.
+        if let Some(json) = stress_controller::merge::share_json(summary) {
+            self.errors.keep(files::replace(&self.run.folder.join(MERGE), json));
+        }
         self.checkpoint(summary);
         let (folder, cards) = (&self.run.folder, Card::all(summary));
         let with_findings = cards.iter().filter(|card| !card.findings.is_empty());
         self.errors.keep(gpus_csv::write(&folder.join(GPUS), summary, &cards));
         self.errors.keep(gpus_csv::write(&folder.join(BAD_GPUS), summary, with_findings));
         self.errors.keep(files::replace(&folder.join(JUNIT), junit::render(summary)));
-        self.run.summary = Some(summary.clone());
-        self.errors.keep(files::replace(&self.run.folder.join(REPORT), self.run.report_html()));
+        let html = View { summary: Some(summary), ..self.run.view() }.report_html();
+        self.errors.keep(files::replace(&self.run.folder.join(REPORT), html));
     }
 }

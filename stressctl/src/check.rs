@@ -17,7 +17,9 @@ use stress_report::{RunWriter, WriteErrors};
 
 use self::{nodes::NodeFlags, own_worker::OwnWorker};
 use crate::{
-    flags::{FleetFlags, VerdictFlags, WatchFlags, unusable_output, values::Span},
+    flags::{
+        FleetFlags, VerdictFlags, WatchFlags, share::ShareFlag, unusable_output, values::Span,
+    },
     interrupt, run,
 };
 
@@ -28,6 +30,7 @@ const VERIFY_HELP: &str = "Needed only for --verify-tolerance: a check always ve
 /// Serialised, they are the `settings` of its stored results.
 #[derive(Args, Clone, Debug, Serialize)]
 #[command(mut_arg("workers", |arg| arg.help(WORKERS_HELP)))]
+#[command(mut_arg("share", |arg| arg.conflicts_with_all(["nodes", "retest"])))]
 #[command(mut_arg("verify", |arg| arg.help(VERIFY_HELP)))]
 pub struct CheckFlags {
     /// passive (reads the facts, and starts no GPU work), quick (a minute), standard (10 minutes)
@@ -60,6 +63,9 @@ pub struct CheckFlags {
     #[command(flatten)]
     #[serde(flatten)]
     verdict: VerdictFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    share: ShareFlag,
 }
 
 pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
@@ -106,7 +112,9 @@ fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
     }
     let retest = flags.fleet.take_retest()?;
     let workers = flags.nodes.resolve(&mut flags.fleet, &flags.verdict, retest.as_ref())?;
-    let mut builder = flags.verdict.apply(flags.fleet.builder(), workers.len().max(1))?;
+    let (_, verdict) = flags.share.narrow(&flags.fleet, &flags.verdict, workers.len())?;
+    let workers = flags.share.own(workers);
+    let mut builder = verdict.apply(flags.fleet.builder(), workers.len().max(1))?;
     if let Some(retest) = retest.filter(|_| flags.verdict.expect_gpus.is_empty()) {
         for (place, worker) in workers.iter().enumerate() {
             let count = retest.gpus_of(&worker.to_string());

@@ -5,6 +5,7 @@ mod llm;
 mod output;
 pub mod search;
 mod servers;
+pub mod share;
 pub mod traffic;
 pub mod values;
 mod verdict;
@@ -46,6 +47,9 @@ pub struct RunFlags {
     #[command(flatten)]
     #[serde(flatten)]
     pub verdict: VerdictFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub share: share::ShareFlag,
     /// Where results go is no part of what was measured.
     #[command(flatten)]
     #[serde(skip)]

@@ -8,6 +8,7 @@ mod heap;
 mod help;
 mod interrupt;
 mod logging;
+mod merge;
 mod run;
 mod search;
 mod sweep;
@@ -60,6 +61,8 @@ enum Command {
         #[arg(long, value_name = "SHARE", default_value = "5%")]
         tolerance: Share,
     },
+    /// Make one run and one verdict of the stored runs of several controllers
+    Merge(merge::MergeFlags),
     /// Measure how the control plane scales
     #[command(subcommand)]
     Sweep(sweep::Sweep),
@@ -98,6 +101,7 @@ fn main() -> ExitCode {
         Command::Search(flags) => search::run(*flags),
         Command::Report { folder } => rewrite_report(folder),
         Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
+        Command::Merge(flags) => merge::run(flags),
         Command::Sweep(sweep) => sweep::run(sweep),
         Command::Trial(command) => trial::run(command, &Program { command: Cli::command(), check }),
         Command::WorkerCuda(flags) => return worker_cuda::cli::run(flags),

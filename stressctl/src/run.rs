@@ -24,7 +24,7 @@ const EMBEDDED_GPUS: u32 = 2;
 pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
     let (builder, open_loop, stress) = prepare(&mut flags)?;
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
-    let mut builder = builder.workers(workers);
+    let mut builder = builder.workers(flags.share.own(workers));
 
     let settings = serde_json::to_value(&flags).map_err(Failure::bad_input)?;
     let (output, mut errors) = (&flags.output, WriteErrors::default());
@@ -70,7 +70,7 @@ pub fn status(verdict: Verdict, errors: WriteErrors) -> Result<Status, Failure> 
 /// Finds what [`run`] would refuse, without connecting or writing.
 pub fn check(mut flags: RunFlags) -> Result<(), Failure> {
     let (builder, ..) = prepare(&mut flags)?;
-    Ok(builder.workers(flags.fleet.resolve_workers()?).build().map(drop)?)
+    Ok(builder.workers(flags.share.own(flags.fleet.resolve_workers()?)).build().map(drop)?)
 }
 
 fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), Failure> {
@@ -81,14 +81,16 @@ fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), 
     }
     let workers = flags.fleet.resolve_workers()?;
     flags.load.resolve(&workers)?;
-    let (open_loop, stress) = (flags.open_loop()?, flags.load.stress(flags.length.cycles)?);
+    flags.share.refuse_gauges(&flags.load)?;
+    let (portion, verdict) = flags.share.narrow(&flags.fleet, &flags.verdict, workers.len())?;
+    let (open_loop, stress) = (flags.open_loop(portion)?, flags.load.stress(flags.length.cycles)?);
     if flags.length.cycles.is_some() && (open_loop.is_some() || flags.load.is_read_only()) {
         return Err(Failure::bad_input(
             "--cycles needs churn: a closed loop, and on a server --model or --all-models",
         ));
     }
     let builder = flags.length.apply(flags.load.apply(flags.fleet.builder()));
-    Ok((flags.verdict.apply(builder, workers.len().max(1))?, open_loop, stress))
+    Ok((verdict.apply(builder, flags.share.own(workers).len().max(1))?, open_loop, stress))
 }
 
 /// The workers asked for, or else a simulated one that serves for as long as the second value lives.

@@ -118,12 +118,17 @@ impl Collector {
             controller: None,
             models: self.settings.models.iter().enumerate().map(model).collect(),
             gpus: self.gpus_in_order().map(gpu).collect(),
+            for_merge: Default::default(),
         };
         self.add_figures(&mut summary);
         summary.notes.extend(self.recorder.caveat());
         summary.notes.extend(tokens.into_iter().flat_map(|all| all.caveats()));
         let gpus: Vec<_> = self.gpus_in_order().map(|(.., gpu)| gpu).collect();
         let stage = if is_over { Stage::End } else { Stage::Checkpoint };
+        if is_over && self.wanted.intervals {
+            let kept = (self.recorder.export(tokens), self.epoch_ns);
+            self.judge.keep_for_merge(&mut summary, &gpus, now, kept);
+        }
         self.judge.conclude(&mut summary, &gpus, stage, now);
         Self::add_pressure_to_findings(&mut summary);
         summary
@@ -160,7 +165,7 @@ impl Collector {
     }
 
     /// A server that was crowded explains many a finding about it.
-    fn add_pressure_to_findings(summary: &mut Summary) {
+    pub fn add_pressure_to_findings(summary: &mut Summary) {
         for gpu in &summary.gpus {
             let Some(pressure) = &gpu.pressure else { continue };
             let figures = [

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use super::{
     burn::TestRecord,
-    checker::{Checker, Conclusion, News},
+    checker::{Checker, Conclusion, News, slot},
     facts::Facts,
     records::{GpuRecord, Records, Stage},
+    share::Card,
     slow_pairs::{Blame, Pairs},
 };
 use crate::{
@@ -138,5 +139,18 @@ impl Checker for BelowSpec {
             (_, false) => Conclusion::NotTested(gaps.join(", ").into()),
             _ => Conclusion::Passed,
         }
+    }
+
+    /// A floor is doubted only if all like cards fall short of it.
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {
+        card.peer_gb_s = self.pairs.0.get(gpu.index).cloned().unwrap_or_default();
+    }
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {
+        slot(&mut self.pairs.0, gpu.index).clone_from(&card.peer_gb_s);
     }
 }

@@ -3,8 +3,11 @@
 //! These hold a card at its power cap, where its clock falls by design. So they are judged by their
 //! rates, and neither they nor the work beside them go to the checks of time and clock.
 
+mod saved;
+
 use std::time::Duration;
 
+pub(super) use self::saved::SavedBurns;
 use super::{
     facts::Facts,
     floor::floor,

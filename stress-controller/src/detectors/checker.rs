@@ -4,7 +4,10 @@ use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use clockwork_proto::ActionKind;
 
-use super::records::{GpuRecord, Records};
+use super::{
+    records::{GpuRecord, Records},
+    share::{Card, Host},
+};
 use crate::{
     report::{Summary, finding::Finding, kind::Kind},
     settings::Settings,
@@ -84,6 +87,25 @@ pub(super) trait Checker: Send {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion;
+
+    /// Whether other workers' GPUs bear on what it says. A merge then makes the check again, from
+    /// what it saved of each GPU and worker. Any other check's conclusions stand.
+    fn spans_fleet(&self, run: &Records) -> bool {
+        false
+    }
+
+    /// If it spans the fleet, those of its findings that it cannot make again.
+    fn settled(&self, run: &Records) -> Vec<Finding> {
+        Vec::new()
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {}
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {}
+
+    fn save_worker(&self, worker: u32, host: &mut Host) {}
+
+    fn restore_worker(&mut self, worker: u32, host: &Host) {}
 }
 
 /// What is rare enough to tell every check of.

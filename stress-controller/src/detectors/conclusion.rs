@@ -6,6 +6,8 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     causes::without_symptoms,
     checker::{Checker, Conclusion, slot},
@@ -27,8 +29,9 @@ const BUSY: &str = "the card is busy with another program, so its speed says not
 const PASSIVE: &str = "a passive check starts no work";
 
 /// What all the checks of one kind said of one GPU. The greatest counts.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Standing {
     #[default]
     NotApplicable,
     Passed,
@@ -45,8 +48,29 @@ pub(super) struct Examination {
     standings: BTreeMap<Kind, Vec<Standing>>,
 }
 
+impl Records {
+    pub(super) fn begin_examining(&mut self, stage: Stage, now: Time) {
+        (self.stage, self.now) = (stage, now);
+        self.has_infers = self.gpus.iter().any(|gpu| gpu.lanes.infer.successes > 0);
+    }
+}
+
 impl Examination {
-    fn add(&mut self, check: &mut dyn Checker, run: &Records, summary: Option<&mut Summary>) {
+    pub fn with(findings: Vec<Finding>) -> Self {
+        Self { findings, ..Default::default() }
+    }
+
+    pub fn standings_of(&self, gpu: usize) -> BTreeMap<Kind, Standing> {
+        self.standings.iter().map(|(&kind, by_gpu)| (kind, by_gpu[gpu].clone())).collect()
+    }
+
+    pub fn set_standings(&mut self, gpu: usize, standings: &BTreeMap<Kind, Standing>) {
+        for (&kind, standing) in standings {
+            *slot(self.standings.entry(kind).or_default(), gpu) = standing.clone();
+        }
+    }
+
+    pub fn add(&mut self, check: &mut dyn Checker, run: &Records, summary: Option<&mut Summary>) {
         self.findings.extend(check.sum_up(run, summary));
         let is_passive = run.settings.is_passive();
         let mut obstacle = check.obstacle(&run.settings, &run.capabilities);
@@ -118,11 +142,19 @@ impl Judge {
         &mut self,
         stage: Stage,
         now: Time,
+        summary: Option<&mut Summary>,
+    ) -> Examination {
+        self.examine_after(Examination::default(), stage, now, summary)
+    }
+
+    fn examine_after(
+        &mut self,
+        mut all: Examination,
+        stage: Stage,
+        now: Time,
         mut summary: Option<&mut Summary>,
     ) -> Examination {
-        let (mut all, run) = (Examination::default(), &mut self.records);
-        (run.stage, run.now) = (stage, now);
-        run.has_infers = run.gpus.iter().any(|gpu| gpu.lanes.infer.successes > 0);
+        self.records.begin_examining(stage, now);
         self.each(|check, run| all.add(check, run, summary.as_deref_mut()));
         all.found = all.findings.iter().map(|finding| finding.kind).collect();
         all.findings = without_symptoms(all.findings, &self.records);
@@ -132,13 +164,27 @@ impl Judge {
 
     /// Fills in all that is judgement. `gpus` has the id of each of the summary's GPUs.
     pub fn conclude(&mut self, summary: &mut Summary, gpus: &[GpuId], stage: Stage, now: Time) {
+        self.conclude_after(Examination::default(), summary, gpus, stage, now);
+        for (row, gpu) in summary.gpus.iter_mut().zip(gpus) {
+            self.records.gpus[gpu.index()].sensors.fill_in(row);
+        }
+    }
+
+    /// `settled` is what checks that this judge lacks have concluded.
+    pub(super) fn conclude_after(
+        &mut self,
+        settled: Examination,
+        summary: &mut Summary,
+        gpus: &[GpuId],
+        stage: Stage,
+        now: Time,
+    ) {
         let Examination { mut findings, found, standings } =
-            self.examine(stage, now, Some(summary));
+            self.examine_after(settled, stage, now, Some(summary));
         let run = &self.records;
         mark_gpus(summary, &findings);
         for (row, gpu) in summary.gpus.iter_mut().zip(gpus) {
             let gpu = &run.gpus[gpu.index()];
-            gpu.sensors.fill_in(row);
             if !run.has_worked(gpu) && !run.settings.is_passive() {
                 row.status = row.status.max(GpuStatus::Untested);
             }
@@ -151,7 +197,9 @@ impl Judge {
         let answers = summary.tokens.as_ref().map_or(0, |tokens| tokens.answers);
         let has_worked =
             summary.load.count + summary.infer.count + answers > 0 || run.settings.is_passive();
-        for (kind, standings) in standings {
+        for (kind, mut standings) in standings {
+            // Of merged runs, only some may have had a detector of the user's.
+            standings.resize(run.gpus.len(), Standing::NotApplicable);
             let standings = gpus.iter().map(|gpu| &standings[gpu.index()]);
             let (coverage, is_lacking) = cover(kind, standings, summary, run);
             // A run that was cut short or did nothing fails for that.

@@ -99,4 +99,13 @@ impl Checker for CorruptOutput {
             "fewer than 16 outputs could be compared: raise --duration or --verify-budget";
         Conclusion::of(None, checks >= LEAST_CHECKS, why_not)
     }
+
+    /// An LLM server is held only to its own answers.
+    fn spans_fleet(&self, run: &Records) -> bool {
+        !run.capabilities.is_llm
+    }
+
+    fn settled(&self, run: &Records) -> Vec<Finding> {
+        run.incidents.findings(Kind::CorruptOutput, run)
+    }
 }

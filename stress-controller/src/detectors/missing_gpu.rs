@@ -9,6 +9,7 @@ use super::{
     incidents::{Incident, Place},
     lost_card::Cards,
     records::{GpuRecord, Records},
+    share::Host,
 };
 use crate::report::{
     Summary,
@@ -114,5 +115,23 @@ impl Checker for MissingGpu {
             is_known,
             "nothing says how many GPUs there should be: add --expect-gpus",
         )
+    }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn settled(&self, run: &Records) -> Vec<Finding> {
+        let mut findings = run.incidents.findings(Kind::MissingGpu, run);
+        self.cards.name(&mut findings, run, None);
+        findings
+    }
+
+    fn save_worker(&self, worker: u32, host: &mut Host) {
+        host.listed_gpus = self.listed.get(worker as usize).cloned().unwrap_or_default();
+    }
+
+    fn restore_worker(&mut self, worker: u32, host: &Host) {
+        slot(&mut self.listed, worker as usize).clone_from(&host.listed_gpus);
     }
 }

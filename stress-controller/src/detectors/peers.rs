@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::checker::{SUSTAINED_WINDOWS, WINDOW};
 use crate::{
     report::finding::Finding,
@@ -39,6 +41,14 @@ pub(super) struct Sustained<T> {
     period: (Time, Time),
 }
 
+/// What a merge needs of trouble that was sustained.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Spell<T> {
+    worst: T,
+    from_ns: u64,
+    until_ns: u64,
+}
+
 impl<T> Default for Sustained<T> {
     fn default() -> Self {
         Self { streak: None, worst: None, period: Default::default() }
@@ -65,6 +75,18 @@ impl<T: Copy> Sustained<T> {
 
     pub fn worst(&self) -> Option<T> {
         self.worst.map(|(_, trouble)| trouble)
+    }
+
+    pub fn save(&self) -> Option<Spell<T>> {
+        Some(Spell { worst: self.worst()?, from_ns: self.period.0.0, until_ns: self.period.1.0 })
+    }
+
+    pub fn restored(spell: Option<Spell<T>>) -> Self {
+        spell.map_or_else(Self::default, |Spell { worst, from_ns, until_ns }| Self {
+            streak: None,
+            worst: Some((0.0, worst)),
+            period: (Time(from_ns), Time(until_ns)),
+        })
     }
 
     /// Adds when it was, if it was sustained.

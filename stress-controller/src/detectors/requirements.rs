@@ -32,6 +32,10 @@ impl Checker for Requirements {
         }
         CutShort.conclude(gpu, run)
     }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
 }
 
 pub(super) struct CutShort;

@@ -1,6 +1,7 @@
 //! The device times of one kind of work on one GPU, reduced to what the checks need.
 
 use clockwork_proto::ActionKind;
+use serde::{Deserialize, Serialize};
 
 use super::records::{GpuRecord, Records};
 use crate::{
@@ -65,7 +66,7 @@ pub(super) struct Key {
 }
 
 /// A time that is worse than the one that it is compared with.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Excess {
     pub ns: f64,
     pub reference_ns: f64,

@@ -63,4 +63,8 @@ impl Checker for SlowBurn {
             .number("ratio", ratio);
         Conclusion::Found(vec![finding])
     }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
 }

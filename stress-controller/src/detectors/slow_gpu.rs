@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use clockwork_proto::ActionKind;
+use serde::{Deserialize, Serialize};
+
 use super::{
     checker::{Checker, Conclusion, slot},
-    peers::{Sustained, lowest},
+    peers::{Spell, Sustained, lowest},
     records::{GpuRecord, Records, Stage},
     series::{Excess, Key, Moments, Series},
+    share::Card,
 };
 use crate::{
     report::{Summary, finding::Finding, kind::Kind},
@@ -22,10 +26,22 @@ pub(super) struct SlowGpu {
     over_the_run: Peers,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Slowness {
     excess: Excess,
     is_against_peers: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedSeries {
+    pub model: u32,
+    is_infer: bool,
+    batch: u32,
+    profiled_ns: u64,
+    /// The count, the mean and its variance, if there are enough.
+    times: Option<(u64, f64, f64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spell: Option<Spell<Slowness>>,
 }
 
 /// Each at its slowest plausible, so that a lucky mean sets no standard.
@@ -117,5 +133,38 @@ impl Checker for SlowGpu {
             }));
         }
         Conclusion::of(findings, lack.is_none(), lack.unwrap_or_default())
+    }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {
+        let save = |series: &Series| {
+            let times = series.whole_run();
+            SavedSeries {
+                model: series.key.entry,
+                is_infer: series.key.kind == ActionKind::Infer,
+                batch: series.key.batch,
+                profiled_ns: series.profiled_ns,
+                times: times.mean().map(|mean| (times.count, mean, times.variance_of_mean())),
+                spell: self.spells.get(series.index).and_then(Sustained::save),
+            }
+        };
+        card.series = gpu.series.iter().map(save).collect();
+    }
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {
+        for saved in &card.series {
+            let kind = if saved.is_infer { ActionKind::Infer } else { ActionKind::LoadWeights };
+            let key = Key { entry: saved.model, kind, batch: saved.batch };
+            let mut series = Series::new(self.spells.len(), key);
+            series.profiled_ns = saved.profiled_ns;
+            if let Some((count, mean, variance)) = saved.times {
+                series.open.alone = Moments::with(count, mean, variance);
+            }
+            gpu.series.push(series);
+            self.spells.push(Sustained::restored(saved.spell));
+        }
     }
 }

@@ -9,7 +9,7 @@ const MAX_PEERS: usize = 128;
 
 /// By GPU, the best rate to each peer's number. Other work can only have lowered it.
 #[derive(Default)]
-pub(super) struct Pairs(Vec<BTreeMap<u32, f64>>);
+pub(super) struct Pairs(pub Vec<BTreeMap<u32, f64>>);
 
 /// For each GPU whose pairs were judged: if it is to blame, its worst rate and with whom.
 pub(super) type Blame = BTreeMap<usize, Option<(f64, String)>>;

@@ -6,16 +6,19 @@ use super::{
     checker::{Checker, Conclusion, News, slot},
     facts::Facts,
     records::{GpuRecord, Records},
+    share::Card,
 };
 use crate::report::{Summary, finding::Finding, kind::Kind};
 
 const COMPARED: [(&str, &str); 3] =
     [("driver", "driver"), ("vbios", "VBIOS"), ("ecc_mode", "ECC mode")];
 
+pub(super) type Setup = [Option<String>; COMPARED.len()];
+
 #[derive(Default)]
 pub(super) struct UnlikePeers {
     /// By GPU.
-    setups: Vec<[Option<String>; COMPARED.len()]>,
+    setups: Vec<Setup>,
     /// By make: how many cards, and of each fact the commonest value with its count.
     usual: BTreeMap<usize, (usize, [(usize, String); COMPARED.len()])>,
 }
@@ -77,5 +80,17 @@ impl Checker for UnlikePeers {
         });
         let why_not = "the driver, VBIOS or ECC mode could not be read";
         Conclusion::of(findings, setup.iter().all(Option::is_some), why_not)
+    }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {
+        card.setup.clone_from(&self.setups[gpu.index]);
+    }
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {
+        slot(&mut self.setups, gpu.index).clone_from(&card.setup);
     }
 }

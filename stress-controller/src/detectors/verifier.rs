@@ -3,10 +3,13 @@
 //! No output is trusted for coming first. Each GPU votes with the output that it gave most, and
 //! whatever differs from the majority's is wrong.
 
+mod votes;
+
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use twox_hash::XxHash3_64;
 
+pub(super) use self::votes::Votes;
 use super::servers::replies::Quizzes;
 use crate::{
     settings::Verify,

@@ -8,12 +8,14 @@
 use std::collections::BTreeMap;
 
 use clockwork_proto::ActionKind;
+use serde::{Deserialize, Serialize};
 
 use super::{
     checker::{Checker, Conclusion, SUSTAINED_WINDOWS, slot},
-    peers::{Sustained, highest},
+    peers::{Spell, Sustained, highest},
     records::{GpuRecord, LaneTime, Records, Stage},
     series::MIN_SAMPLES,
+    share::Card,
 };
 use crate::{
     report::{Summary, finding::Finding, kind::Kind},
@@ -28,7 +30,7 @@ const LONG_WAIT_NS: f64 = 1.2e9;
 /// the profile and among servers it takes at least a halving.
 const COARSE_SHARE: f64 = 0.5;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Work {
     count: f64,
     done_ns: f64,
@@ -64,7 +66,7 @@ impl Work {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Shortfall {
     work: Work,
     /// Of the work that it should have done.
@@ -78,6 +80,13 @@ struct LanePace {
     open: Work,
     whole_run: Work,
     short: Sustained<Shortfall>,
+}
+
+/// Arrays are by [`LANES`].
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct SavedPace {
+    work: [Work; 2],
+    spells: BTreeMap<Kind, [Option<Spell<Shortfall>>; 2]>,
 }
 
 type Paces = BTreeMap<(usize, ActionKind), f64>;
@@ -223,5 +232,26 @@ impl Checker for WorkDone {
         };
         let findings: Vec<_> = LANES.into_iter().filter(is_judged).filter_map(finding).collect();
         if findings.is_empty() { Conclusion::NotApplicable } else { Conclusion::Found(findings) }
+    }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {
+        let Some(lanes) = self.gpus.get(gpu.index) else { return };
+        card.pace.work = LANES.map(|lane| lanes[lane].whole_run);
+        let spells = LANES.map(|lane| lanes[lane].short.save());
+        if spells.iter().any(Option::is_some) {
+            card.pace.spells.insert(self.kind, spells);
+        }
+    }
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {
+        let spells = card.pace.spells.get(&self.kind).copied().unwrap_or_default();
+        for ((lane, whole_run), spell) in LANES.into_iter().zip(card.pace.work).zip(spells) {
+            slot(&mut self.gpus, gpu.index)[lane] =
+                LanePace { open: Work::default(), whole_run, short: Sustained::restored(spell) };
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Keeps the measured period's statistics: for the fleet, each model and each GPU.
 
+mod export;
 mod tallies;
 
 use clockwork_proto::ActionKind;

@@ -1,5 +1,7 @@
 //! Counts a policy's own requests, for the interval and for the run.
 
+mod export;
+
 use super::{
     sketch::FineSketch,
     tally::{Percentiles, Spread},

@@ -1,5 +1,7 @@
 //! Counts and sums, and the reports that they become.
 
+mod export;
+
 use clockwork_proto::ActionKind;
 use hdrhistogram::Histogram;
 

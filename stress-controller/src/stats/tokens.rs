@@ -1,5 +1,7 @@
 //! LLM servers' figures: for the fleet, each model, each server and the interval.
 
+mod export;
+
 use std::ops::RangeInclusive;
 
 use super::{

@@ -21,18 +21,26 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn parse(table: &Table, groups: &[Group], program: &Program) -> Result<Self, Failure> {
+    pub fn parse(
+        table: &Table,
+        groups: &[Group],
+        controllers: u32,
+        program: &Program,
+    ) -> Result<Self, Failure> {
         let kinds = kinds(&program.command);
         let names: Vec<_> = kinds.keys().map(String::as_str).collect();
         let kind = table.choice("kind", &names)?.unwrap_or(RUN.into());
         let flags = settings::to_flags(table, kinds[&kind], &["name", "kind"], |_| false)?;
         let name = super::name(table)?.unwrap_or_else(|| kind.replace(' ', "-"));
         let case = Self { name, kind, flags };
-        if let Some(key) = ["workers", "out", "route", "retest"]
+        if let Some(key) = ["workers", "out", "route", "retest", "share"]
             .into_iter()
             .find(|key| case.values(key).count() > 0)
         {
             return Err(table.error(key, format!("a case cannot set {key}: the trial does")));
+        }
+        if let Some((key, problem)) = case.unshareable().filter(|_| controllers > 1) {
+            return Err(table.error(key, format!("{problem}, so it needs controllers = 1")));
         }
 
         let words = ["stressctl"].into_iter().chain(case.words());
@@ -43,7 +51,8 @@ impl Case {
         let stand_ins: Vec<_> =
             schemes.zip(0..).map(|(scheme, n)| format!("{scheme}w{n}")).collect();
         let stand_ins = format!("--workers={}", stand_ins.join(","));
-        let words = words.chain([&stand_ins, "--out=results"]);
+        let share = (controllers > 1).then(|| format!("--share={}/{controllers}", controllers - 1));
+        let words = words.chain([&stand_ins, "--out=results"]).chain(share.as_deref());
         let matches = program.command.clone().try_get_matches_from(words).map_err(|error| {
             table.error(settings::blamed_key(&error).unwrap_or(""), settings::complaint(&error))
         })?;
@@ -51,6 +60,18 @@ impl Case {
             table.error(settings::leading_key(&message).unwrap_or(""), &message)
         })?;
         Ok(case)
+    }
+
+    /// The key that keeps several controllers from sharing it, and why.
+    fn unshareable(&self) -> Option<(&'static str, &'static str)> {
+        let has_own_log = self.values("log-actions").any(|file| file.starts_with('/'));
+        let obstacles = [
+            (self.is_sweep(), "kind", "a sweep measures one controller"),
+            (self.kind == "search", "kind", "a search picks each rate from the whole fleet's last"),
+            (self.values("prometheus").count() > 0, "prometheus", "only one can serve an address"),
+            (has_own_log, "log-actions", "only one can write to an absolute path"),
+        ];
+        obstacles.into_iter().find(|&(is_there, ..)| is_there).map(|(_, key, why)| (key, why))
     }
 
     /// Its subcommand and flags.

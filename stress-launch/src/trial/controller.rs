@@ -1,9 +1,7 @@
 //! The process that waits for a trial's workers, runs its cases and ends it.
 
 use std::{
-    fs,
-    process::{Child, Command, ExitStatus},
-    thread,
+    fs, thread,
     time::{Duration, Instant},
 };
 
@@ -11,19 +9,20 @@ use humantime::format_duration;
 use nix::sys::signal::Signal;
 
 use super::{
+    assignment::{Assignment, Ending},
+    deputy::Record,
     logs,
     process::{self, TICK},
-    roster::{Live, Roster},
+    roster::{Live, Roster, SHARED_FILES_CHECK},
+    shares::Shares,
+    slurm::{self, Role},
     stop::STOPPED,
     store::{self, Lost, Mode, Phase, RunStatus, State, Trial},
 };
-use crate::{Failure, Status, experiment::Experiment, signals::SignalFlag, terminal::print};
+use crate::{Failure, Status, signals::SignalFlag, terminal::print};
 
 /// How long a case may take to drain before it is killed.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(60);
-/// How long a case has to end by a signal that Slurm probably sent it too. A second signal would
-/// make it exit without draining.
-const SLURM_SIGNAL_WAIT: Duration = Duration::from_secs(15);
 const JOB_ENDED: &str = "the controller's job was cancelled, preempted or out of time";
 const LOG_TAILS_SHOWN: usize = 10;
 
@@ -71,7 +70,7 @@ pub fn run(trial: &Trial) -> Result<Status, Failure> {
     Ok(verdict.status())
 }
 
-impl Controller<'_> {
+impl<'a> Controller<'a> {
     fn gather(&mut self) -> Result<(), Halt> {
         self.enter(Phase::WaitingForWorkers).map_err(Halt::Failed)?;
         let (expected, limit) = (self.roster.awaited(), self.trial.start_timeout());
@@ -93,10 +92,35 @@ impl Controller<'_> {
             halt.map_or(loss, Err)?;
             thread::sleep(TICK);
         }
+        self.gather_deputies()?;
         self.limited_from.get_or_insert_with(Instant::now);
         let came = self.roster.live().iter().flatten().count();
         print(format!("{came} of {expected} worker(s) came"));
         Ok(())
+    }
+
+    fn gather_deputies(&mut self) -> Result<(), Halt> {
+        let limit = self.trial.start_timeout();
+        for share in self.trial.deputies() {
+            while Record::read(self.trial, share).is_none() {
+                self.outside_halt()
+                    .map_or_else(|| self.check_deputies(Status::CouldNotStart), Err)?;
+                if self.began.elapsed() >= limit {
+                    let (waited, job) = (format_duration(limit), self.roster.deputys_job(share));
+                    let message = format!("controller {share} never came in {waited}{job}");
+                    return Err(Halt::Failed(Failure::could_not_start(message)));
+                }
+                thread::sleep(SHARED_FILES_CHECK);
+            }
+        }
+        Ok(())
+    }
+
+    /// A trial cannot go on without one, whatever it makes of workers' errors.
+    fn check_deputies(&mut self, status: Status) -> Result<(), Halt> {
+        self.roster.lost_deputies().into_iter().next().map_or(Ok(()), |(share, cause)| {
+            Err(Halt::Failed(Failure { status, message: format!("controller {share} {cause}") }))
+        })
     }
 
     fn run_cases(&mut self) -> Result<(), Halt> {
@@ -106,20 +130,20 @@ impl Controller<'_> {
             }
             let lost = self.roster.check();
             self.outside_halt().map_or_else(|| self.note_losses(lost, Status::Failed), Err)?;
-            let mut child = self.spawn_case(number).map_err(Halt::Failed)?;
+            self.check_deputies(Status::Failed)?;
+            let shares = self.spawn_case(number).map_err(Halt::Failed)?;
             // The case never hears of these workers, so it cannot find them missing.
             if !self.state.lost.is_empty() && !case.allows_missing_workers() {
                 self.state.reason = Some("cases ran without lost workers".into());
             }
-            let (exit, halt) = self.await_case(&mut child);
-            let outcome = match exit.and_then(|exit| exit.code()) {
+            let (ending, halt) = self.await_case(shares);
+            let outcome = match ending.code {
                 Some(0) => RunStatus::Pass,
-                Some(2 | 3) => RunStatus::CouldNotStart,
+                _ if ending.could_not_start() => RunStatus::CouldNotStart,
                 _ => RunStatus::Fail,
             };
             self.state.cases[number] = outcome;
-            let killed = exit.filter(|exit| exit.code().is_none()).map(process::describe_exit);
-            let killed = killed.map(|how| format!(" (it {how})")).unwrap_or_default();
+            let killed = ending.code.map_or(format!(" (it {})", ending.how), |_| String::new());
             print(format!("== case {number}, {}: {}{killed}", case.name, outcome.words()));
             halt.map_or(Ok(()), Err)?;
         }
@@ -127,7 +151,7 @@ impl Controller<'_> {
         self.note_losses(lost, Status::Failed)
     }
 
-    fn spawn_case(&mut self, number: usize) -> Result<Child, Failure> {
+    fn spawn_case(&mut self, number: usize) -> Result<Shares<'a>, Failure> {
         let (plan, results) = (&self.trial.plan, self.trial.case_results(number));
         let workers = self.roster.live();
         let line = |worker: &Live| format!("{}  # {}\n", worker.address, worker.whose);
@@ -141,54 +165,35 @@ impl Controller<'_> {
         self.state.cases[number] = RunStatus::Running;
         self.enter(Phase::Running)?;
 
-        let Experiment { cases, groups, .. } = &plan.experiment;
-        let case = cases[number].on_workers(groups, |place| workers[place].is_some());
-        print(format!("\n== case {number}, {}", case.name));
-        let mut command = Command::new(&plan.program);
-        command.current_dir(&plan.working_folder);
-        command.args(case.words().map(|flag| match flag.strip_prefix("--log-actions=") {
-            Some(file) => format!("--log-actions={}", results.join(file).display()),
-            None => flag.into(),
-        }));
-        // One word each: a path may hold a comma, which `--workers=@FILE` would split at.
-        for Live { address, alias, .. } in workers.iter().flatten() {
-            command.arg(format!("--workers={}", alias.as_ref().unwrap_or(address)));
-            command.args(alias.iter().map(|alias| format!("--route={alias}={address}")));
-        }
-        command.args(self.trial.secret_file().map(|it| format!("--secret-file={}", it.display())));
-        command.arg(format!("--out={}", results.display()));
-        process::isolate(&mut command, Some(Signal::SIGTERM));
-        command.spawn().map_err(|error| {
-            self.state.cases[number] = RunStatus::CouldNotStart;
-            Failure::could_not_start(format!("cannot start case {number}: {error}"))
-        })
+        print(format!("\n== case {number}, {}", plan.experiment.cases[number].name));
+        let assignment =
+            Assignment { trial: plan.id.clone(), case: number, workers, is_draining: false };
+        Shares::start(self.trial, assignment)
+            .inspect_err(|_| self.state.cases[number] = RunStatus::CouldNotStart)
     }
 
-    /// Waits for the case, and drains it first if the trial must end.
-    fn await_case(&mut self, case: &mut Child) -> (Option<ExitStatus>, Option<Halt>) {
+    /// Waits for the case, and drains it first if the trial must end or one share has.
+    fn await_case(&mut self, mut shares: Shares<'_>) -> (Ending, Option<Halt>) {
         let halt = loop {
-            if let Ok(Some(exit)) = case.try_wait() {
-                return (Some(exit), self.outside_halt().filter(|_| !exit.success()));
+            if shares.poll() {
+                let halt = self.outside_halt().filter(|_| !shares.have_passed());
+                return (shares.finish(), halt);
             }
             if let Some(halt) = self.outside_halt() {
-                break halt;
+                break Some(halt);
             }
             let lost = self.roster.poll();
-            if let Err(halt) = self.note_losses(lost, Status::Failed) {
-                break halt;
+            let losses = self.note_losses(lost, Status::Failed);
+            if let Err(halt) = losses.and_then(|()| self.check_deputies(Status::Failed)) {
+                break Some(halt);
+            }
+            if shares.is_broken() {
+                break None;
             }
             thread::sleep(TICK);
         };
-        let pid = case.id();
-        let mut ends_within =
-            |limit| process::wait_until(limit, TICK, || !matches!(case.try_wait(), Ok(None)));
-        if !(matches!(halt, Halt::Terminated) && ends_within(SLURM_SIGNAL_WAIT)) {
-            process::signal_child(pid, Signal::SIGTERM);
-            if !ends_within(DRAIN_LIMIT) {
-                process::signal_group(pid, Signal::SIGKILL);
-            }
-        }
-        (case.wait().ok(), Some(halt))
+        shares.drain(&mut self.roster, matches!(halt, Some(Halt::Terminated)));
+        (shares.finish(), halt)
     }
 
     fn outside_halt(&self) -> Option<Halt> {
@@ -246,6 +251,11 @@ impl Controller<'_> {
 
     fn keep_workers(&mut self) {
         process::outlive_parent();
+        if !self.trial.deputies().is_empty()
+            && let Err(failure) = slurm::cancel_and_wait(self.trial, |it| it.role == Role::Deputies)
+        {
+            tracing::warn!("{failure}");
+        }
         if self.enter(Phase::Kept).is_ok() {
             while self.outside_halt().is_none() {
                 thread::sleep(TICK);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     local,
-    slurm::{Job, Queue, job_state::Stage},
+    slurm::{Job, Queue, Role, job_state::Stage},
     stop,
     store::{Mode, Phase, RunStatus, State, Trial},
 };
@@ -48,6 +48,8 @@ pub fn status(trial: &Trial) -> Result<Status, Failure> {
         vec!["trial".into(), format!("{} of {}: {phase}", trial.name(), trial.plan.name)],
         vec!["controller".into(), controller.unwrap_or("not running".into())],
     ];
+    let deputy = |share| Some(vec![format!("controller/{share}"), job_line(queue.deputy(share)?)]);
+    rows.extend(trial.deputies().filter_map(deputy));
     rows.extend(worker_rows(trial, &state, &queue));
     print(columns(rows));
     print(outcome(trial, &state));
@@ -94,11 +96,16 @@ pub fn waiting_jobs(queue: &Queue) -> String {
     let mut counts: BTreeMap<_, usize> = BTreeMap::new();
     let is_waiting = |job: &&Job| job.stage() == Stage::Waiting && job.describe() != "PENDING";
     for job in queue.jobs.iter().filter(is_waiting) {
-        *counts.entry((job.task.is_some(), job.describe())).or_default() += 1;
+        let whose = match job.role {
+            Role::Controller => None,
+            Role::Deputies => Some("more controller(s)"),
+            Role::Workers { .. } => Some("worker(s)"),
+        };
+        *counts.entry((whose, job.describe())).or_default() += 1;
     }
-    let part = |((is_worker, state), count)| match is_worker {
-        true => format!("{count} worker(s) {state}"),
-        false => format!("the controller {state}"),
+    let part = |((whose, state), count)| match whose {
+        Some(whose) => format!("{count} {whose} {state}"),
+        None => format!("the controller {state}"),
     };
     counts.into_iter().map(part).collect::<Vec<_>>().join(", ")
 }

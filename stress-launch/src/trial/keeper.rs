@@ -66,15 +66,10 @@ impl Keeper<'_> {
             .run(self)
     }
 
-    /// A controller whose node failed cancels nothing. Only a few workers ask, to spare Slurm.
+    /// Only a few workers ask, to spare Slurm.
     fn stop_all_if_orphaned(&self) {
-        if self.trial.plan.mode == Mode::Slurm
-            && self.index % 100 < 2
-            && let Ok(queue) = slurm::Queue::read(self.trial)
-            && !queue.has_controller()
-        {
-            let _ = writeln!(&*self.log, "stressctl: the controller's job has ended");
-            let _ = slurm::cancel(queue.jobs.iter());
+        if self.trial.plan.mode == Mode::Slurm && self.index % 100 < 2 {
+            slurm::cancel_all_if_orphaned(self.trial, |line| drop(writeln!(&*self.log, "{line}")));
         }
     }
 }

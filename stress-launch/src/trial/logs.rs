@@ -27,7 +27,7 @@ const CONTROLLER_CHECK: Duration = Duration::from_secs(3);
 pub struct LogsFlags {
     #[command(flatten)]
     trial: TrialFlags,
-    /// Only this log: controller, GROUP or GROUP/INDEX [default: all]
+    /// Only this log: controller, controller/INDEX, GROUP or GROUP/INDEX [default: all]
     #[arg(long, value_name = "WHOSE")]
     only: Option<String>,
     /// Only the last N lines of each
@@ -79,6 +79,10 @@ fn chosen(trial: &Trial, only: Option<&str>) -> Result<Vec<(String, PathBuf)>, F
         if is_chosen(&name) || is_chosen(&groups[group].name) {
             logs.push((name, trial.worker_log(group, index)));
         }
+    }
+    for share in (0..trial.controllers()).filter(|_| trial.controllers() > 1) {
+        let name = format!("controller/{share}");
+        logs.extend(is_chosen(&name).then(|| (name, trial.share_log(share))));
     }
     logs.extend(is_chosen("controller").then(|| ("controller".into(), trial.controller_log())));
     if logs.is_empty() {

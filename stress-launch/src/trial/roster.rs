@@ -8,6 +8,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
 
 use super::{
     local,
@@ -18,7 +19,7 @@ use super::{
 use crate::{Failure, worker_list::node_name};
 
 /// Shared file systems and Slurm's controller are both slow to ask, and used by others.
-const SHARED_FILES_CHECK: Duration = Duration::from_millis(500);
+pub const SHARED_FILES_CHECK: Duration = Duration::from_millis(500);
 const QUEUE_CHECK: Duration = Duration::from_secs(5);
 /// A job shows why it ended, such as `OUT_OF_MEMORY`, a moment after its worker does.
 const FINAL_STATE_WAIT: Duration = Duration::from_secs(2);
@@ -33,6 +34,7 @@ struct Worker {
 }
 
 /// A worker that listens.
+#[derive(Serialize, Deserialize)]
 pub struct Live {
     pub address: String,
     /// What results call it, if that is not its address: its node, which outlasts the trial.
@@ -45,6 +47,7 @@ pub struct Roster<'a> {
     trial: &'a Trial,
     workers: BTreeMap<(usize, u32), Worker>,
     queue: Queue,
+    deputies_in_queue: HashSet<usize>,
     files_checked: Instant,
     queue_checked: Instant,
 }
@@ -53,7 +56,8 @@ impl<'a> Roster<'a> {
     pub fn new(trial: &'a Trial) -> Self {
         let workers = trial.workers().map(|id| (id, Worker::default())).collect();
         let now = Instant::now();
-        Self { trial, workers, queue: Queue::default(), files_checked: now, queue_checked: now }
+        let (queue, deputies_in_queue) = Default::default();
+        Self { trial, workers, queue, deputies_in_queue, files_checked: now, queue_checked: now }
     }
 
     pub fn start_locally(&mut self, is_stopped: impl Fn() -> bool) -> Result<(), Failure> {
@@ -107,6 +111,28 @@ impl<'a> Roster<'a> {
             }
         }
         self.lose(causes)
+    }
+
+    /// Each deputy whose job is over, and what became of it.
+    pub fn lost_deputies(&mut self) -> Vec<(usize, String)> {
+        if !self.trial.deputies().is_empty() && self.queue_checked.elapsed() >= QUEUE_CHECK {
+            self.read_queue();
+        }
+        let lost = |share| match self.queue.deputy(share) {
+            Some(job) => {
+                self.deputies_in_queue.insert(share);
+                let is_over = job.stage() > Stage::Running;
+                is_over.then(|| (share, format!("lost its job, which is {}", job.describe())))
+            }
+            None => self.deputies_in_queue.contains(&share).then(|| (share, "lost its job".into())),
+        };
+        self.trial.deputies().filter_map(lost).collect()
+    }
+
+    /// Such as `; its job is PENDING (Resources)`.
+    pub fn deputys_job(&self, share: usize) -> String {
+        let job = self.queue.deputy(share);
+        job.map(|job| format!("; its job is {}", job.describe())).unwrap_or_default()
     }
 
     /// Declares lost the workers that have no address yet.

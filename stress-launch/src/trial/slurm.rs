@@ -50,6 +50,8 @@ fn array_size(trial: &Trial) -> u32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Controller,
+    /// One array, whose tasks are numbered as their shares are.
+    Deputies,
     /// One array: up to [`array_size`] of a group's workers.
     Workers {
         group: usize,
@@ -61,12 +63,14 @@ impl Role {
     pub fn all(trial: &Trial) -> impl Iterator<Item = Self> {
         let firsts = trial.workers().filter(|(_, index)| index % array_size(trial) == 0);
         let arrays = firsts.map(|(group, first)| Self::Workers { group, first });
-        std::iter::once(Self::Controller).chain(arrays)
+        let deputies = trial.deputies().next().map(|_| Self::Deputies);
+        std::iter::once(Self::Controller).chain(deputies).chain(arrays)
     }
 
     fn job_name(self, trial: &Trial) -> String {
         let role = match self {
             Self::Controller => "controller".into(),
+            Self::Deputies => "controllers".into(),
             Self::Workers { group, first } => {
                 format!("{}.{first}", slug(&trial.plan.experiment.groups[group].name))
             }
@@ -147,7 +151,14 @@ impl Queue {
 
     pub fn worker(&self, group: usize, index: u32) -> Option<&Job> {
         let task = index.checked_rem(self.array_size)?;
-        let role = Role::Workers { group, first: index - task };
+        self.task(Role::Workers { group, first: index - task }, task)
+    }
+
+    pub fn deputy(&self, share: usize) -> Option<&Job> {
+        self.task(Role::Deputies, share as u32)
+    }
+
+    fn task(&self, role: Role, task: u32) -> Option<&Job> {
         let from = self.jobs.partition_point(|job| job.task.is_some_and(|other| other < task));
         let mut own = self.jobs[from..].iter().take_while(|job| job.task == Some(task));
         let mut folded = self.jobs.iter().rev().take_while(|job| job.task.is_none());
@@ -155,13 +166,23 @@ impl Queue {
     }
 }
 
-pub fn cancel<'a>(jobs: impl Iterator<Item = &'a Job>) -> Result<(), Failure> {
+fn cancel<'a>(jobs: impl Iterator<Item = &'a Job>) -> Result<(), Failure> {
     let ids: BTreeSet<_> =
         jobs.filter(|job| job.stage() < Stage::Ended).map(|job| &*job.id).collect();
     if !ids.is_empty() {
         call(&["scancel", "--quiet"].into_iter().chain(ids).collect::<Vec<_>>())?;
     }
     Ok(())
+}
+
+/// A controller whose node failed cancels nothing, so the other jobs look now and then.
+pub fn cancel_all_if_orphaned(trial: &Trial, log: impl FnOnce(&'static str)) {
+    if let Ok(queue) = Queue::read(trial)
+        && !queue.has_controller()
+    {
+        log("stressctl: the controller's job has ended");
+        let _ = cancel(queue.jobs.iter());
+    }
 }
 
 /// Cancels jobs until the queue shows them gone, since `scancel`'s success proves nothing.

@@ -236,9 +236,22 @@ fn dry_run(trial: &Trial) -> Result<Status, Failure> {
             continue;
         }
         let case = case.on_workers(&plan.experiment.groups, |_| true);
-        let out = format!("--out={}", trial.case_results(number).display());
-        let words = ["stressctl"].into_iter().chain(case.words()).chain(["--workers=...", &out]);
-        print(format!("\n# case {number}, {}\n{}", case.name, shell_line(&Vec::from_iter(words))));
+        print(format!("\n# case {number}, {}", case.name));
+        let count = trial.controllers();
+        let folders = (0..count).map(|share| trial.share_results(number, share));
+        let folders = Vec::from_iter(folders.map(|folder| folder.display().to_string()));
+        for (share, folder) in folders.iter().enumerate() {
+            let (out, share) = (format!("--out={folder}"), format!("--share={share}/{count}"));
+            let own = ["--workers=...", &out].into_iter().chain((count > 1).then_some(&*share));
+            let words = ["stressctl"].into_iter().chain(case.words()).chain(own);
+            print(shell_line(&Vec::from_iter(words)));
+        }
+        if count > 1 {
+            let out = format!("--out={}", trial.case_results(number).display());
+            print(shell_line(
+                &[vec!["stressctl".into(), "merge".into()], folders, vec![out]].concat(),
+            ));
+        }
     }
     Ok(Status::Passed)
 }

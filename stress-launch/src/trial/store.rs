@@ -4,6 +4,7 @@ use std::{
     fs,
     hash::{BuildHasher, RandomState},
     io,
+    ops::Range,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -23,6 +24,7 @@ pub const READY: &str = "ready.json";
 pub const ENDED: &str = "ended.json";
 pub const PLAN: &str = "trial.json";
 const STATE: &str = "state.json";
+const DEPUTIES: &str = "controllers";
 const LOCAL_CONTROLLER: &str = "controller.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -161,6 +163,7 @@ impl Trial {
         let groups = 0..self.plan.experiment.groups.len();
         groups
             .flat_map(|group| [self.group_logs(group), self.group_records(group)])
+            .chain(self.deputies().next().map(|_| self.folder.join(DEPUTIES)))
             .try_for_each(fs::create_dir_all)
             .and_then(|()| fs::write(self.folder.join("experiment.toml"), experiment_text))
             .map_err(|error| cannot("write in", &self.folder, error))?;
@@ -233,6 +236,35 @@ impl Trial {
 
     pub fn controller_log(&self) -> PathBuf {
         self.folder.join("logs/controller.log")
+    }
+
+    pub fn controllers(&self) -> usize {
+        self.plan.experiment.controllers as usize
+    }
+
+    /// The controllers that have a job of their own, apart from the first.
+    pub fn deputies(&self) -> Range<usize> {
+        1..if self.plan.mode == Mode::Slurm { self.controllers() } else { 1 }
+    }
+
+    pub fn deputy_record(&self, share: usize) -> PathBuf {
+        self.folder.join(DEPUTIES).join(format!("{share}.json"))
+    }
+
+    pub fn assignment(&self) -> PathBuf {
+        self.folder.join(DEPUTIES).join("assignment.json")
+    }
+
+    pub fn share_log(&self, share: usize) -> PathBuf {
+        self.folder.join(format!("logs/controller-{share}.log"))
+    }
+
+    /// A single controller's are the case's.
+    pub fn share_results(&self, case: usize, share: usize) -> PathBuf {
+        match self.controllers() {
+            1 => self.case_results(case),
+            _ => self.case_results(case).join(format!("shares/{share}")),
+        }
     }
 
     pub fn group_logs(&self, group: usize) -> PathBuf {

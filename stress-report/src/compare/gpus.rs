@@ -87,7 +87,10 @@ fn is_replaced([before, after]: [&Card; 2]) -> bool {
 impl<'a> Fleets<'a> {
     pub fn new(runs @ [_, after]: [&'a StoredRun; 2]) -> Self {
         let cards = runs.map(|run| {
-            Card::from_parts(run.summary().map_or(&[], |summary| &summary.gpus), run.findings())
+            Card::from_parts(
+                run.summary().map_or(&[], |summary| &summary.gpus),
+                run.view().findings(),
+            )
         });
         let is_whole = after.summary().is_some_and(|summary| !is_cut_short(summary));
         Self { after, is_whole, matching: Matching::of([&cards[0], &cards[1]]), cards }

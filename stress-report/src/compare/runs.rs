@@ -44,7 +44,7 @@ impl Side {
             }
             seen += 1;
         })?;
-        let totals = run.totals();
+        let totals = run.view().totals();
         if totals.length_ns == 0 {
             let problem = io::Error::other("the run ended before it measured anything");
             return Err(Error::reading(path)(problem));
@@ -94,7 +94,8 @@ impl Side {
     }
 
     fn failures(&self) -> BTreeSet<Kind> {
-        let failures = self.run.findings().filter(|finding| finding.severity == Severity::Failure);
+        let failures =
+            self.run.view().findings().filter(|finding| finding.severity == Severity::Failure);
         // One that was cut short is said to be so. One that left a check untested has failed.
         failures.filter(|finding| !says_cut_short(finding)).map(|finding| finding.kind).collect()
     }
@@ -139,8 +140,8 @@ impl Comparison {
         let sides @ [before, after] = &[Side::read(paths[0])?, Side::read(paths[1])?];
         self.add_settings(&before.run.settings, &after.run.settings);
         self.lines.push(row("", ["A", "B", "change", "noise"], ""));
-        let [a, b] =
-            [before, after].map(|side| spelled(&json!(side.run.verdict())).unwrap_or_default());
+        let [a, b] = [before, after]
+            .map(|side| spelled(&json!(side.run.view().verdict())).unwrap_or_default());
         self.lines.push(row("verdict", [&a, &b, "", ""], ""));
         let counts = [before, after].map(Side::gpu_count);
         self.lines.push(row("GPUs", [&counts[0].to_string(), &counts[1].to_string(), "", ""], ""));
@@ -171,7 +172,7 @@ impl Comparison {
             ["Infer device mean", "load device mean"]
                 .map(|name| relative_noise(sides, name).unwrap_or(0.0))
         });
-        let is_mixed = sides.iter().any(|side| side.run.has_mixed_work());
+        let is_mixed = sides.iter().any(|side| side.run.view().has_mixed_work());
         let new_failures = &after.failures() - &before.failures();
         self.worse.extend(new_failures.iter().map(|kind| format!("a new {kind} failure")));
         fleets.add_to(self, Yardstick { tolerance, fleet_noise, is_mixed });

@@ -10,7 +10,7 @@ use stress_controller::{
 
 use super::page::time;
 use crate::{
-    StoredRun,
+    stored::View,
     stored::timeline::{Period, mean},
 };
 
@@ -33,7 +33,7 @@ pub(super) struct GpuCell<'a> {
 }
 
 /// The summary's GPUs, or for want of one those with which the run began.
-pub(super) fn cells<'a>(run: &'a StoredRun) -> Vec<GpuCell<'a>> {
+pub(super) fn cells<'a>(run: View<'a>) -> Vec<GpuCell<'a>> {
     let later: HashSet<_> = run.later_findings().map(|it| (it.worker.as_deref(), it.gpu)).collect();
     let from_intervals = |worker: &'a str, number| {
         let seen = run.timeline.gpus.get(&(worker.into(), number));
@@ -42,7 +42,7 @@ pub(super) fn cells<'a>(run: &'a StoredRun) -> Vec<GpuCell<'a>> {
             [Some(number), None].iter().any(|&at| later.contains(&(Some(worker), at)));
         GpuCell { worker, number, has_finding, card: None, infer, load }
     };
-    let Some(summary) = run.summary() else {
+    let Some(summary) = run.summary else {
         let workers = run.fleet.workers.iter();
         let cells =
             workers.flat_map(|of| of.gpus.iter().map(|&gpu| from_intervals(&of.worker, gpu)));
@@ -132,7 +132,7 @@ fn map(title: &str, readings: &[Reading]) -> Markup {
     }
 }
 
-pub(super) fn section(run: &StoredRun, totals: &Period, gpus: &[GpuCell]) -> Markup {
+pub(super) fn section(run: View<'_>, totals: &Period, gpus: &[GpuCell]) -> Markup {
     // GPUs that were given different work are compared by their time over its profile.
     let is_mixed = run.has_mixed_work();
     let map_of = |name, total: &Stats, pick: for<'a> fn(&GpuCell<'a>) -> Option<&'a Stats>| {

@@ -16,6 +16,7 @@ use stress_launch::{
 
 use super::{
     LoadFlags, RunFlags,
+    share::Portion,
     values::{Span, Spelled},
 };
 
@@ -23,6 +24,7 @@ use super::{
 const PAST_THE_LAST: Duration = Duration::from_millis(1);
 /// So that a trace of one moment leaves time to measure something.
 const SHORTEST_REPLAY: Duration = Duration::from_millis(100);
+const USUAL_MAX_BACKLOG: u32 = 100_000;
 
 /// Those that only a run has. A search picks its own rates.
 #[derive(Args, Clone, Debug, Serialize)]
@@ -158,23 +160,27 @@ impl TrafficFlags {
 
 impl RunFlags {
     /// The open loop that the flags ask for, if they do.
-    pub fn open_loop(&mut self) -> Result<Option<OpenLoop>, Failure> {
+    pub fn open_loop(&mut self, portion: Portion) -> Result<Option<OpenLoop>, Failure> {
         self.open_loop.traffic.check(self.fleet.timeout)?;
         let builder = match (self.open_loop.rate, self.open_loop.trace.clone()) {
-            (Some(rate), _) => OpenLoop::at_rate(rate),
-            (None, Some(path)) => self.replay(&path)?,
+            (Some(rate), _) => OpenLoop::at_rate(portion.of(rate)),
+            (None, Some(path)) => self.replay(&path, portion)?,
             (None, None) => {
                 self.load.max_infers.get_or_insert(super::USUAL_MAX_INFERS);
                 return self.open_loop.refuse_strays().map(|()| None);
             }
         };
         self.load.need_tokens_for(&self.open_loop.traffic.token_slos())?;
-        let builder = self.open_loop.traffic.apply(builder, &self.load);
+        let mut builder = self.open_loop.traffic.apply(builder, &self.load);
+        if !portion.is_whole() {
+            let most = self.open_loop.traffic.max_backlog.unwrap_or(USUAL_MAX_BACKLOG);
+            builder = builder.max_backlog(portion.of_count(most.into()) as u32);
+        }
         Ok(Some(builder.preload(self.open_loop.preload || self.load.no_churn).build()?))
     }
 
     /// Reads the trace, and has the run end no later than it does.
-    fn replay(&mut self, path: &str) -> Result<OpenLoopBuilder, Failure> {
+    fn replay(&mut self, path: &str, portion: Portion) -> Result<OpenLoopBuilder, Failure> {
         let refuse = |problem: String| Failure::bad_input(format!("--trace {path:?}: {problem}"));
         let speed = self.open_loop.speed.unwrap_or(1.0);
         if !(1e-6..=1e9).contains(&speed) {
@@ -201,7 +207,7 @@ impl RunFlags {
         self.length.duration.0 =
             Some(self.length.duration.0.map_or(measured, |asked| asked.min(measured)));
         let names = std::mem::take(&mut trace.model_names);
-        Ok(OpenLoop::replaying(trace.arrivals(speed)).model_names(names))
+        Ok(OpenLoop::replaying(portion.requests(trace.arrivals(speed))).model_names(names))
     }
 }
 

@@ -99,9 +99,13 @@ impl VerdictFlags {
             ref counts if counts.is_empty() || counts.len() == workers => {
                 Ok((0..).zip(counts).fold(builder, |it, (at, &count)| it.expect_gpus_of(at, count)))
             }
-            _ => Err(Failure::bad_input(format!(
-                "--expect-gpus: give one count, or one for each worker ({workers})"
-            ))),
+            _ => Err(Self::unfit_counts(workers)),
         }
+    }
+
+    pub fn unfit_counts(workers: usize) -> Failure {
+        Failure::bad_input(format!(
+            "--expect-gpus: give one count, or one for each worker ({workers})"
+        ))
     }
 }

@@ -7,6 +7,7 @@ mod fleet;
 mod handover;
 mod llm_servers;
 mod local_trial;
+mod merge;
 mod open_loop;
 mod output;
 mod real_servers;

@@ -128,6 +128,53 @@ fn workers_end_themselves_when_an_unwatched_controller_is_killed() {
 
 #[test]
 #[ignore = "needs scripts/with-slurm.sh"]
+fn controllers_on_three_nodes_share_the_workers_and_are_merged() {
+    let apart = "controllers = 3\n[controller]\npartition = 'fleet'\nexclusive = true\n";
+    let lab = lab(&[apart, &simulated(4), BRIEF_CASE, BRIEF_CASE]);
+    lab.run("start", SLURM).expect(0);
+    for case in ["results/0-run", "results/1-run"] {
+        let gpus = |run: &str| {
+            lab.json(&format!("{case}/{run}/summary.json"))["gpus"].as_array().unwrap().len()
+        };
+        assert_eq!([".", "shares/0", "shares/1", "shares/2"].map(gpus), [4, 2, 1, 1]);
+    }
+    assert_has(&lab.run("logs", "--only controller/2").expect(0).stdout, &["2 is on gpu"]);
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn controllers_are_all_drained_by_stop_or_by_the_loss_of_one() {
+    for signal in [None, Some("KILL")] {
+        let lab = lab(&["controllers = 3\n", &simulated(3), LONG_CASE]);
+        let launcher = lab.launch("--mode slurm --ignore-worker-errors");
+        lab.await_shares(3);
+        assert_has(&lab.run("status", "").expect(0).stdout, &["controller/2"]);
+        match signal {
+            Some(it) => slurm(&format!("scancel --batch --signal={it} {}_2", job(".controllers."))),
+            None => lab.run("stop", "").expect(0).stdout,
+        };
+        let reason = signal.map_or("it was stopped", |_| "controller 2 lost its job");
+        assert_has(&launcher.finish().expect(1).stderr, &[reason]);
+        lab.assert_drained();
+        assert_eq!(lab.json("results/0-run/summary.json")["verdict"], "fail");
+        assert_nothing_is_left(&lab);
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn controllers_that_never_come_keep_the_trial_from_starting() {
+    let two = "start-timeout = '10s'\ncontrollers = 2\n";
+    let one_node = "[controller]\npartition = 'fleet'\nnodes = 'gpu1'\nexclusive = true\n";
+    let lab = lab(&[two, one_node, &simulated(2), BRIEF_CASE]);
+    let stderr = lab.run("start", SLURM).expect(3).stderr;
+    assert_has(&stderr, &["controller 1 never came in 10s; its job is PENDING"]);
+    assert_nothing_is_left(&lab);
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
 fn pending_jobs_say_why_and_ctrl_c_cancels_two_arrays_of_them() {
     let lab = lab(&[&simulated(1002), BRIEF_CASE]);
     let launcher = lab.launch("--mode slurm --partition closed");

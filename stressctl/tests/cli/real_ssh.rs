@@ -142,3 +142,18 @@ fn a_node_that_a_trial_lost_is_retested() {
     }
     await_idle_nodes();
 }
+
+#[test]
+#[ignore = "needs scripts/with-sshd.sh"]
+fn two_controllers_hold_their_nodes_to_each_other() {
+    let case = "[[cases]]\nkind = 'check'\nlevel = 'passive'\n";
+    let lab =
+        Lab::new(&["controllers = 2\n[[workers]]\nkind = 'cuda'\nargs = '--passive'\n", case]);
+    lab.run("start", "--mode ssh --nodes gpu1,inner").expect(0);
+    let [share, merged] =
+        ["shares/1", "."].map(|it| lab.json(&format!("results/0-check/{it}/summary.json")));
+    assert_eq!(statuses(&share), "inner pass, inner pass");
+    assert_eq!(statuses(&merged), "gpu1 pass, gpu1 pass, inner pass, inner pass");
+    assert_eq!([&share, &merged].map(|it| &it["checks"]["missing-gpu"]), ["not-tested", "passed"]);
+    await_idle_nodes();
+}

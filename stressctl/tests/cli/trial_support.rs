@@ -118,7 +118,15 @@ impl Lab {
     }
 
     pub fn await_first_interval(&self) {
-        let intervals = self.file("results/0-run/intervals.jsonl");
+        self.await_interval_in("results/0-run");
+    }
+
+    pub fn await_shares(&self, count: u32) {
+        (0..count).for_each(|it| self.await_interval_in(&format!("results/0-run/shares/{it}")));
+    }
+
+    fn await_interval_in(&self, run: &str) {
+        let intervals = self.file(run).join("intervals.jsonl");
         wait_for("an interval", || {
             fs::read_to_string(&intervals).is_ok_and(|text| text.lines().count() > 1)
         });

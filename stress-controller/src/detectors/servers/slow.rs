@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use clockwork_proto::ActionKind;
+use serde::{Deserialize, Serialize};
 
 use super::{ByModel, LEAST_INFERS, LEAST_PER_POINT, Times, Yardstick, slower};
 use crate::{
     detectors::{
         checker::{Checker, Conclusion, News, Period, SUSTAINED_WINDOWS, Served},
-        peers::{Sustained, lowest},
+        peers::{Spell, Sustained, lowest},
         records::{GpuRecord, Records, Stage},
         series::{Excess, Sides},
+        share::Card,
     },
     report::{Summary, finding::Finding, kind::Kind},
 };
@@ -25,7 +27,7 @@ struct Crowd {
 }
 
 /// A time, and how many Infers were outstanding on average. Each can have waited for the others.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Usual {
     ns: f64,
     concurrency: f64,
@@ -84,8 +86,26 @@ struct Speed {
     past: Sides<Past>,
     /// Only the Infers that ran with no load under way.
     whole_run: Crowd,
+    /// In a merge, what `whole_run` came to.
+    saved: Option<[Usual; 2]>,
     windows: u32,
     stepped: Sustained<Excess>,
+}
+
+impl Speed {
+    /// The whole run's 10th percentile and median, if it has enough Infers.
+    fn overall(&self) -> Option<[Usual; 2]> {
+        let has_enough = self.whole_run.times.count >= LEAST_INFERS;
+        has_enough.then(|| [0.1, 0.5].map(|quantile| self.whole_run.at(quantile))).or(self.saved)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::detectors) struct SavedSpeed {
+    pub model: u32,
+    overall: Option<[Usual; 2]>,
+    windows: u32,
+    spell: Option<Spell<Excess>>,
 }
 
 #[derive(Default)]
@@ -99,15 +119,13 @@ impl SlowServer {
     fn against_peers(&self, gpu: &GpuRecord, entry: u32, run: &Records) -> Option<Option<Excess>> {
         let (threshold, allowance_ns) =
             (run.settings.thresholds.slow, Yardstick::of(run).allowance_ns);
-        let own = &self.models.0[&(gpu.index, entry)].whole_run;
-        let best = &self.models.0[&(*self.best_peers.get(&(gpu.make, entry))?, entry)].whole_run;
-        let is_slower = |quantile| {
-            let (own, best) = (own.at(quantile), best.at(quantile));
-            own.ns > best.as_crowded_as(own) * (1.0 + threshold) + allowance_ns
-        };
-        let excess = Excess { ns: own.times.at(0.5), reference_ns: best.times.at(0.5) };
-        (own.times.count >= LEAST_INFERS)
-            .then(|| (is_slower(0.1) && is_slower(0.5)).then_some(excess))
+        let own = self.models.0[&(gpu.index, entry)].overall()?;
+        let best = self.models.0[&(*self.best_peers.get(&(gpu.make, entry))?, entry)].overall()?;
+        let is_slower = own
+            .into_iter()
+            .zip(best)
+            .all(|(own, best)| own.ns > best.as_crowded_as(own) * (1.0 + threshold) + allowance_ns);
+        Some(is_slower.then_some(Excess { ns: own[1].ns, reference_ns: best[1].ns }))
     }
 }
 
@@ -155,10 +173,8 @@ impl Checker for SlowServer {
     }
 
     fn sum_up(&mut self, run: &Records, summary: Option<&mut Summary>) -> Vec<Finding> {
-        let enough =
-            self.models.0.iter().filter(|(_, speed)| speed.whole_run.times.count >= LEAST_INFERS);
-        let medians = enough.map(|(&(gpu, entry), speed)| {
-            ((run.gpus[gpu].make, entry), speed.whole_run.times.at(0.5), gpu)
+        let medians = self.models.0.iter().filter_map(|(&(gpu, entry), speed)| {
+            Some(((run.gpus[gpu].make, entry), speed.overall()?[1].ns, gpu))
         });
         let best = lowest(medians.clone().map(|(key, ns, _)| (key, ns)));
         let best = medians.filter(|(key, ns, _)| best.get(key) == Some(ns));
@@ -205,5 +221,27 @@ impl Checker for SlowServer {
             is_tested,
             "it takes a like server, or 2.5 s of Infers: raise --duration",
         )
+    }
+
+    fn spans_fleet(&self, _: &Records) -> bool {
+        true
+    }
+
+    fn save(&self, gpu: &GpuRecord, card: &mut Card) {
+        let save = |(model, speed): (u32, &Speed)| SavedSpeed {
+            model,
+            overall: speed.overall(),
+            windows: speed.windows,
+            spell: speed.stepped.save(),
+        };
+        card.speeds = self.models.on(gpu).map(save).collect();
+    }
+
+    fn restore(&mut self, gpu: &mut GpuRecord, card: &Card) {
+        for &SavedSpeed { model, overall: saved, windows, spell } in &card.speeds {
+            let stepped = Sustained::restored(spell);
+            let speed = Speed { saved, windows, stepped, ..Default::default() };
+            self.models.0.insert((gpu.index, model), speed);
+        }
     }
 }

@@ -1,0 +1,152 @@
+//! Makes one summary of the runs of several controllers. For `stress-report`: not a stable API.
+
+#![allow(missing_docs)]
+
+mod figures;
+
+use std::{collections::HashMap, mem::take};
+
+use serde::Deserialize;
+
+use self::figures::Sums;
+use crate::{
+    collector::Collector,
+    detectors::{self, conclude_merged},
+    report::{Fleet, FleetWorker, GpuStatus, GpuSummary, Interval, Summary, finding::Finding},
+    types::{Nanos, printable},
+};
+
+/// Rates are added up if all the runs have this much of the shortest in common.
+const LEAST_OVERLAP: f64 = 0.5;
+/// That goes without saying if they have this much of the longest.
+const FULL_OVERLAP: f64 = 0.9;
+const SHOWN_CHARS: usize = 200;
+
+/// What `merge.json` holds.
+#[derive(Deserialize)]
+pub struct Share(detectors::Share);
+
+/// The text of `merge.json`, for the summary that a run with an observer ended with.
+pub fn share_json(summary: &Summary) -> Option<&str> {
+    Some(summary.for_merge.0.as_ref()?)
+}
+
+pub fn fleet<'a>(workers: impl Iterator<Item = (String, &'a [u32])>, models: Vec<String>) -> Fleet {
+    let workers = workers.map(|(worker, gpus)| FleetWorker { worker, gpus: gpus.into() });
+    Fleet { workers: workers.collect(), models, copies: Vec::new() }
+}
+
+/// A run that ended.
+pub struct Part {
+    /// For messages.
+    pub name: String,
+    pub summary: Summary,
+    pub share: Share,
+}
+
+pub struct Merged {
+    pub summary: Summary,
+    sums: Sums,
+}
+
+impl Merged {
+    /// `findings` are about the runs that did not end. The error says why these cannot be merged.
+    pub fn of(mut parts: Vec<Part>, findings: Vec<Finding>) -> Result<Self, String> {
+        refuse_misfits(&parts)?;
+        let (adds_rates, caveat) = overlap(&parts);
+        let gpus = parts.iter().map(|part| part.summary.gpus.len() as u64).collect();
+        let sums = Sums { gpus, adds_rates };
+        let mut summary = sums.summary(&parts);
+        summary.notes.extend(caveat);
+        summary.notes.extend(notes(&parts));
+        let mut settled = Vec::new();
+        for Part { name, summary: own, share: Share(share) } in &mut parts {
+            summary.memory.append(&mut own.memory);
+            summary.gpus.extend(take(&mut own.gpus).into_iter().map(|row| GpuSummary {
+                status: GpuStatus::Pass,
+                not_tested: Vec::new(),
+                ..row
+            }));
+            for mut finding in take(&mut share.findings) {
+                if finding.worker.is_none() {
+                    finding.message += &format!(" (in {name})");
+                }
+                settled.push(finding);
+            }
+        }
+        settled.extend(findings);
+        let shares = parts.into_iter().map(|part| part.share.0).collect();
+        conclude_merged(shares, settled, &mut summary)
+            .map_err(|error| format!("the stored settings are damaged: {error}"))?;
+        Collector::add_pressure_to_findings(&mut summary);
+        Ok(Self { summary, sums })
+    }
+
+    /// Of those intervals, each with its part's place. Only the whole run has histograms, so this
+    /// has no percentiles.
+    pub fn interval(&self, intervals: Vec<(usize, Interval)>) -> Interval {
+        self.sums.interval(intervals)
+    }
+}
+
+fn refuse_misfits(parts: &[Part]) -> Result<(), String> {
+    let first = parts.first().ok_or("none of the runs ended")?;
+    let mut homes = HashMap::new();
+    for Part { name, summary, share: Share(share) } in parts {
+        if !share.belongs_with(summary) {
+            return Err(format!("the merge.json of {name} does not belong with its summary.json"));
+        }
+        if let Some((key, usual, own)) = first.share.0.difference(share) {
+            let [usual, own] = [usual, own].map(|value| printable(&value, SHOWN_CHARS));
+            return Err(format!("{key} is {usual} in {}, and {own} in {name}", first.name));
+        }
+        for host in &share.workers {
+            if let Some(other) = homes.insert(&host.worker, name) {
+                let worker = printable(&host.worker, SHOWN_CHARS);
+                return Err(format!("worker {worker} is in both {other} and {name}"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether the runs' rates may be added up, and what a reader should know of that.
+fn overlap(parts: &[Part]) -> (bool, Option<String>) {
+    let (mut from, mut until, mut shortest, mut longest) = (0, u64::MAX, u64::MAX, 0);
+    for Part { summary, share, .. } in parts.iter().filter(|part| part.summary.measured_ns > 0) {
+        let (began, length) = (share.0.measured_from_unix_ns, summary.measured_ns);
+        (from, until) = (from.max(began), until.min(began.saturating_add(length)));
+        (shortest, longest) = (shortest.min(length), longest.max(length));
+    }
+    let [common, shortest, longest] =
+        [until.saturating_sub(from), shortest, longest].map(|ns| ns as f64);
+    let adds_rates = common >= LEAST_OVERLAP * shortest;
+    let together = match common {
+        0.0 => "never all measured at once".into(),
+        _ => format!("all measured at once for {} of {}", Nanos(common), Nanos(longest)),
+    };
+    let rates = match adds_rates {
+        true => "and the fleet's rates are the sums of theirs",
+        false => "so the fleet was not under load as a whole, and its rates are left out",
+    };
+    let caveat = format!("by their own clocks the runs {together}, {rates}");
+    (adds_rates, (common < FULL_OVERLAP * longest).then_some(caveat))
+}
+
+/// Each says whose it is, since a count in it is that run's alone.
+fn notes(parts: &[Part]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (place, Part { name, share, .. }) in parts.iter().enumerate() {
+        for note in &share.0.notes {
+            if !parts.iter().all(|other| other.share.0.notes.contains(note)) {
+                notes.push(format!("in {name}: {note}"));
+            } else if place == 0 {
+                notes.push(format!("in each run: {note}"));
+            }
+        }
+    }
+    if parts.iter().any(|part| !part.summary.figures.is_empty()) {
+        notes.push("a policy's own figures cannot be merged, and are left out".into());
+    }
+    notes
+}
