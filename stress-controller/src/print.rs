@@ -1,5 +1,6 @@
 //! Reports as text for people. [`Summary`](crate::report::Summary) prints through `Display`.
 
+mod action_log;
 mod clockwork;
 mod findings;
 mod health;

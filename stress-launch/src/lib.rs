@@ -1,5 +1,5 @@
-//! What comes before a run of `stressctl`: reading its experiments, settings, worker lists and
-//! traces, and starting its workers, here, over ssh or on Slurm.
+//! What comes before a run of `stressctl`: reading its experiments, settings and worker lists, and
+//! starting its workers, here, over ssh or on Slurm.
 //!
 //! **This crate is internal to `stressctl`.** Any release may change any of it.
 
@@ -15,11 +15,11 @@ pub mod signals;
 pub mod small_file;
 pub mod terminal;
 mod text;
-pub mod trace;
 pub mod trial;
 pub mod worker_list;
 
 pub use failure::{Failure, Status};
+pub use stress_trace as trace;
 
 /// The program whose commands are an experiment's cases.
 pub struct Program {

@@ -6,14 +6,12 @@ use std::{
 };
 
 use stress_controller::{
-    Observer, Outcome,
+    Observer,
     print::printable,
     report::{ActionRecord, Fleet, Summary},
 };
 
 use crate::{Error, WriteErrors, files::ClaimedFile};
-
-const HEADER: &str = "id\taction\tworker\tgpu\tmodel\tmodel_id\tbatch\toutcome\tstatus\tsubmitted_ns\tcompleted_ns\te2e_ns\texec_ns\n";
 
 pub struct ActionLog {
     output: ClaimedFile,
@@ -27,7 +25,13 @@ pub struct ActionLog {
 impl ActionLog {
     pub fn claim(path: &Path, overwrite: bool, errors: WriteErrors) -> Result<Self, Error> {
         let (output, fleet) = (ClaimedFile::new(path, overwrite)?, Fleet::default());
-        Ok(Self { output, fleet, early: Some(Vec::new()), text: HEADER.into(), errors })
+        Ok(Self {
+            output,
+            fleet,
+            early: Some(Vec::new()),
+            text: ActionRecord::LOG_HEADER.into(),
+            errors,
+        })
     }
 
     fn begin(&mut self) {
@@ -36,46 +40,6 @@ impl ActionLog {
             self.actions(&early);
         }
     }
-
-    /// By hand, since `write!` would not keep up with millions of actions a second.
-    fn append(&mut self, record: &ActionRecord) {
-        let (outcome, status) = match record.outcome {
-            Outcome::Succeeded => ("succeeded", None),
-            Outcome::Failed(status) => ("failed", Some(status.0)),
-            Outcome::TimedOut => ("timed_out", None),
-            Outcome::Lost => ("lost", None),
-            _ => ("failed", None),
-        };
-        let worker = self.fleet.workers.get(record.worker).map_or("", |worker| &worker.worker);
-        let model = record.model.and_then(|model| self.fleet.model_path(model)).unwrap_or_default();
-        let (submitted, completed) = (record.submitted.as_nanos(), record.completed.as_nanos());
-        let line = &mut self.text;
-        push_number(line, Some(record.id));
-        push_text(line, record.kind.name());
-        push_text(line, worker);
-        push_number(line, record.gpu);
-        push_text(line, model);
-        push_number(line, record.model.map(|model| model.index()));
-        push_number(line, record.batch);
-        push_text(line, outcome);
-        push_number(line, status);
-        for ns in [Some(submitted), Some(completed), Some(completed - submitted), record.device_ns]
-        {
-            push_number(line, ns);
-        }
-        line.pop();
-        line.push(b'\n');
-    }
-}
-
-fn push_text(line: &mut Vec<u8>, cell: &str) {
-    line.extend_from_slice(cell.as_bytes());
-    line.push(b'\t');
-}
-
-fn push_number(line: &mut Vec<u8>, number: Option<impl itoa::Integer>) {
-    let mut digits = itoa::Buffer::new();
-    push_text(line, number.map_or("", |number| digits.format(number)));
 }
 
 impl Observer for ActionLog {
@@ -90,7 +54,7 @@ impl Observer for ActionLog {
         if let Some(early) = &mut self.early {
             return early.extend_from_slice(records);
         }
-        records.iter().for_each(|record| self.append(record));
+        records.iter().for_each(|record| record.append_log_line(&self.fleet, &mut self.text));
         self.errors.keep(self.output.write(|mut file| file.write_all(&self.text)));
         self.text.clear();
     }

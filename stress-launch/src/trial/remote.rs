@@ -203,6 +203,7 @@ impl Session {
             _ if was_stopped => (TOLD_TO_STOP.into(), &waited_at),
             Some(cause) => (cause, &self.last_words),
             None if self.has_order => ("lost its connection".into(), &self.last_words),
+            None if let Some(cause) = binary::too_old_a_glibc(&self.last_words) => return cause,
             None if !self.last_words.is_empty() => ("could not start".into(), &self.last_words),
             None => {
                 let exit = exit.map(process::describe_exit).unwrap_or_default();

@@ -70,6 +70,15 @@ impl Binary {
     }
 }
 
+/// Explains a node's last words, if they are its loader's refusal of a program from a newer system.
+pub fn too_old_a_glibc(words: &str) -> Option<String> {
+    let (version, _) = words.split_once("version `GLIBC_")?.1.split_once("' not found")?;
+    Some(format!(
+        "could not start: the node's glibc lacks version {version}, which this build needs; \
+         scripts/build-portable.sh, in stressctl's source, builds one for glibc 2.17 or later"
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use std::{fs, io::Write, process::Command};
@@ -77,6 +86,15 @@ mod tests {
     use super::*;
 
     const PROGRAM: &str = "#!/bin/sh\necho ran as $1\n";
+
+    #[test]
+    fn only_too_old_a_glibc_points_to_the_portable_build() {
+        let refusal = "/tmp/stressctl-0/stressctl-d: /lib64/libc.so.6: version `GLIBC_2.34' not \
+                       found (required by /tmp/stressctl-0/stressctl-d)";
+        let advice = too_old_a_glibc(refusal).unwrap();
+        assert!(advice.contains("version 2.34,") && advice.contains("scripts/build-portable.sh"));
+        assert_eq!(too_old_a_glibc("sh: mktemp: not found"), None);
+    }
 
     #[test]
     fn a_whole_copy_is_kept_and_a_part_is_not() {

@@ -1,4 +1,9 @@
 //! Reads a trace of arrivals, whole and before the run, in either of its two forms.
+//!
+//! **This crate is internal to `stressctl`.** Any release may change any of it. It stands apart
+//! from `stress-launch` so that a release build can optimise it alone.
+
+#![allow(missing_docs)]
 
 mod columns;
 mod counts;

@@ -1,0 +1,50 @@
+//! A line of `--log-actions`. It is here since a release build does not optimise `stress-report`.
+
+use crate::{
+    report::{ActionRecord, Fleet},
+    types::Outcome,
+};
+
+impl ActionRecord {
+    #[doc(hidden)]
+    pub const LOG_HEADER: &str = "id\taction\tworker\tgpu\tmodel\tmodel_id\tbatch\toutcome\tstatus\tsubmitted_ns\tcompleted_ns\te2e_ns\texec_ns\n";
+
+    /// By hand, since `write!` would not keep up with millions of actions a second.
+    #[doc(hidden)]
+    pub fn append_log_line(&self, fleet: &Fleet, line: &mut Vec<u8>) {
+        let (outcome, status) = match self.outcome {
+            Outcome::Succeeded => ("succeeded", None),
+            Outcome::Failed(status) => ("failed", Some(status.0)),
+            Outcome::TimedOut => ("timed_out", None),
+            Outcome::Lost => ("lost", None),
+            Outcome::Invalid => ("failed", None),
+        };
+        let worker = fleet.workers.get(self.worker).map_or("", |worker| &worker.worker);
+        let model = self.model.and_then(|model| fleet.model_path(model)).unwrap_or_default();
+        let (submitted, completed) = (self.submitted.as_nanos(), self.completed.as_nanos());
+        push_number(line, Some(self.id));
+        push_text(line, self.kind.name());
+        push_text(line, worker);
+        push_number(line, self.gpu);
+        push_text(line, model);
+        push_number(line, self.model.map(|model| model.index()));
+        push_number(line, self.batch);
+        push_text(line, outcome);
+        push_number(line, status);
+        for ns in [Some(submitted), Some(completed), Some(completed - submitted), self.device_ns] {
+            push_number(line, ns);
+        }
+        line.pop();
+        line.push(b'\n');
+    }
+}
+
+fn push_text(line: &mut Vec<u8>, cell: &str) {
+    line.extend_from_slice(cell.as_bytes());
+    line.push(b'\t');
+}
+
+fn push_number(line: &mut Vec<u8>, number: Option<impl itoa::Integer>) {
+    let mut digits = itoa::Buffer::new();
+    push_text(line, number.map_or("", |number| digits.format(number)));
+}
