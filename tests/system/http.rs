@@ -3,11 +3,11 @@
 mod gateways;
 mod mock;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use serde_json::{Value, json};
 use stress_controller::{
-    Action, Builder, Controller, Outcome, StartError,
+    Action, Builder, Controller, Outcome, StartError, Threads,
     findings::{Check, Evidence, Kind, Severity, Verify},
     http::Servers,
     policies::Stress,
@@ -114,6 +114,22 @@ async fn a_leak_is_named_and_measured_and_growth_that_levels_off_is_not() {
     assert_eq!(failures(&summary), [(Kind::MemoryGrowth, Some("leaky"))]);
     assert_eq!(summary.findings[0].evidence["bytes_per_reload"], Evidence::Integer(5 << 20));
     assert_eq!(summary.memory[0].samples.len() as u64, summary.evict.count);
+}
+
+#[tokio::test]
+async fn on_threads_each_server_keeps_its_own_metrics_and_is_put_back() {
+    let mocks = [(); 2].map(|()| Mock::start(Like::Triton, &["a*", "b"]));
+    mocks[1].state().leak_per_infer = MIB;
+    let servers = mocks.iter().fold(churning(), |servers, mock| {
+        servers.metrics(&format!("{}/metrics", mock.url)).unwrap()
+    });
+    let builder = controller(&mocks[0], servers).worker(mocks[1].url.parse().unwrap());
+    let summary = cycle(builder.threads(Threads::Count(2)), 7).await;
+    let leaks = summary.findings.iter().filter(|it| it.kind == Kind::MemoryGrowth);
+    let leaking = BTreeSet::from_iter(leaks.filter_map(|it| it.worker.as_ref()));
+    assert_eq!(leaking, [&mocks[1].url].into(), "{summary}");
+    assert!(summary.gpus.iter().all(|server| server.infer.count > 0 && server.load.count >= 14));
+    assert!(mocks.iter().all(|mock| mock.loaded() == ["a"]));
 }
 
 #[tokio::test]

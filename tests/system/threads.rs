@@ -61,15 +61,15 @@ fn blamed(summary: &Summary) -> Vec<(Kind, &str)> {
 
 #[test]
 fn a_healthy_fleet_has_the_same_figures() {
-    let workers = || [2, 1, 3, 1].map(|gpus| simulator(gpus, &[]));
+    let workers = || [2; 5].map(|gpus| simulator(gpus, &[]));
     let builder = usual().model("resnet18_v2", 5).duration(6 * SECOND);
     let summary = assert_same(|it| simulate(it, workers(), Stress::default()).0, builder);
-    assert_eq!((summary.verdict, found(&summary), summary.gpus.len()), (Verdict::Pass, vec![], 7));
+    assert_eq!((summary.verdict, found(&summary), summary.gpus.len()), (Verdict::Pass, vec![], 10));
 }
 
 #[test]
 fn cards_are_held_to_peers_and_outvoted_across_threads() {
-    let workers = || fleet([&[], &["throttle:from=2s"], &[], &["corrupt:rate=1"]]);
+    let workers = || fleet([&[], &["throttle:from=2s"], &[], &["flip-bit:rate=100%"]]);
     let builder = usual().duration(6 * SECOND).verify(Verify::default());
     let summary = assert_same(|it| simulate(it, workers(), Stress::default()).0, builder);
     assert_eq!(blamed(&summary), [(Kind::CorruptOutput, "sim-3"), (Kind::Throttled, "sim-1")]);
@@ -77,8 +77,14 @@ fn cards_are_held_to_peers_and_outvoted_across_threads() {
 
 #[test]
 fn errors_disconnects_and_the_pauses_that_a_check_asks_for_are_the_same() {
-    let workers =
-        || fleet([&["errors:rate=0.01"], &["disconnect:from=3s,for=2s"], &["interference:from=3s"], &[]]);
+    let workers = || {
+        fleet([
+            &["errors:rate=0.01"],
+            &["disconnect:from=3s,for=2s"],
+            &["interference:from=3s"],
+            &[],
+        ])
+    };
     let summary = assert_same(|it| simulate(it, workers(), Stress::default()).0, usual());
     for fault in
         [(Kind::ActionErrors, "sim-0"), (Kind::Disconnect, "sim-1"), (Kind::Interference, "sim-2")]
@@ -132,6 +138,7 @@ fn an_open_loop_offers_the_same_requests_in_proportion_to_each_threads_gpus() {
             (shared.offered, shared.met, shared.backlog),
             (alone.offered, alone.offered, Some(0))
         );
+        assert!(one.notes.is_empty() && two.notes[0].contains("its own GPUs"), "{two}");
         let first_share = two.gpus[0].infer.count as f64 / two.infer.count as f64;
         assert!((first_share - 0.25).abs() < 0.005, "{first_share}");
     }

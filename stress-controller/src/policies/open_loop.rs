@@ -128,6 +128,9 @@ impl Policy for OpenLoop {
 
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         cx.submit_while_draining();
+        if cx.share() != (0.0..1.0) {
+            cx.note("each thread places models and requests among its own GPUs; --threads 1 places them over the whole fleet");
+        }
         self.fleet.begin(cx);
         if self.fleet.options.preloads {
             self.held_warmup = Some(cx.measured_from() - cx.now());

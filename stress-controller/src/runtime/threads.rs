@@ -6,7 +6,7 @@ use std::{
     ops::Range,
     panic::resume_unwind,
     str::FromStr,
-    thread::{self, Scope},
+    thread::{self, Scope, ScopedJoinHandle},
 };
 
 use crossbeam_channel::{Receiver, Select};
@@ -127,8 +127,12 @@ pub(super) async fn run(
             let engines = abandoned.child_token();
             let _end_engines = engines.clone().drop_guard();
             let spawned = parts.into_iter().map(|part| spawn(scope, part, engines.clone()));
-            let batches = spawned.collect::<io::Result<Vec<_>>>()?;
-            Ok(collect(&batches, collector, &coordinator, &mut audience))
+            let (threads, batches): (Vec<_>, Vec<_>) = spawned.collect::<io::Result<_>>()?;
+            let collector = collect(&batches, collector, &coordinator, &mut audience);
+            threads
+                .into_iter()
+                .for_each(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            Ok(collector)
         });
         let mut collector = collector.map_err(StartError::System)?;
         if abandoned.is_cancelled() {
@@ -153,14 +157,14 @@ fn spawn<'a>(
     scope: &'a Scope<'a, '_>,
     part: Part,
     ended: CancellationToken,
-) -> io::Result<Batches> {
+) -> io::Result<(ScopedJoinHandle<'a, ()>, Batches)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (sender, batches) = crossbeam_channel::bounded(MAX_UNREAD_BATCHES);
     let mut driver = {
         let _entered = runtime.enter();
         Driver::new(part, Outlet::Collector(sender))?
     };
-    thread::Builder::new().name("engine".into()).spawn_scoped(scope, move || {
+    let thread = thread::Builder::new().name("engine".into()).spawn_scoped(scope, move || {
         // As a task, since waking the future of `block_on` itself costs a system call each time.
         let task = runtime.spawn(ended.clone().run_until_cancelled_owned(async move {
             driver.run_until(|_| false).await;
@@ -174,7 +178,7 @@ fn spawn<'a>(
             resume_unwind(error.into_panic());
         }
     })?;
-    Ok(batches)
+    Ok((thread, batches))
 }
 
 /// Reads until every engine has ended.

@@ -32,6 +32,9 @@ impl Pool {
                 "--ignore-worker-errors: a sweep needs every worker, or its counts would be wrong",
             ));
         }
+        if flags.fleet.threads.is_some() {
+            return Err(Failure::bad_input("--threads: a sweep measures a single thread"));
+        }
         let pool = Self(flags.fleet.resolve_workers()?);
         let mut counts = flags.counts.clone();
         if counts.is_empty() {

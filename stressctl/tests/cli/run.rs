@@ -92,6 +92,21 @@ fn earlier_results_are_replaced_only_when_asked_and_only_by_a_run_that_starts() 
 }
 
 #[test]
+fn a_gpu_is_outvoted_by_those_of_other_threads() {
+    let folder = tempfile::tempdir().unwrap();
+    let workers = [worker(1, &[]), worker(1, &["flip-bit:rate=100%"]), worker(1, &[])];
+    let names = workers.each_ref().map(|worker| worker.address().to_string());
+    let line = "--threads 3 --verify --warmup 0s --copies 2 --cycles 20 --out run --workers";
+    stressctl(folder.path(), &format!("{line} {}", names.join(","))).expect(1);
+    let summary = read_json(folder.path().join("run/summary.json"));
+    let findings = summary["findings"].as_array().unwrap().iter();
+    let corrupt = findings.filter(|it| it["kind"] == "corrupt-output").map(|it| &it["worker"]);
+    assert_eq!(Vec::from_iter(corrupt), [&names[1]]);
+    assert_eq!(summary["actions"]["sent"], summary["actions"]["succeeded"]);
+    assert_eq!(summary["settings"]["threads"], "3");
+}
+
+#[test]
 fn bad_flags_exit_with_2_and_name_the_cause() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("file"), "a\nb c\n").unwrap();
@@ -99,6 +114,9 @@ fn bad_flags_exit_with_2_and_name_the_cause() {
         ("--duration 10", "with its unit"),
         ("--interval 0s", "--interval"),
         ("--copies 0", "--copies"),
+        ("--threads 0", "from 1 to 256"),
+        ("--threads many", "expected auto"),
+        ("sweep fanout --threads 2", "a single thread"),
         ("--expect-gpus 2,2", "one for each worker (1)"),
         ("--max-infers 0", "--max-infers"),
         ("--workers 127.0.0.1:1,127.0.0.1:1", "listed twice"),
