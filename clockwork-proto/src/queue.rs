@@ -1,9 +1,9 @@
-use std::{collections::VecDeque, io::IoSlice};
+use std::{collections::VecDeque, io::IoSlice, mem::ManuallyDrop};
 
 use bytes::{Buf, Bytes};
 
 use crate::{
-    FrameError, Message, PREAMBLE_BYTES, Stamp,
+    Action, FrameError, Message, PREAMBLE_BYTES, Stamp,
     frame::check_lengths,
     wire::{HEADER_ROOM, Writer},
 };
@@ -35,27 +35,48 @@ impl FrameQueue {
     /// Appends one frame. One that is over the size limits leaves the queue as it was.
     #[inline(always)]
     pub fn push(&mut self, message: &impl Message, stamp: Stamp) -> Result<(), FrameError> {
-        let (start, body) = (self.end, message.body().filter(|body| !body.is_empty()));
-        if self.inline.len() < start + PREAMBLE_BYTES + HEADER_ROOM {
+        let header = self.write_usual_header(message);
+        let header = header.unwrap_or_else(|| self.write_any_header(message));
+        let body = message.body().filter(|body| !body.is_empty());
+        self.seal(header, body.map_or(0, Bytes::len), stamp)?;
+        body.into_iter().for_each(|body| self.push_raw(body));
+        Ok(())
+    }
+
+    /// Like [`push`](Self::push), for a load, an evict or an Infer that owns no memory. It is faster,
+    /// since the action is never dropped, and so can stay in registers.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn push_plain(&mut self, action: Action, stamp: Stamp) -> Result<(), FrameError> {
+        let header = self.write_usual_header(&*ManuallyDrop::new(action));
+        self.seal(header.expect("these three have the usual header"), 0, stamp)
+    }
+
+    /// Returns its type and its length.
+    #[inline(always)]
+    fn write_usual_header(&mut self, message: &impl Message) -> Option<(u64, usize)> {
+        if self.inline.len() < self.end + PREAMBLE_BYTES + HEADER_ROOM {
             self.make_room();
         }
-        let room = self.inline[start + PREAMBLE_BYTES..].first_chunk_mut();
-        let usual = room.and_then(|room| {
-            let mut fields = Writer { room, len: 0 };
-            Some((message.encode_usual_header(&mut fields)?, fields.len.into()))
-        });
-        let (message_type, header_len) = usual.unwrap_or_else(|| self.write_any_header(message));
-        let body_len = body.map_or(0, Bytes::len) as u64;
-        check_lengths(header_len as u64, body_len)?;
+        let room = self.inline[self.end + PREAMBLE_BYTES..].first_chunk_mut()?;
+        let mut fields = Writer { room, len: 0 };
+        Some((message.encode_usual_header(&mut fields)?, fields.len.into()))
+    }
 
-        let Stamp { sent_ns, least_delay_ns } = stamp;
-        let words = [header_len as u64, body_len, message_type, 0, sent_ns, least_delay_ns as u64];
-        let preamble = self.inline[start..][..PREAMBLE_BYTES].as_chunks_mut().0;
+    /// Puts the preamble before a header that has been written, and counts both in.
+    #[inline(always)]
+    fn seal(
+        &mut self,
+        (message_type, header_len): (u64, usize),
+        body_len: usize,
+        Stamp { sent_ns, least_delay_ns }: Stamp,
+    ) -> Result<(), FrameError> {
+        let [header, body] = [header_len as u64, body_len as u64];
+        check_lengths(header, body)?;
+        let words = [header, body, message_type, 0, sent_ns, least_delay_ns as u64];
+        let preamble = self.inline[self.end..][..PREAMBLE_BYTES].as_chunks_mut().0;
         preamble.iter_mut().zip(words).for_each(|(place, word)| *place = word.to_le_bytes());
-        self.end = start + PREAMBLE_BYTES + header_len;
-        if let Some(body) = body {
-            self.push_raw(body);
-        }
+        self.end += PREAMBLE_BYTES + header_len;
         Ok(())
     }
 

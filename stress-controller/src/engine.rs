@@ -15,6 +15,7 @@ mod handshake;
 mod inputs;
 mod journal;
 mod lifecycle;
+mod look_ahead;
 mod pending;
 mod policy;
 mod residency;
@@ -106,6 +107,8 @@ pub(crate) struct Engine {
     /// For each [`ModelId`], the index of its entry in `settings.models`.
     pub models: Arc<[u32]>,
     pending: PendingTable,
+    /// Room for [`Session::look_ahead`].
+    gpus_ahead: Vec<GpuId>,
     timers: Timers,
     pub wants_flushed: bool,
     random: Xoshiro256PlusPlus,
@@ -151,6 +154,7 @@ impl Engine {
             pending: PendingTable::new(twox_hash::XxHash3_64::oneshot(
                 &(epoch_ns + index).to_le_bytes(),
             ) as u32),
+            gpus_ahead: Vec::new(),
             timers: Timers::default(),
             wants_flushed: false,
             random: Xoshiro256PlusPlus::seed_from_u64(settings.seed ^ index.reverse_bits()),

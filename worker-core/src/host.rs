@@ -3,11 +3,12 @@
 use std::task::Context;
 
 use bytes::{Buf, BytesMut};
+use clockwork_io::prefetch;
 use clockwork_proto::{
     Action, ActionKind, ClockSync, ErrorResult, Frame, FrameError, FrameQueue, Reply, Status,
 };
 
-use crate::{ConnectionId, Output, Service, limits, prefetch::prefetch};
+use crate::{ConnectionId, Output, Service, limits};
 
 #[derive(Debug)]
 struct Peer {

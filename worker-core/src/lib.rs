@@ -15,7 +15,6 @@ mod inputs;
 mod lane;
 pub mod limits;
 mod model_dir;
-mod prefetch;
 mod registry;
 mod server;
 mod service;

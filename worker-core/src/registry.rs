@@ -1,8 +1,9 @@
 //! The registered models. Nothing unregisters one.
 
+use clockwork_io::prefetch;
 use clockwork_proto::{LoadModelFromDisk, LoadModelResult, ModelInfo, Status};
 
-use crate::{Failure, ModelProfile, PAGE_BYTES, limits, prefetch::prefetch};
+use crate::{Failure, ModelProfile, PAGE_BYTES, limits};
 
 /// All the copies that one action registered.
 #[derive(Debug)]

@@ -8,9 +8,9 @@ use std::{
     task::{Context, Poll},
 };
 
-use clockwork_io::{Clock, Listener, Secret, Socket, Timer};
+use clockwork_io::{Clock, Listener, Secret, Socket, Timer, prefetch};
 
-use crate::{ConnectionId, Host, Service, limits, prefetch::prefetch};
+use crate::{ConnectionId, Host, Service, limits};
 
 /// How long to leave the listener alone after `accept` fails, as it does while files run short.
 const ACCEPT_PAUSE_NS: u64 = 100_000_000;

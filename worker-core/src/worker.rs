@@ -13,6 +13,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use clockwork_io::prefetch;
 use clockwork_proto::{Action, ErrorResult, Reply};
 
 use self::run::Running;
@@ -21,7 +22,6 @@ use crate::{
     cache::PageCache,
     few::Few,
     lane::{LaneQueue, Ticket},
-    prefetch::prefetch,
     registry::Registry,
 };
 

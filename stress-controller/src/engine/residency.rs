@@ -111,7 +111,7 @@ impl GpuState {
     }
 
     /// Changes a slot, keeping the page count in step.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update(&mut self, model: ModelId, pages: u32, change: impl FnOnce(&mut Slot)) {
         let slot = &mut self.slots[model.index()];
         self.claimed_pages -= u64::from(pages) * u64::from(slot.claims_pages());

@@ -13,7 +13,7 @@ use super::{
     policy::Policy,
     timers::{Alarm, TimerId},
 };
-use crate::types::{Completion, Refused, Success};
+use crate::types::{Completion, GpuId, Refused, Success};
 
 type Callback<P> =
     Box<dyn FnOnce(&mut P, &mut Context<'_, P>, Completion) -> Result<(), Refused> + Send>;
@@ -34,6 +34,8 @@ pub(crate) trait Hooks: Send {
     fn hear(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused>;
 
     fn read_mail(&mut self, engine: &mut Engine);
+
+    fn prefetch(&self, gpus: &[GpuId]);
 }
 
 pub(crate) struct Hooked<P> {
@@ -95,6 +97,10 @@ impl<P: Policy> Hooks for Hooked<P> {
                 Ok(())
             }
         }
+    }
+
+    fn prefetch(&self, gpus: &[GpuId]) {
+        self.policy.prefetch(gpus);
     }
 
     fn read_mail(&mut self, engine: &mut Engine) {

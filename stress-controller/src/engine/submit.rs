@@ -75,8 +75,13 @@ impl Engine {
             state.lanes[kind].scheduled_until = earliest.max(state.lanes[kind].scheduled_until);
         }
         let (gpu, model, ask) = (gpu_id, model_id, action.ask);
+        let id = self.record_sending(worker, kind, Purpose::Work(work), expires);
+        // Once `push` cannot fail, the order is made in place. Read back from the stack, it stalls.
+        while self.outbox.len() == self.outbox.capacity() {
+            self.outbox.reserve(1);
+        }
         let job = Job { kind, gpu, model, batch, input, earliest, latest, profiled_ns, ask };
-        self.send(worker, Purpose::Work(work), expires, Task::Run(job));
+        self.outbox.push((worker, Order { id, task: Task::Run(job) }));
         Ok(())
     }
 
@@ -118,14 +123,20 @@ impl Engine {
         timeout: Duration,
         task: Task,
     ) {
-        self.send(worker, purpose, self.now + timeout, task);
+        let id = self.record_sending(worker, task.kind(), purpose, self.now + timeout);
+        self.outbox.push((worker, Order { id, task }));
     }
 
+    /// Returns the action's id.
     #[inline(always)]
-    fn send(&mut self, worker: u32, purpose: Purpose, expires: Time, task: Task) {
+    fn record_sending(
+        &mut self,
+        worker: u32,
+        kind: ActionKind,
+        purpose: Purpose,
+        expires: Time,
+    ) -> i32 {
         self.journal.totals.counts.sent += 1;
-        let (kind, submitted) = (task.kind(), self.now);
-        let id = self.pending.insert(Pending { id: 0, worker, kind, submitted, expires, purpose });
-        self.outbox.push((worker, Order { id, task }));
+        self.pending.insert(Pending { id: 0, worker, kind, submitted: self.now, expires, purpose })
     }
 }

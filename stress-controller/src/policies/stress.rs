@@ -80,7 +80,7 @@ impl Stress {
     }
 
     /// Sends whatever is due on a GPU.
-    #[inline]
+    #[inline(never)]
     fn pump(&mut self, cx: &mut Context<'_, Self>, index: usize) -> Result<(), Refused> {
         match self.gpus.get_mut(index) {
             Some(Churn::InLanes(rotation)) => {
@@ -174,6 +174,16 @@ impl Policy for Stress {
         Some(Self::new(self.options.clone()))
     }
 
+    fn prefetch(&self, gpus: &[GpuId]) {
+        let churns = || gpus.iter().filter_map(|gpu| self.gpus.get(gpu.index()));
+        churns().for_each(clockwork_io::prefetch);
+        for churn in churns() {
+            if let Churn::InLanes(rotation) = churn {
+                rotation.prefetch();
+            }
+        }
+    }
+
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         // Half is left for evicts, and for workers that join late.
         let fleet = (cx.gpus().len() as f64 / (cx.share().end - cx.share().start)).round() as usize;
@@ -217,7 +227,10 @@ impl Policy for Stress {
             cycles.moved(cx, &done);
         }
         match self.gpus.get_mut(done.gpu().index()) {
-            Some(Churn::InLanes(rotation)) => rotation.completed(cx, &done)?,
+            Some(Churn::InLanes(rotation)) => {
+                rotation.completed(cx, &done)?;
+                return rotation.pump(cx, &self.options, self.pause.contains(&cx.now()));
+            }
             Some(Churn::InRounds(rounds)) => rounds.completed(cx, &done, &self.options)?,
             _ => {}
         }

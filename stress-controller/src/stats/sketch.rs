@@ -12,6 +12,7 @@ pub(super) type FineSketch = Counts<10, 64>;
 pub(crate) struct Counts<const BITS: u32, const DOUBLINGS: usize> {
     first_bucket: usize,
     counts: Vec<u32>,
+    last_index: usize,
 }
 
 impl<const BITS: u32, const DOUBLINGS: usize> Counts<BITS, DOUBLINGS> {
@@ -32,10 +33,17 @@ impl<const BITS: u32, const DOUBLINGS: usize> Counts<BITS, DOUBLINGS> {
     #[inline(always)]
     pub fn record(&mut self, value: u64) {
         let bucket = Self::bucket(value);
-        match self.counts.get_mut(bucket.wrapping_sub(self.first_bucket)) {
+        self.last_index = bucket.wrapping_sub(self.first_bucket);
+        match self.counts.get_mut(self.last_index) {
             Some(count) if *count < u32::MAX => *count += 1,
             _ => self.record_with_room(bucket),
         }
+    }
+
+    /// The next value is likely to be counted nearby.
+    #[inline]
+    pub fn last_count(&self) -> Option<&u32> {
+        self.counts.get(self.last_index)
     }
 
     #[cold]

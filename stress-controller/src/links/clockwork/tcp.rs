@@ -20,8 +20,11 @@ use crate::{
 
 /// One read can hold thousands of results, and their times should not all be the first one's.
 const RESULTS_PER_CLOCK_READ: u32 = 16;
-/// Answers to a long read go out in parts, so that the worker has work while we read on.
-const RESULTS_PER_WRITE: u32 = 192;
+/// Answers to a long read go out in parts, so that the worker has work while we read on. Each part
+/// is as long as all before it.
+const RESULTS_IN_FIRST_WRITE: u32 = 12 * RESULTS_PER_CLOCK_READ;
+/// The records of so many results fit in the first cache.
+const RESULTS_PER_LOOK_AHEAD: u32 = 4 * RESULTS_PER_CLOCK_READ;
 /// How a TLS alert begins, which is all that a worker with a secret says to a controller without.
 const TLS_ALERT: &[u8] = &[21, 3, 3, 0, 2];
 
@@ -154,9 +157,13 @@ impl TcpLinks {
 
         let received = socket.poll_receive(cx).map_err(closed)?;
         let mut now_ns = sync_clock(&outgoing.clock, &mut session.engine);
-        let (has_spare, mut unwritten) = (outgoing.swap_spare(link), 0);
+        let has_spare = outgoing.swap_spare(link);
+        let (mut taken, mut next_write) = (0u32, RESULTS_IN_FIRST_WRITE);
         loop {
             let (wire, frames) = (&mut outgoing.wires[link as usize], &mut socket.received);
+            if taken.is_multiple_of(RESULTS_PER_LOOK_AHEAD) && session.gains_by_looking_ahead() {
+                Wire::look_ahead(link, frames, RESULTS_PER_LOOK_AHEAD, session);
+            }
             let mut results = 0;
             while results < RESULTS_PER_CLOCK_READ {
                 session.dispatch();
@@ -174,10 +181,10 @@ impl TcpLinks {
             if results < RESULTS_PER_CLOCK_READ || frames.is_empty() {
                 break;
             }
-            unwritten += results;
-            if unwritten >= RESULTS_PER_WRITE {
+            taken += results;
+            if taken >= next_write {
                 write((link, socket, &mut outgoing.wires[link as usize]), &mut session.engine, cx)?;
-                unwritten = 0;
+                next_write = 2 * taken;
             }
             now_ns = sync_clock(&outgoing.clock, &mut session.engine);
         }

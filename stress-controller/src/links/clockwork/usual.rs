@@ -37,25 +37,40 @@ pub(super) fn read(bytes: &[u8]) -> Option<(Success, Stamp, usize)> {
     } else {
         (duration(fields, 2)?, 3)
     };
-    let ([received, sent], []) = header.as_chunks::<9>() else { return None };
-    let (received_ns, sent_ns) = (fixed64(received, next_tag)?, fixed64(sent, next_tag + 1)?);
+    let (received, sent) = header.split_first_chunk()?;
+    let received_ns = fixed64(received, next_tag)?;
+    let sent_ns = fixed64(sent.as_array()?, next_tag + 1)?;
     seen.device_ns = Some(device_ns).filter(|&ns| ns != 0);
     seen.in_worker_ns = sent_ns.checked_sub(received_ns).filter(|_| received_ns != 0);
     let stamp = Stamp { sent_ns: word(4), least_delay_ns: word(5) as i64 };
     Some((Success { id, kind, seen }, stamp, length))
 }
 
+/// Takes the frame at the front, unchecked, for the id that it is likely to have.
+#[inline(always)]
+pub(super) fn skim(bytes: &mut &[u8]) -> Option<i32> {
+    let (preamble, mut rest) = bytes.split_first_chunk::<PREAMBLE_BYTES>()?;
+    let word = |index: usize| u64::from_le_bytes(preamble.as_chunks().0[index]);
+    *bytes = rest.get(word(0).wrapping_add(word(1)) as usize..)?;
+    varint(&mut rest, 1).map(|id| id as i32)
+}
+
 /// There must be eight bytes to read, and in these headers there always are.
 #[inline(always)]
 fn varint(fields: &mut &[u8], tag: u8) -> Option<u32> {
     let bytes = u64::from_le_bytes(*fields.first_chunk()?);
-    let last = (!bytes & 0x80_80_80_80_80_00).trailing_zeros() / 8;
-    if bytes as u8 != tag << 3 || last > 5 {
+    if bytes as u8 != tag << 3 {
         return None;
     }
-    *fields = &fields[last as usize + 1..];
-    let kept = (bytes >> 8) & ((1 << (8 * last)) - 1);
-    (0..5).fold(0, |value, byte| value | (kept >> byte) & (0x7f << (7 * byte))).try_into().ok()
+    let mut value = 0;
+    for byte in 0..5 {
+        value |= (bytes >> (8 + byte)) & (0x7f << (7 * byte));
+        if bytes & (0x80_00 << (8 * byte)) == 0 {
+            *fields = &fields[byte + 2..];
+            return value.try_into().ok();
+        }
+    }
+    None
 }
 
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! One Clockwork connection's frames and clock, with no I/O.
 
-use std::{collections::VecDeque, mem::ManuallyDrop};
+use std::collections::VecDeque;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use clockwork_proto::{self as proto, ActionKind, ClockSync, Frame, FrameError, FrameQueue, Reply};
 
 use super::{replies::answer_from, usual};
@@ -136,27 +136,24 @@ impl Wire {
         let earliest = job.earliest.map_or_else(|| self.past.next(now_ns), unix);
         let Job { gpu: gpu_id, model: model_id, profiled_ns: expected_duration, .. } = *job;
         let (latest, stamp) = (unix(job.latest), self.clock.stamp(now_ns));
+        let infer = |input| {
+            proto::Action::Infer(proto::Infer {
+                action_id,
+                model_id,
+                gpu_id,
+                earliest,
+                latest,
+                expected_duration,
+                batch_size: job.batch,
+                input_sizes: Vec::new(),
+                input,
+            })
+        };
         let pushed = match job.kind {
-            ActionKind::Infer => {
-                let has_input = job.input.is_some();
-                let infer = proto::Action::Infer(proto::Infer {
-                    action_id,
-                    model_id,
-                    gpu_id,
-                    earliest,
-                    latest,
-                    expected_duration,
-                    batch_size: job.batch,
-                    input_sizes: Vec::new(),
-                    input: job.input.take().unwrap_or_default(),
-                });
-                let pushed = self.unsent.push(&infer, stamp);
-                if !has_input {
-                    // It owns nothing, and dropping it would take two calls.
-                    std::mem::forget(infer);
-                }
-                pushed
-            }
+            ActionKind::Infer => match job.input.take() {
+                Some(input) => self.unsent.push(&infer(input), stamp),
+                None => self.unsent.push_plain(infer(Bytes::new()), stamp),
+            },
             ActionKind::LoadWeights => {
                 let load = proto::LoadWeights {
                     action_id,
@@ -166,14 +163,20 @@ impl Wire {
                     latest,
                     expected_duration,
                 };
-                self.unsent.push(&*ManuallyDrop::new(proto::Action::LoadWeights(load)), stamp)
+                self.unsent.push_plain(proto::Action::LoadWeights(load), stamp)
             }
             _ => {
                 let evict = proto::EvictWeights { action_id, model_id, gpu_id, earliest, latest };
-                self.unsent.push(&*ManuallyDrop::new(proto::Action::EvictWeights(evict)), stamp)
+                self.unsent.push_plain(proto::Action::EvictWeights(evict), stamp)
             }
         };
         pushed.map_err(unsendable)
+    }
+
+    /// Tells the session of up to `most` results that are to come.
+    #[inline(never)]
+    pub fn look_ahead(worker: u32, mut received: &[u8], most: u32, session: &mut Session) {
+        session.look_ahead(worker, (0..most).map_while(|_| usual::skim(&mut received)));
     }
 
     /// Gives the session up to `most` results by its short way, and returns how many. It stops at

@@ -2,9 +2,11 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use clockwork_io::prefetch;
+
 use super::{
     Options, Stress,
-    plan::{Plan, Spread},
+    plan::{Plan, Spread, USUAL_MAX_RESIDENT},
 };
 use crate::{
     engine::Context,
@@ -30,7 +32,7 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    #[inline]
+    #[inline(always)]
     pub fn after(&mut self, cx: Cx, done: &Completion) -> Result<(), Refused> {
         match done.outcome() {
             // An evict's success says nothing of whether loads work.
@@ -38,13 +40,18 @@ impl Backoff {
                 self.wait = Duration::ZERO
             }
             Outcome::Failed(_) | Outcome::Invalid if cx.now() >= self.until => {
-                self.wait = (2 * self.wait).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
-                self.until = cx.now() + self.wait;
-                cx.set_timer(self.until, done.gpu().index() as u64)?;
+                self.double(cx, done.gpu())?
             }
             _ => {}
         }
         Ok(())
+    }
+
+    #[cold]
+    fn double(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
+        self.wait = (2 * self.wait).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
+        self.until = cx.now() + self.wait;
+        cx.set_timer(self.until, gpu.index() as u64)
     }
 }
 
@@ -78,7 +85,7 @@ impl Rotation {
         rotation
     }
 
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, cx: Cx, model: ModelId) {
         match cx.gpu(self.gpu).residency(model) {
             Residency::Resident => self.resident.push_back(Stay { model, infers_sent: 0 }),
@@ -93,7 +100,7 @@ impl Rotation {
         self.file(cx, model);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn completed(&mut self, cx: Cx, done: &Completion) -> Result<(), Refused> {
         let is_infer = done.kind() == ActionKind::Infer;
         if !is_infer {
@@ -103,77 +110,101 @@ impl Rotation {
         backoff.after(cx, done)
     }
 
+    pub fn prefetch(&self) {
+        let ((older, newer), most) = (self.resident.as_slices(), 2 * USUAL_MAX_RESIDENT as usize);
+        prefetch(&older[..older.len().min(most)]);
+        prefetch(&newer[..newer.len().min(most)]);
+        self.absent.front().into_iter().chain(self.absent.back()).for_each(prefetch);
+    }
+
     /// Evicts come first, so that a model that has just fallen idle gets no further Infer.
-    #[inline]
+    ///
+    /// A result mostly leads to one action. So only the tests of what is due are inlined, and each
+    /// action is a call that says whether there was one to send.
+    #[inline(always)]
     pub fn pump(&mut self, cx: Cx, options: &Options, is_paused: bool) -> Result<(), Refused> {
-        if !cx.gpu(self.gpu).is_ready() {
+        let (gpu, now) = (cx.gpu(self.gpu), cx.now());
+        if !gpu.is_ready() {
             return Ok(());
         }
-        if cx.gpu(self.gpu).cache_pages() != self.plan.cache_pages {
-            (self.plan, _) = Plan::new(cx, self.gpu, options);
-            cx.note("a cache was full too early, so fewer models are kept resident there");
+        let is_paused = is_paused || (options.churns && gpu.wants_loads_paused());
+        let (mut loads, mut infers) = (gpu.loads_outstanding(), gpu.infers_outstanding());
+        if gpu.cache_pages() != self.plan.cache_pages {
+            self.plan_again(cx, options);
         }
-        let is_paused = is_paused || (options.churns && cx.gpu(self.gpu).wants_loads_paused());
         let is_churning = options.churns && !is_paused;
         // With none kept resident, each model runs one window of Infers before it goes.
-        let turn = if is_churning && options.infers && self.plan.max_resident == 0 {
+        let turn = if self.plan.max_resident == 0 && is_churning && options.infers {
             self.plan.max_infers
         } else {
             0
         };
-        let may_move = cx.now() >= self.load_backoff.until;
-        if may_move && is_churning {
-            self.evict(cx, turn)?;
-        }
-        if may_move && (!is_paused || self.resident.is_empty()) {
-            self.load(cx, options)?;
-        }
-        if options.infers && cx.now() >= self.infer_backoff.until {
-            while cx.gpu(self.gpu).infers_outstanding() < self.plan.max_infers
-                && let Some(stay) =
-                    self.next_to_run(options.churns, turn).map(|index| &mut self.resident[index])
+        if now >= self.load_backoff.until {
+            while self.resident.len() > self.plan.max_resident
+                && is_churning
+                && self.evict(cx, turn)?
+            {}
+            while loads < self.plan.max_loads
+                && (!is_paused || self.resident.is_empty())
+                && self.load(cx, options)?
             {
-                stay.infers_sent = stay.infers_sent.saturating_add(1);
-                cx.submit(self.gpu, Action::infer(stay.model).batch(options.batch))?;
+                loads += 1;
             }
         }
+        while infers < self.plan.max_infers
+            && options.infers
+            && now >= self.infer_backoff.until
+            && self.infer(cx, options, turn)?
+        {
+            infers += 1;
+        }
         Ok(())
+    }
+
+    #[cold]
+    fn plan_again(&mut self, cx: Cx, options: &Options) {
+        (self.plan, _) = Plan::new(cx, self.gpu, options);
+        cx.note("a cache was full too early, so fewer models are kept resident there");
     }
 
     /// Takes the oldest, or passes over it while it has Infers outstanding so that loads go on.
-    #[inline]
-    fn evict(&mut self, cx: Cx, turn: u32) -> Result<(), Refused> {
-        while self.resident.len() > self.plan.max_resident {
-            let gpu = cx.gpu(self.gpu);
-            let all_but_the_newest = self.resident.len() - self.plan.max_resident.min(1);
-            let is_done = |stay: &Stay| {
-                stay.infers_sent >= turn && gpu.infers_outstanding_of(stay.model) == 0
-            };
-            let index = self.resident.iter().take(all_but_the_newest).position(is_done);
-            let Some(stay) = index.and_then(|index| self.resident.remove(index)) else { break };
-            cx.submit(self.gpu, Action::evict(stay.model))?;
-        }
-        Ok(())
+    #[inline(never)]
+    fn evict(&mut self, cx: Cx, turn: u32) -> Result<bool, Refused> {
+        let gpu = cx.gpu(self.gpu);
+        let all_but_the_newest = self.resident.len() - self.plan.max_resident.min(1);
+        let is_done =
+            |stay: &Stay| stay.infers_sent >= turn && gpu.infers_outstanding_of(stay.model) == 0;
+        let stay = match (0..all_but_the_newest).find(|&index| is_done(&self.resident[index])) {
+            Some(0) => self.resident.pop_front(),
+            index => index.and_then(|index| self.resident.remove(index)),
+        };
+        let Some(stay) = stay else { return Ok(false) };
+        cx.submit(self.gpu, Action::evict(stay.model)).map(|()| true)
     }
 
-    #[inline]
-    fn load(&mut self, cx: Cx, options: &Options) -> Result<(), Refused> {
+    #[inline(never)]
+    fn load(&mut self, cx: Cx, options: &Options) -> Result<bool, Refused> {
         let most =
             self.plan.max_resident + if options.churns { self.plan.max_loads as usize } else { 0 };
-        while let Some(&model) = self.absent.front() {
-            let gpu = cx.gpu(self.gpu);
-            let (loading, held) =
-                (gpu.loads_outstanding(), self.resident.len() + gpu.loads_outstanding() as usize);
-            // An empty cache is always tried, since it may have more room than it last did.
-            let fits = held == 0
-                || gpu.free_pages().is_none_or(|free| gpu.profile(model).pages() <= Some(free));
-            if loading >= self.plan.max_loads || held >= most || !fits {
-                break;
-            }
-            self.absent.pop_front();
-            cx.submit(self.gpu, Action::load(model))?;
-        }
-        Ok(())
+        let gpu = cx.gpu(self.gpu);
+        let held = self.resident.len() + gpu.loads_outstanding() as usize;
+        // An empty cache is always tried, since it may have more room than it last did.
+        let fits = |model| {
+            held == 0
+                || gpu.free_pages().is_none_or(|free| gpu.profile(model).pages() <= Some(free))
+        };
+        let Some(model) = self.absent.pop_front_if(|&mut model| held < most && fits(model)) else {
+            return Ok(false);
+        };
+        cx.submit(self.gpu, Action::load(model)).map(|()| true)
+    }
+
+    #[inline(never)]
+    fn infer(&mut self, cx: Cx, options: &Options, turn: u32) -> Result<bool, Refused> {
+        let Some(index) = self.next_to_run(options.churns, turn) else { return Ok(false) };
+        let stay = &mut self.resident[index];
+        stay.infers_sent = stay.infers_sent.saturating_add(1);
+        cx.submit(self.gpu, Action::infer(stay.model).batch(options.batch)).map(|()| true)
     }
 
     /// The index in `resident` of the next Infer's model.

@@ -1,5 +1,5 @@
 //! Among a thousand workers, none is still in the cache when its turn comes. Asked for all at once,
-//! its memory arrives while the socket is read; left alone, it comes a line at a time.
+//! its memory arrives together; left alone, it comes a line at a time.
 
 const LINE_BYTES: usize = 64;
 /// Enough for the lanes of eight GPUs. Of anything larger, a turn would use too little.
@@ -7,11 +7,13 @@ const MOST_BYTES: usize = 12 << 10;
 
 /// Has the processor begin to fetch `value`, unless it is large.
 #[inline]
-pub(crate) fn prefetch<T: ?Sized>(value: &T) {
+pub fn prefetch<T: ?Sized>(value: &T) {
     let (start, bytes) = (std::ptr::from_ref(value).cast::<i8>(), size_of_val(value));
     if (1..=MOST_BYTES).contains(&bytes) {
-        let offsets = (0..bytes).step_by(LINE_BYTES).chain([bytes - 1]);
-        offsets.for_each(|offset| prefetch_line(start.wrapping_add(offset)));
+        for line in 0..bytes.div_ceil(LINE_BYTES) {
+            prefetch_line(start.wrapping_add(line * LINE_BYTES));
+        }
+        prefetch_line(start.wrapping_add(bytes - 1));
     }
 }
 
