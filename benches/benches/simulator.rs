@@ -29,14 +29,15 @@ const INSTANT: &str = "weights = 1; b1 = 1; b4 = 1;";
 
 /// What was done in a second, and the workers' CPU seconds for each.
 type Figures = (f64, f64);
+/// Is given the workers' addresses, and a reading of their CPU time.
+type Drive<'a> = &'a dyn Fn(&[SocketAddr], &dyn Fn() -> f64) -> Figures;
 
 struct Case<'a> {
     workers: usize,
     gpus: u32,
     cores: Range<usize>,
     measurements: &'a str,
-    /// Given the workers' addresses, and a reading of their CPU time.
-    drive: &'a dyn Fn(&[SocketAddr], &dyn Fn() -> f64) -> Figures,
+    drive: Drive<'a>,
 }
 
 impl Case<'_> {
