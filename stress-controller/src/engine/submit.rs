@@ -76,10 +76,6 @@ impl Engine {
         }
         let (gpu, model, ask) = (gpu_id, model_id, action.ask);
         let id = self.record_sending(worker, kind, Purpose::Work(work), expires);
-        // Once `push` cannot fail, the order is made in place. Read back from the stack, it stalls.
-        while self.outbox.len() == self.outbox.capacity() {
-            self.outbox.reserve(1);
-        }
         let job = Job { kind, gpu, model, batch, input, earliest, latest, profiled_ns, ask };
         self.outbox.push((worker, Order { id, task: Task::Run(job) }));
         Ok(())
