@@ -1,5 +1,7 @@
 //! How reports reach whoever prints or stores them.
 
+use std::sync::Arc;
+
 use super::{ActionRecord, Fleet, GpuInterval, GpuSummary, Interval, Summary};
 
 /// Prints or stores a run's reports, on a thread of its own, where it may block.
@@ -54,7 +56,7 @@ pub(crate) enum Report {
     Checkpoint(Box<Summary>),
     Actions(Vec<ActionRecord>),
     Missed { intervals: u64, actions: u64 },
-    Finished(Box<Summary>),
+    Finished(Arc<Summary>),
     Unreachable(Vec<(String, String)>),
 }
 

@@ -132,7 +132,7 @@ impl Driver {
             // It fails only if the runtime is shutting down, and then nobody waits for us either.
             let _ = tokio::task::spawn_blocking(|| audience.join()).await;
         }
-        outcome
+        outcome.map(Arc::unwrap_or_clone)
     }
 }
 

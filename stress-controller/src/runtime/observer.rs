@@ -68,23 +68,18 @@ impl Audience {
         self.observers.iter_mut().for_each(|observer| observer.offer(&report));
     }
 
+    /// A large fleet's summary is worth sharing. After [`join`](Self::join) it can be unwrapped.
     pub fn finish(
         &mut self,
-        mut outcome: Result<Summary, StartError>,
-    ) -> Result<Summary, StartError> {
-        match &mut outcome {
-            Ok(summary) => {
-                summary.controller = usage_since(self.usage_before.as_ref());
-                if !self.is_empty() {
-                    self.publish(Report::Finished(Box::new(summary.clone())));
-                }
-            }
-            Err(StartError::Unreachable { workers }) => {
-                self.publish(Report::Unreachable(workers.clone()))
-            }
-            Err(_) => {}
+        outcome: Result<Summary, StartError>,
+    ) -> Result<Arc<Summary>, StartError> {
+        if let Err(StartError::Unreachable { workers }) = &outcome {
+            self.publish(Report::Unreachable(workers.clone()));
         }
-        outcome
+        let controller = usage_since(self.usage_before.as_ref());
+        let summary = Arc::new(Summary { controller, ..outcome? });
+        self.publish(Report::Finished(summary.clone()));
+        Ok(summary)
     }
 
     /// Blocks until they have seen everything.

@@ -301,7 +301,7 @@ impl VirtualDriver {
             Some(in_step) => in_step.collector.summary(true),
             None => sessions[0].engine.summary(),
         };
-        self.show(&Report::Finished(Box::new(summary.clone())));
+        self.show(&Report::Finished(summary.clone().into()));
         Ok(summary)
     }
 }

@@ -6,6 +6,7 @@ use std::{
     ops::Range,
     panic::resume_unwind,
     str::FromStr,
+    sync::Arc,
     thread::{self, Scope, ScopedJoinHandle},
 };
 
@@ -142,7 +143,7 @@ pub(super) async fn run(
             coordinator.take_start_error().map_or_else(|| Ok(collector.summary(true)), Err);
         let outcome = audience.finish(outcome);
         audience.join();
-        outcome
+        outcome.map(Arc::unwrap_or_clone)
     });
     running.await.unwrap_or_else(|error| match error.try_into_panic() {
         Ok(panic) => resume_unwind(panic),
