@@ -297,12 +297,12 @@ impl VirtualDriver {
         }
         sessions.iter_mut().for_each(|session| session.engine.hand_over(true));
         self.collect(sessions);
-        let summary = match &mut self.in_step {
+        let summary = Arc::new(match &mut self.in_step {
             Some(in_step) => in_step.collector.summary(true),
             None => sessions[0].engine.summary(),
-        };
-        self.show(&Report::Finished(summary.clone().into()));
-        Ok(summary)
+        });
+        self.show(&Report::Finished(summary.clone()));
+        Ok(Arc::unwrap_or_clone(summary))
     }
 }
 
