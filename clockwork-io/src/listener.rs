@@ -6,7 +6,7 @@ use std::{
 
 use tokio::net::TcpListener;
 
-use crate::{Secret, Socket, secret::Door};
+use crate::{Secret, Socket, secret::Acceptor};
 
 /// Gives a worker its connections: with a secret, only those that have shown that they hold it.
 #[derive(Debug)]
@@ -15,7 +15,7 @@ pub struct Listener(Entrance);
 #[derive(Debug)]
 enum Entrance {
     Open(TcpListener),
-    Guarded(Door),
+    Guarded(Acceptor),
 }
 
 impl Listener {
@@ -23,7 +23,7 @@ impl Listener {
     pub fn new(listener: std::net::TcpListener, secret: Option<Secret>) -> io::Result<Self> {
         Ok(Self(match secret {
             None => Entrance::Open(TcpListener::from_std(listener)?),
-            Some(secret) => Entrance::Guarded(Door::open(listener, secret)?),
+            Some(secret) => Entrance::Guarded(Acceptor::open(listener, secret)?),
         }))
     }
 
@@ -34,8 +34,8 @@ impl Listener {
                 let (stream, peer) = ready!(listener.poll_accept(cx))?;
                 Poll::Ready(Ok((Socket::new(stream)?, peer)))
             }
-            Entrance::Guarded(door) => {
-                door.poll_accept(cx).map_ok(|(stream, peer)| (Socket::private(stream), peer))
+            Entrance::Guarded(acceptor) => {
+                acceptor.poll_accept(cx).map_ok(|(stream, peer)| (Socket::private(stream), peer))
             }
         }
     }

@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 #[derive(Clone, Debug)]
 pub enum Secret {}
 
-pub(crate) type Door = Secret;
+pub(crate) type Acceptor = Secret;
 pub(crate) type PrivateStream = Secret;
 
 impl Secret {

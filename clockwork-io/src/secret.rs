@@ -3,7 +3,7 @@
 //! rustls has no pre-shared keys. So each end derives two key pairs from the secret, a controller's
 //! and a worker's, proves its own in TLS 1.3, and accepts only the other.
 
-mod door;
+mod acceptor;
 mod keys;
 mod stream;
 
@@ -19,12 +19,11 @@ use rustls::{ClientConfig, ServerConfig, pki_types::ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-pub(crate) use self::{door::Door, stream::PrivateStream};
+pub(crate) use self::{acceptor::Acceptor, stream::PrivateStream};
 
 /// Whoever connects learns the worker's public key, and can test guesses against it at leisure.
 const LEAST_BYTES: usize = 16;
 const MOST_BYTES: usize = 1 << 16;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// What a controller and its workers share. Clones are cheap.
 #[derive(Clone)]
@@ -36,7 +35,9 @@ pub struct Secret {
 impl Secret {
     /// White space around it does not count, since editors and shells add some.
     pub fn new(bytes: &[u8]) -> io::Result<Self> {
-        let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes).trim_ascii();
+        // It may be any bytes, so it is not decoded as text.
+        let mark = encoding_rs::Encoding::for_bom(bytes).filter(|it| it.0 == encoding_rs::UTF_8);
+        let bytes = bytes[mark.map_or(0, |(_, length)| length)..].trim_ascii();
         if !(LEAST_BYTES..=MOST_BYTES).contains(&bytes.len()) {
             return Err(io::Error::other(format!(
                 "a secret has from {LEAST_BYTES} to {MOST_BYTES} random bytes; \

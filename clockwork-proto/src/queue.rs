@@ -1,9 +1,9 @@
-use std::{collections::VecDeque, io::IoSlice, mem::ManuallyDrop};
+use std::{collections::VecDeque, io::IoSlice};
 
 use bytes::{Buf, Bytes};
 
 use crate::{
-    Action, FrameError, Message, PREAMBLE_BYTES, Stamp,
+    FrameError, Message, PREAMBLE_BYTES, Stamp,
     frame::check_lengths,
     wire::{HEADER_ROOM, Writer},
 };
@@ -41,15 +41,6 @@ impl FrameQueue {
         self.seal(header, body.map_or(0, Bytes::len), stamp)?;
         body.into_iter().for_each(|body| self.push_raw(body));
         Ok(())
-    }
-
-    /// Like [`push`](Self::push), for a load, an evict or an Infer that owns no memory. It is faster,
-    /// since the action is never dropped, and so can stay in registers.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn push_plain(&mut self, action: Action, stamp: Stamp) -> Result<(), FrameError> {
-        let header = self.write_usual_header(&*ManuallyDrop::new(action));
-        self.seal(header.expect("these three have the usual header"), 0, stamp)
     }
 
     /// Returns its type and its length.

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use prost::Message as _;
 
-use self::in_order::{Fields, InOrder};
+use self::in_order::InOrder;
 pub(crate) use self::in_order::{HEADER_ROOM, Writer};
 use crate::{Action, FrameError, Reply, Status};
 
@@ -85,16 +85,6 @@ macro_rules! message {
         }
 
         impl InOrder for $name {
-            #[inline]
-            fn read_in_order(header: &[u8]) -> Option<Self> {
-                let mut fields = Fields(header);
-                let message = Self {
-                    $($field: Some(fields.$encoding($tag)?),)*
-                    $($($list: Vec::new(),)*)?
-                };
-                fields.0.is_empty().then_some(message)
-            }
-
             #[inline(always)]
             fn write_in_order(&self, fields: &mut Writer<'_>) -> Option<()> {
                 $(fields.$encoding($tag, self.$field.as_ref()?)?;)*
@@ -320,15 +310,8 @@ message! {
 }
 
 #[inline]
-fn decode<W: InOrder + prost::Message + Default, T: Convert<W>>(
-    header: &[u8],
-) -> Result<T, FrameError> {
-    match W::read_in_order(header) {
-        Some(wire) => T::from_wire(wire),
-        None => T::from_wire(
-            W::decode(header).map_err(|error| FrameError::Malformed(error.to_string()))?,
-        ),
-    }
+fn decode<W: prost::Message + Default, T: Convert<W>>(header: &[u8]) -> Result<T, FrameError> {
+    T::from_wire(W::decode(header).map_err(|error| FrameError::Malformed(error.to_string()))?)
 }
 
 /// Implements [`Codec`] for one direction from its table of message types.

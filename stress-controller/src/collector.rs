@@ -12,11 +12,11 @@ pub(crate) use self::{
     in_step::InStep,
 };
 use crate::{
-    detectors::{Detector, Judge, News, Pause, Place, Records},
+    detectors::{Detector, Detectors, Event, Pause, Records},
     report::observer::{Report, Wanted},
     settings::Settings,
     stats::{Recorder, TokenRecorder},
-    types::{Capabilities, GpuId, LANES, Time},
+    types::{GpuId, LANES, Time},
 };
 
 /// What one engine has told.
@@ -38,9 +38,9 @@ pub(crate) struct Collector {
     recorder: Recorder,
     /// From when a link turns out to be to an LLM server.
     tokens: Option<Box<TokenRecorder>>,
-    judge: Judge,
+    detectors: Detectors,
     notes: Notes,
-    asides: Notes,
+    progress_notes: Notes,
     now: Time,
     measured_from: Time,
     measured_until: Time,
@@ -60,13 +60,13 @@ impl Collector {
             wanted,
             epoch_ns,
             sources: Vec::new(),
-            workers: vec![BTreeMap::new(); records.workers.len()],
+            workers: vec![BTreeMap::new(); records.fleet.hosts.len()],
             facts: Vec::new(),
             recorder: Recorder::new(records.settings.models.len(), wanted.intervals),
             tokens: None,
-            judge: Judge::new(records, detectors),
+            detectors: Detectors::new(records, detectors),
             notes: Notes::default(),
-            asides: Notes::default(),
+            progress_notes: Notes::default(),
             now: Time::ZERO,
             measured_from: Time::MAX,
             measured_until: Time::MAX,
@@ -81,7 +81,7 @@ impl Collector {
             self.sources.resize_with(engine + 1, Source::default);
         }
         self.now = self.now.max(now);
-        let (source, records) = (&mut self.sources[engine], &mut self.judge.records);
+        let (source, records) = (&mut self.sources[engine], &mut self.detectors.records);
         match entry {
             Entry::Mark(mark) => self.pass(mark, now),
             Entry::NewGpu { worker, number } => {
@@ -90,7 +90,7 @@ impl Collector {
                 self.workers[worker as usize].insert(number, gpu);
                 self.facts.push(Facts::default());
                 self.recorder.add_gpu();
-                records.add_gpu(Place { worker, gpu: Some(number) });
+                self.detectors.add_gpu(worker, number);
             }
             Entry::Gpu(own, entry) => {
                 let gpu = source.gpus[own.index()];
@@ -102,58 +102,56 @@ impl Collector {
                     records.add(*gpu, *kind, sums);
                 }
                 taken.percentiles.iter_mut().for_each(|(gpu, _)| *gpu = source.gpus[gpu.index()]);
-                records.is_open_loop |= taken.requests.is_some();
+                records.standard.is_open_loop |= taken.requests.is_some();
                 self.recorder.add(&taken);
             }
             Entry::Waits(all, controller) => {
                 records.controller.merge(&controller);
                 for (gpu, waits) in source.gpus.iter().zip(all) {
                     for kind in LANES {
-                        let window = &mut records.gpus[gpu.index()].lanes[kind].window;
+                        let window = &mut records.gpus[gpu.index()].window[kind];
                         (window.wanted, window.is_backlogged) =
                             (waits.wanted[kind], waits.is_backlogged);
                     }
                 }
             }
             Entry::Totals(totals) => source.totals = *totals,
-            Entry::Listed { worker, gpus } => {
-                self.judge.tell(&News::Listed { worker, gpus: &gpus }, now)
-            }
+            Entry::Listed { worker, gpus } => records.listed(worker, &gpus),
             Entry::Incident(place, incident, sample) => {
-                records.incident(place, incident, now, || sample)
+                records.incident(place, incident, now, sample)
             }
-            Entry::WokeLate(by) => self.judge.tell(&News::WokeLate(by), now),
-            Entry::IsLlm(Capabilities { streams, .. }) => {
-                (records.capabilities.is_llm, records.capabilities.streams) = (true, streams);
+            Entry::WokeLate(by) => self.detectors.notify(&Event::WokeLate(by), now),
+            Entry::IsLlm(kind) => {
+                (records.capabilities.kind, records.standard.workers) = (kind, kind);
                 let models = self.settings.models.len();
                 self.tokens.get_or_insert_with(|| Box::new(TokenRecorder::new(models)));
             }
             Entry::CutShort(reason) => drop(records.cut_short.get_or_insert(reason)),
             Entry::Note(text) => self.reports.extend(self.notes.add(text).map(Report::Note)),
-            Entry::Aside(text) => {
-                self.reports.extend(self.asides.add(text.into()).map(Report::Note))
+            Entry::Progress(text) => {
+                self.reports.extend(self.progress_notes.add(text.into()).map(Report::Note))
             }
             Entry::Actions(log) => self.reports.push(Report::Actions(log)),
         }
     }
 
     fn read_of_gpu(&mut self, gpu: GpuId, now: Time, entry: GpuEntry) {
-        let (judge, tokens) = (&mut self.judge, self.tokens.as_deref_mut());
-        let records = &mut judge.records;
-        let (record, verifier) = (&mut records.gpus[gpu.index()], records.verifier.as_mut());
+        let (detectors, tokens) = (&mut self.detectors, self.tokens.as_deref_mut());
+        let records = &mut detectors.records;
+        let (record, verifier) = (&mut records.gpus[gpu.index()], detectors.verifier.as_mut());
         match entry {
             GpuEntry::Ready { cache_pages, longest_ns } => {
                 record.cache_pages = cache_pages;
                 for kind in LANES {
-                    let lane = &mut record.lanes[kind];
+                    let lane = &mut records.fleet.cards[gpu.index()].lanes[kind];
                     lane.longest_ns = lane.longest_ns.max(longest_ns[kind]);
                 }
             }
             GpuEntry::Facts { current, kept } => {
-                judge.facts_read(gpu, &current, now);
+                detectors.facts_read(gpu, &current, now);
                 self.facts[gpu.index()] = kept;
             }
-            GpuEntry::Lost => judge.tell(&News::Lost(gpu), now),
+            GpuEntry::Lost => detectors.notify(&Event::Lost(gpu), now),
             GpuEntry::CacheWasFull(at) => record.cache_full_at = Some(at),
             GpuEntry::CacheShrank { held, total } => {
                 let place = record.place;
@@ -164,50 +162,53 @@ impl Collector {
                 self.recorder.unanswered(kind, outcome);
             }
             GpuEntry::Failed { kind, since } => records.failed(gpu, kind, since, now),
-            GpuEntry::Recovered(kind) => record.recovered(kind),
+            GpuEntry::Recovered(kind) => _ = record.failing.remove(&kind),
             GpuEntry::Burned { mut sample, is_measured } => {
                 sample.gpu = gpu;
                 records.burned(&sample, is_measured, now);
             }
             GpuEntry::Output { question, output } => {
-                records.has_news |= verifier.is_some_and(|it| it.observe(gpu, question, &output))
+                records.has_changed |= verifier.is_some_and(|it| it.observe(gpu, question, &output))
             }
             GpuEntry::Digest { entry, batch, digest } => {
-                records.has_news |=
+                records.has_changed |=
                     verifier.is_some_and(|it| it.observe_digest(gpu, entry, batch, digest))
             }
-            GpuEntry::Quiz(quiz) => {
-                records.has_news |= verifier.is_some_and(|it| it.observe_quiz(gpu, quiz))
-            }
+            GpuEntry::Probed(probed) => detectors.notify(&Event::Probed(gpu, &probed), now),
             GpuEntry::Served { mut served, measured } => {
                 served.sample.gpu = gpu;
                 if let Some((tokens, answer)) = tokens.zip(served.tokens.as_ref()) {
                     tokens.answered((gpu, served.sample.entry), answer, measured, now);
                 }
-                judge.tell(&News::Served(&served), now);
+                detectors.notify(&Event::Served(&served), now);
             }
             GpuEntry::Counted { entry, counted } => {
                 self.recorder.counted(gpu, entry, &counted);
-                judge.tell(&News::Counted { gpu, entry, counted: &counted }, now);
+                detectors.notify(&Event::Counted { gpu, entry, counted: &counted }, now);
                 if counted.count > 0 {
-                    judge.tell(&News::DeviceMean { gpu, entry, ns: counted.device_mean_ns() }, now);
+                    detectors.notify(
+                        &Event::DeviceMean { gpu, entry, ns: counted.device_mean_ns() },
+                        now,
+                    );
                 }
             }
-            GpuEntry::Shed { entry } => judge.tell(&News::Shed { gpu, entry }, now),
-            GpuEntry::LoadEnded { entry } => judge.tell(&News::LoadEnded { gpu, entry }, now),
+            GpuEntry::Shed { entry } => detectors.notify(&Event::Shed { gpu, entry }, now),
+            GpuEntry::LoadEnded { entry } => {
+                detectors.notify(&Event::LoadEnded { gpu, entry }, now)
+            }
             GpuEntry::Unloaded(mut unload) => {
                 unload.gpu = gpu;
-                judge.tell(&News::Unloaded(&unload), now);
+                detectors.notify(&Event::Unloaded(&unload), now);
             }
             GpuEntry::Abandoned { entry } => {
                 tokens.into_iter().for_each(|it| it.abandoned(gpu, entry))
             }
-            GpuEntry::Crowding { reading, is_measured } => {
-                tokens.into_iter().for_each(|it| it.crowding(gpu, reading, is_measured))
+            GpuEntry::QueueReading { reading, is_measured } => {
+                tokens.into_iter().for_each(|it| it.queue_reading(gpu, reading, is_measured))
             }
             GpuEntry::Completed(mut done) => {
                 done.gpu = gpu;
-                judge.observe(&done);
+                detectors.observe(&done);
             }
         }
     }
@@ -217,9 +218,9 @@ impl Collector {
             Mark::Start => self.reports.push(Report::Started(self.fleet())),
             Mark::MeasuringBegins => {
                 (self.measured_from, self.interval_from) = (now, now);
-                self.judge.begin_measuring(now);
+                self.detectors.begin_measuring(now);
             }
-            Mark::Window => self.judge.close_window(now),
+            Mark::Window => self.detectors.close_window(now),
             Mark::Interval => self.close_interval(now),
             Mark::Checkpoint => {
                 let summary = Box::new(self.summary_at(now, false));
@@ -239,7 +240,7 @@ impl Collector {
     /// The pauses in loads that the last window asks of an engine's GPUs, by its own ids.
     pub fn take_pauses(&mut self, engine: usize) -> Vec<(GpuId, Pause)> {
         let gpus = self.sources.get(engine).into_iter().flat_map(|source| &source.gpus);
-        let records = &mut self.judge.records.gpus;
+        let records = &mut self.detectors.records.gpus;
         let pause =
             |(gpu, own): (&GpuId, u32)| Some((GpuId(own), records[gpu.index()].pause.take()?));
         gpus.zip(0..).filter_map(pause).collect()

@@ -2,7 +2,7 @@
 //! clock and knows no protocol.
 //!
 //! A driver sets the time, feeds it answers and link events, and calls [`Engine::tick`] by
-//! [`Engine::next_deadline`]. It takes away `outbox`, `link_commands`, and `events`.
+//! [`Engine::next_deadline`]. It takes away what is in [`Outgoing`].
 //! A run has one engine for each thread, each with its own workers and its own policy.
 
 mod connection;
@@ -15,7 +15,6 @@ mod handshake;
 mod inputs;
 mod journal;
 mod lifecycle;
-mod look_ahead;
 mod pending;
 mod policy;
 mod residency;
@@ -35,7 +34,7 @@ use rand::{SeedableRng, rngs::Xoshiro256PlusPlus};
 
 pub use self::{context::Context, gpu::Gpu, policy::Policy, timers::TimerId};
 pub(crate) use self::{
-    coordinator::{Coordinator, Seat},
+    coordinator::{Coordinator, Membership},
     journal::Reader,
     session::{Closure, Hooked, Mail, Session},
 };
@@ -46,13 +45,11 @@ use self::{
     residency::GpuState,
     schedule::Schedule,
     timers::{Alarm, Timers},
-    worker::WorkerSession,
+    worker::Workers,
 };
 use crate::{
-    detectors::ControllerTime,
     report::observer::Wanted,
     settings::{Settings, Test},
-    stats::Accumulator,
     types::{Capabilities, Completion, GpuId, LinkCommand, ModelId, Order, Time, nanos},
 };
 
@@ -63,7 +60,7 @@ pub(crate) enum Sink {
     Callback(u32),
 }
 
-/// What the policy is to hear.
+/// What the policy is to be told.
 #[derive(Debug)]
 pub(crate) enum Event {
     Started,
@@ -83,92 +80,89 @@ pub(crate) struct Setup {
     pub workers: Vec<String>,
     pub capabilities: Capabilities,
     pub wanted: Wanted,
-    /// A user's detector hears of each action.
+    /// A user's detector is told of each action.
     pub reports_completions: bool,
     /// [`Time::ZERO`] in Unix time.
     pub epoch_ns: u64,
 }
 
+/// Each part owns its state. The files of this folder are the steps that touch several of them.
 pub(crate) struct Engine {
     pub settings: Arc<Settings>,
     pub now: Time,
     pub epoch_ns: u64,
     pub schedule: Schedule,
-    pub seat: Seat,
-    /// Which of the GPUs that the run started with are this engine's, and how many those were.
-    share: (Range<usize>, usize),
-    /// The run's index of its first worker. Everywhere else they count from 0.
-    first_worker: u32,
-    workers: Vec<WorkerSession>,
-    capabilities: Capabilities,
-    /// No worker's deadline is earlier.
-    next_worker_deadline: Time,
+    pub membership: Membership,
+    pub workload: Workload,
+    workers: Workers,
     pub gpus: Vec<GpuState>,
+    pending: PendingTable,
+    timers: Timers,
+    pub journal: Journal,
+    pub out: Outgoing,
+}
+
+/// What the settings come to for each action.
+pub(crate) struct Workload {
     /// For each [`ModelId`], the index of its entry in `settings.models`.
     pub models: Arc<[u32]>,
-    pending: PendingTable,
-    /// Room for [`Session::look_ahead`].
-    gpus_ahead: Vec<GpuId>,
-    timers: Timers,
-    pub wants_flushed: bool,
-    random: Xoshiro256PlusPlus,
-    inputs: Inputs,
-
-    /// For each entry of `settings.models`, whether it is a burn-in test; empty if none is.
+    /// For each of those entries, whether it is a burn-in test; empty if none is.
     tests: Vec<bool>,
     stall_ns: u64,
+    inputs: Inputs,
+    random: Xoshiro256PlusPlus,
+}
 
-    accumulator: Accumulator,
-    pub time_spent: ControllerTime,
-    pub journal: Journal,
-    wanted: Wanted,
-    reports_completions: bool,
-
+/// What waits for the driver to take it away.
+#[derive(Default)]
+pub(crate) struct Outgoing {
     /// Each with its worker's index.
-    pub outbox: Vec<(u32, Order)>,
+    pub orders: Vec<(u32, Order)>,
     pub link_commands: Vec<(u32, LinkCommand)>,
     pub events: VecDeque<Event>,
+    pub wants_flushed: bool,
+}
+
+impl Outgoing {
+    /// Nothing waits to be written.
+    pub fn flushed(&mut self) {
+        if std::mem::take(&mut self.wants_flushed) {
+            self.events.push_back(Event::Flushed);
+        }
+    }
 }
 
 impl Engine {
     /// An engine for that range of the run's workers.
-    pub fn new(setup: &Setup, workers: Range<usize>, seat: Seat, reader: Reader) -> Self {
-        let Setup { capabilities, wanted, reports_completions, epoch_ns, .. } = *setup;
-        let (settings, index) = (setup.settings.clone(), seat.index as u64);
-        let models: Arc<[u32]> = settings.entries_of_copies().into();
-        let session = |name: &String| WorkerSession::new(name, models.clone(), capabilities);
+    pub fn new(
+        setup: &Setup,
+        workers: Range<usize>,
+        membership: Membership,
+        reader: Reader,
+    ) -> Self {
+        let (settings, index) = (setup.settings.clone(), membership.index as u64);
         let tests = settings.models.iter().map(|model| Test::of_model(&model.path).is_some());
-        Self {
-            now: Time::ZERO,
-            epoch_ns,
-            schedule: Schedule::unstarted(),
-            seat,
-            share: Default::default(),
-            first_worker: workers.start as u32,
-            workers: setup.workers[workers].iter().map(session).collect(),
-            capabilities,
-            next_worker_deadline: Time::ZERO,
-            gpus: Vec::new(),
-            models,
-            // A worker may still owe results to an earlier run, whose ids should not be ours.
-            pending: PendingTable::new(twox_hash::XxHash3_64::oneshot(
-                &(epoch_ns + index).to_le_bytes(),
-            ) as u32),
-            gpus_ahead: Vec::new(),
-            timers: Timers::default(),
-            wants_flushed: false,
-            random: Xoshiro256PlusPlus::seed_from_u64(settings.seed ^ index.reverse_bits()),
-            inputs: Inputs::new(settings.seed),
+        let workload = Workload {
+            models: settings.entries_of_copies().into(),
             tests: if settings.has_tests() { tests.collect() } else { Vec::new() },
             stall_ns: nanos(settings.thresholds.stall),
-            accumulator: Accumulator::new(settings.models.len()),
-            time_spent: ControllerTime::default(),
-            journal: Journal::new(reader),
-            wanted,
-            reports_completions,
-            outbox: Vec::new(),
-            link_commands: Vec::new(),
-            events: VecDeque::new(),
+            inputs: Inputs::new(settings.seed),
+            random: Xoshiro256PlusPlus::seed_from_u64(settings.seed ^ index.reverse_bits()),
+        };
+        // A worker may still owe results to an earlier run, whose ids should not be ours.
+        let first_id = twox_hash::XxHash3_64::oneshot(&(setup.epoch_ns + index).to_le_bytes());
+        Self {
+            now: Time::ZERO,
+            epoch_ns: setup.epoch_ns,
+            schedule: Schedule::unstarted(),
+            membership,
+            workers: Workers::new(&setup.workers, workers, &workload.models, setup.capabilities),
+            workload,
+            gpus: Vec::new(),
+            pending: PendingTable::new(first_id as u32),
+            timers: Timers::default(),
+            journal: Journal::new(reader, setup),
+            out: Outgoing::default(),
             settings,
         }
     }
@@ -179,39 +173,28 @@ impl Engine {
         if self.now >= self.pending.next_expiry {
             self.expire_actions();
         }
-        if self.now >= self.next_worker_deadline {
+        if self.now >= self.workers.next_deadline {
             self.tend_workers();
         }
         while let Some((due, alarm)) = self.timers.pop_due(self.now) {
-            self.time_spent.timer_fired(self.now - due);
-            self.events.push_back(Event::Timer(alarm));
+            self.journal.time_spent.timer_fired(self.now - due);
+            self.out.events.push_back(Event::Timer(alarm));
         }
     }
 
     pub fn next_deadline(&self) -> Time {
-        let at_once = if self.is_drained() || self.seat.has_news() { self.now } else { Time::MAX };
+        let at_once =
+            if self.is_drained() || self.membership.has_changes() { self.now } else { Time::MAX };
         (self.timers.next_due())
             .min(at_once)
             .min(self.pending.next_expiry)
-            .min(self.next_worker_deadline)
+            .min(self.workers.next_deadline)
             .min(self.schedule.next_boundary)
-    }
-
-    /// Nothing waits to be written.
-    pub fn flushed(&mut self) {
-        if std::mem::take(&mut self.wants_flushed) {
-            self.events.push_back(Event::Flushed);
-        }
     }
 
     #[inline]
     pub fn gpu(&self, gpu: GpuId) -> Gpu<'_> {
         let state = &self.gpus[gpu.index()];
         Gpu { state, worker: &self.workers[state.worker as usize] }
-    }
-
-    /// Those of other engines count as they were at the start.
-    fn gpus_in_run(&self) -> usize {
-        self.gpus.len() + self.share.1 - self.share.0.len()
     }
 }

@@ -26,6 +26,9 @@
 //! With the `sim` feature, `Builder::simulation` runs the same policy in virtual time. With the
 //! `http` feature, workers may be Triton and other inference servers.
 
+// Without the links to servers, nothing makes much of what they report.
+#![cfg_attr(not(feature = "grpc"), allow(dead_code, unused_imports))]
+
 // The rooms, from the bottom up. Each uses only those before it, and `tests/rooms.rs` holds it to that.
 mod types;
 
@@ -42,7 +45,6 @@ mod collector;
 mod engine;
 
 mod links;
-#[doc(hidden)]
 pub mod merge;
 pub mod policies;
 pub mod print;
@@ -51,12 +53,7 @@ mod runtime;
 
 pub use clockwork_proto::{ActionKind, Status};
 pub use engine::{Context, Gpu, Policy, TimerId};
-#[cfg(feature = "sim")]
-#[doc(hidden)]
-pub use links::sim::SimulatedServer;
 pub use report::observer::Observer;
-#[cfg(feature = "sim")]
-pub use runtime::Simulation;
 pub use runtime::{
     Builder, Controller, GpuEvent, GpuEvents, Handle, Mailbox, Run, Stopper, Submitted, Threads,
 };
@@ -64,17 +61,19 @@ pub use types::{
     Action, Completion, ConfigError, Endpoint, GpuId, MAX_OUTSTANDING, MAX_TOKENS, ModelId,
     Outcome, Profile, Refused, Request, Residency, StartError, Time,
 };
+#[cfg(feature = "sim")]
+pub use {links::sim::SimulatedServer, runtime::simulation::Simulation};
 
 /// What went wrong, where, and what to try next. Every policy's run gets these.
 pub mod findings {
+    pub use gpu_health::{
+        Check, Conclusion, Coverage, Figure as Evidence, Finding, Kind, NextAction, ParseError,
+        Severity,
+    };
+
     pub use crate::{
-        detectors::{Conclusion, Detector},
-        report::{
-            finding::{Check, Coverage, Evidence, Finding, Severity},
-            kind::Kind,
-            next_action::NextAction,
-            requirement::Requirement,
-        },
+        detectors::Detector,
+        report::requirement::Requirement,
         settings::{Thresholds, Verify},
     };
 }
@@ -101,7 +100,7 @@ pub mod findings {
 /// ```
 #[cfg(feature = "http")]
 pub mod http {
-    pub use crate::links::{
+    pub use crate::links::servers::{
         http::{Api, Servers},
         openai::{Llm, RequestKind},
     };

@@ -3,12 +3,6 @@
 
 pub(crate) mod clockwork;
 #[cfg(feature = "http")]
-pub(crate) mod http;
-#[cfg(feature = "http")]
-pub(crate) mod open_inference;
-#[cfg(feature = "http")]
-pub(crate) mod openai;
-#[cfg(feature = "http")]
 pub(crate) mod servers;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;

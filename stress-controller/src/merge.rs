@@ -1,18 +1,15 @@
-//! Makes one summary of the runs of several controllers. For `stress-report`: not a stable API.
-
-#![allow(missing_docs)]
+//! Makes one summary of the runs of several controllers. `stress_report::merge` does so for stored runs.
 
 mod figures;
 
-use std::{collections::HashMap, mem::take};
+use std::collections::HashMap;
 
-use serde::Deserialize;
+use gpu_health::Finding;
 
 use self::figures::Sums;
 use crate::{
-    collector::Collector,
-    detectors::{self, conclude_merged},
-    report::{Fleet, FleetWorker, GpuStatus, GpuSummary, Interval, Summary, finding::Finding},
+    detectors::RunEvidence,
+    report::{Fleet, FleetWorker, Interval, Summary},
     types::{Nanos, printable},
 };
 
@@ -22,36 +19,42 @@ const LEAST_OVERLAP: f64 = 0.5;
 const FULL_OVERLAP: f64 = 0.9;
 const SHOWN_CHARS: usize = 200;
 
-/// What `merge.json` holds.
-#[derive(Deserialize)]
-pub struct Share(detectors::Share);
-
 /// The text of `merge.json`, for the summary that a run with an observer ended with.
-pub fn share_json(summary: &Summary) -> Option<&str> {
+pub fn evidence_json(summary: &Summary) -> Option<&str> {
     Some(summary.for_merge.0.as_ref()?)
 }
 
+/// A fleet of these workers, each with its GPUs' numbers.
 pub fn fleet<'a>(workers: impl Iterator<Item = (String, &'a [u32])>, models: Vec<String>) -> Fleet {
     let workers = workers.map(|(worker, gpus)| FleetWorker { worker, gpus: gpus.into() });
     Fleet { workers: workers.collect(), models, copies: Vec::new() }
 }
 
-/// A run that ended.
+/// A run that ended, with its evidence.
 pub struct Part {
     /// For messages.
-    pub name: String,
-    pub summary: Summary,
-    pub share: Share,
+    name: String,
+    summary: Summary,
+    evidence: RunEvidence<'static>,
 }
 
+impl Part {
+    /// The error says what is wrong with the text of its `merge.json`.
+    pub fn new(name: String, summary: Summary, evidence_json: &str) -> Result<Self, String> {
+        Ok(Self { name, evidence: RunEvidence::parse(evidence_json, &summary)?, summary })
+    }
+}
+
+/// Several runs as one.
 pub struct Merged {
+    /// Their figures added up, and their GPUs judged together.
     pub summary: Summary,
     sums: Sums,
 }
 
 impl Merged {
     /// `findings` are about the runs that did not end. The error says why these cannot be merged.
-    pub fn of(mut parts: Vec<Part>, findings: Vec<Finding>) -> Result<Self, String> {
+    pub fn of(parts: Vec<Part>, findings: Vec<Finding>) -> Result<Self, String> {
         refuse_misfits(&parts)?;
         let (adds_rates, caveat) = overlap(&parts);
         let gpus = parts.iter().map(|part| part.summary.gpus.len() as u64).collect();
@@ -59,26 +62,18 @@ impl Merged {
         let mut summary = sums.summary(&parts);
         summary.notes.extend(caveat);
         summary.notes.extend(notes(&parts));
-        let mut settled = Vec::new();
-        for Part { name, summary: own, share: Share(share) } in &mut parts {
+        let take_evidence = |Part { name, summary: mut own, mut evidence }| {
             summary.memory.append(&mut own.memory);
-            summary.gpus.extend(take(&mut own.gpus).into_iter().map(|row| GpuSummary {
-                status: GpuStatus::Pass,
-                not_tested: Vec::new(),
-                ..row
-            }));
-            for mut finding in take(&mut share.findings) {
-                if finding.worker.is_none() {
-                    finding.message += &format!(" (in {name})");
-                }
-                settled.push(finding);
+            summary.gpus.append(&mut own.gpus);
+            for finding in
+                evidence.fleet.to_mut().findings.iter_mut().filter(|it| it.worker.is_none())
+            {
+                finding.message += &format!(" (in {name})");
             }
-        }
-        settled.extend(findings);
-        let shares = parts.into_iter().map(|part| part.share.0).collect();
-        conclude_merged(shares, settled, &mut summary)
-            .map_err(|error| format!("the stored settings are damaged: {error}"))?;
-        Collector::add_pressure_to_findings(&mut summary);
+            evidence
+        };
+        let runs = parts.into_iter().map(take_evidence).collect();
+        RunEvidence::judge_together(runs, findings, &mut summary);
         Ok(Self { summary, sums })
     }
 
@@ -92,15 +87,12 @@ impl Merged {
 fn refuse_misfits(parts: &[Part]) -> Result<(), String> {
     let first = parts.first().ok_or("none of the runs ended")?;
     let mut homes = HashMap::new();
-    for Part { name, summary, share: Share(share) } in parts {
-        if !share.belongs_with(summary) {
-            return Err(format!("the merge.json of {name} does not belong with its summary.json"));
-        }
-        if let Some((key, usual, own)) = first.share.0.difference(share) {
-            let [usual, own] = [usual, own].map(|value| printable(&value, SHOWN_CHARS));
+    for Part { name, evidence, .. } in parts {
+        if let Some((key, usual, own)) = first.evidence.difference(evidence) {
+            let [usual, own] = [usual, own].map(|value| printable(&value.to_string(), SHOWN_CHARS));
             return Err(format!("{key} is {usual} in {}, and {own} in {name}", first.name));
         }
-        for host in &share.workers {
+        for host in &evidence.fleet.hosts {
             if let Some(other) = homes.insert(&host.worker, name) {
                 let worker = printable(&host.worker, SHOWN_CHARS);
                 return Err(format!("worker {worker} is in both {other} and {name}"));
@@ -113,8 +105,8 @@ fn refuse_misfits(parts: &[Part]) -> Result<(), String> {
 /// Whether the runs' rates may be added up, and what a reader should know of that.
 fn overlap(parts: &[Part]) -> (bool, Option<String>) {
     let (mut from, mut until, mut shortest, mut longest) = (0, u64::MAX, u64::MAX, 0);
-    for Part { summary, share, .. } in parts.iter().filter(|part| part.summary.measured_ns > 0) {
-        let (began, length) = (share.0.measured_from_unix_ns, summary.measured_ns);
+    for Part { summary, evidence, .. } in parts.iter().filter(|part| part.summary.measured_ns > 0) {
+        let (began, length) = (evidence.measured_from_unix_ns, summary.measured_ns);
         (from, until) = (from.max(began), until.min(began.saturating_add(length)));
         (shortest, longest) = (shortest.min(length), longest.max(length));
     }
@@ -136,9 +128,9 @@ fn overlap(parts: &[Part]) -> (bool, Option<String>) {
 /// Each says whose it is, since a count in it is that run's alone.
 fn notes(parts: &[Part]) -> Vec<String> {
     let mut notes = Vec::new();
-    for (place, Part { name, share, .. }) in parts.iter().enumerate() {
-        for note in &share.0.notes {
-            if !parts.iter().all(|other| other.share.0.notes.contains(note)) {
+    for (place, Part { name, evidence, .. }) in parts.iter().enumerate() {
+        for note in &evidence.notes {
+            if !parts.iter().all(|other| other.evidence.notes.contains(note)) {
                 notes.push(format!("in {name}: {note}"));
             } else if place == 0 {
                 notes.push(format!("in each run: {note}"));

@@ -4,7 +4,7 @@ mod health_check;
 mod open_loop;
 mod stress;
 
-pub use crate::settings::Level;
+pub use gpu_health::Level;
 
 pub use self::{
     health_check::HealthCheck,

@@ -2,28 +2,22 @@
 //!
 //! Times are nanoseconds. What is unknown, has no samples or does not apply is `None`.
 
-pub(crate) mod finding;
 pub(crate) mod for_merge;
 mod health;
-pub(crate) mod kind;
 mod memory;
-pub(crate) mod next_action;
 pub(crate) mod observer;
 pub(crate) mod requirement;
-#[doc(hidden)]
 pub mod tallies;
 mod tokens;
 
 use std::collections::BTreeMap;
 
+pub(crate) use gpu_health::{Check, Coverage, Finding, Kind, NextAction, Severity};
+pub use gpu_health::{GpuStatus, Rate, Verdict};
 use serde::{Deserialize, Serialize};
 
-use self::{
-    finding::{Check, Coverage, Finding},
-    kind::Kind,
-};
 pub use self::{
-    health::{Rate, Reading},
+    health::Reading,
     memory::{Memory, MemorySample},
     tokens::{Pressure, Tokens},
 };
@@ -80,17 +74,24 @@ pub struct Summary {
     pub(crate) for_merge: for_merge::ForMerge,
 }
 
-/// A run's outcome.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Verdict {
-    /// No finding is a failure.
-    Pass,
-    /// At least one is.
-    Fail,
-    /// The summary was taken while the run went on.
-    Incomplete,
+impl Summary {
+    /// A server that was under pressure explains many a finding about it.
+    pub(crate) fn add_pressure_to_findings(&mut self) {
+        for gpu in &self.gpus {
+            let Some(pressure) = &gpu.pressure else { continue };
+            let figures = [
+                ("queue_max", pressure.queue_max),
+                ("kv_cache_max", pressure.kv_cache_max),
+                ("preemptions", pressure.preemptions.map(|count| count as f64)),
+            ];
+            let known = figures.into_iter().filter_map(|(key, value)| Some((key, value?)));
+            for finding in
+                self.findings.iter_mut().filter(|it| it.worker.as_ref() == Some(&gpu.worker))
+            {
+                *finding = known.clone().fold(finding.clone(), |it, (key, n)| it.number(key, n));
+            }
+        }
+    }
 }
 
 /// How actions ended. Once the run is over, `sent` is the sum of the next four.
@@ -277,21 +278,6 @@ pub struct GpuSummary {
     pub pressure: Option<Pressure>,
 }
 
-/// What a run shows of one GPU, from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum GpuStatus {
-    /// It did work, and nothing was found.
-    Pass,
-    /// Nothing was found, but it did no measured work, or a check that was asked for did not test it.
-    Untested,
-    /// It has a warning.
-    Warning,
-    /// It has a failure.
-    Fail,
-}
-
 /// One interval of the measured period. Every figure is for that interval alone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -315,7 +301,7 @@ pub struct Interval {
     pub findings: Vec<Finding>,
     /// By worker, then by number.
     pub gpus: Vec<GpuInterval>,
-    #[doc(hidden)]
+    /// What a metrics exporter needs, and the JSON leaves out.
     #[serde(skip)]
     pub tallies: Box<tallies::Tallies>,
 }

@@ -9,11 +9,9 @@ mod handle;
 mod launch;
 mod observer;
 #[cfg(feature = "sim")]
-mod simulation;
+pub(crate) mod simulation;
 mod threads;
 
-#[cfg(feature = "sim")]
-pub use self::simulation::Simulation;
 pub use self::{
     builder::Builder,
     controller::{Controller, Mailbox, Run, Stopper},

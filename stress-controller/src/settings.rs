@@ -1,7 +1,5 @@
 //! A run's settings, and their checks.
 
-mod burn;
-mod floors;
 mod thresholds;
 
 use std::{
@@ -10,15 +8,13 @@ use std::{
 };
 
 use clockwork_proto::ActionKind;
+use gpu_health::{Floors, Kind, Severity, Standard};
+pub(crate) use gpu_health::{Level, Test};
 
-pub use self::{
-    burn::Level,
-    thresholds::{Thresholds, Verify},
-};
-pub(crate) use self::{burn::Test, floors::Floors};
+pub use self::thresholds::{Thresholds, Verify};
 use crate::{
-    report::{finding::Severity, kind::Kind, requirement::Requirement},
-    types::{Capabilities, ConfigError},
+    report::requirement::Requirement,
+    types::{Capabilities, ConfigError, nanos},
 };
 
 const MAX_COPIES: u64 = 1 << 16;
@@ -155,14 +151,14 @@ impl Settings {
     #[inline]
     pub fn timeout_of(&self, kind: ActionKind, capabilities: &Capabilities) -> Duration {
         let is_move = matches!(kind, ActionKind::LoadWeights | ActionKind::EvictWeights);
-        if is_move && !capabilities.has_profile { self.load_timeout } else { self.timeout }
+        if is_move && capabilities.is_server() { self.load_timeout } else { self.timeout }
     }
 
     /// When the engine gives an action up. Where the link keeps the timeouts, this is a backstop.
     #[inline]
     pub fn limit_of(&self, kind: ActionKind, capabilities: &Capabilities) -> Duration {
         let timeout = self.timeout_of(kind, capabilities);
-        if capabilities.is_llm { timeout + LONGEST_ANSWER } else { timeout }
+        if capabilities.kind.is_llm() { timeout + LONGEST_ANSWER } else { timeout }
     }
 
     /// For each [`ModelId`](crate::ModelId), the index of its entry in `models`. Copies take turns,
@@ -194,38 +190,26 @@ impl Settings {
         })
     }
 
-    pub fn is_shorter_than(&self, time: Duration) -> bool {
-        self.duration.is_some_and(|duration| duration < time)
-    }
-
     pub fn expected_gpus(&self, worker: u32) -> Option<u32> {
         self.expect_gpus_of.get(&(worker as usize)).copied().or(self.expect_gpus)
     }
 
-    pub fn severity(&self, kind: Kind) -> Severity {
-        self.severity_or(kind, kind.default_severity())
-    }
-
-    /// `usual` holds unless the user said otherwise.
-    pub fn severity_or(&self, kind: Kind, usual: Severity) -> Severity {
-        let fails_a_check = self.level.is_some()
-            && matches!(
-                kind,
-                Kind::LinkDegraded | Kind::BelowSpec | Kind::Throttled | Kind::SlowGpu
-            );
-        let usual = if self.fails_on_warnings || fails_a_check { Severity::Failure } else { usual };
-        self.severities.get(&kind).copied().unwrap_or(usual)
-    }
-
-    /// Whether the user asked for this check, and so reads a pass as saying that it was made.
-    pub fn asks_for(&self, kind: Kind) -> bool {
-        match kind {
-            Kind::Requirement | Kind::Incomplete => false,
-            Kind::CorruptOutput if self.verify.is_some() => true,
-            // Every card that can be read at all says whether it is throttled.
-            Kind::Throttled if self.is_passive() && !self.severities.contains_key(&kind) => true,
-            Kind::MemoryGrowth if self.watches_memory => true,
-            _ => self.severities.get(&kind) == Some(&Severity::Failure),
+    /// What the rules need of these.
+    pub fn standard(&self, capabilities: &Capabilities) -> Standard {
+        Standard {
+            level: self.level,
+            workers: capabilities.kind,
+            models: self.models.iter().map(|model| model.path.clone()).collect(),
+            duration_ns: self.duration.map(nanos),
+            is_open_loop: false,
+            verify: self.verify.is_some(),
+            watches_memory: self.watches_memory,
+            requirements: self.requirements.iter().map(ToString::to_string).collect(),
+            floors: self.floors.clone(),
+            slow_threshold: self.thresholds.slow,
+            throttle_threshold: self.thresholds.throttle,
+            severities: self.severities.clone(),
+            fails_on_warnings: self.fails_on_warnings,
         }
     }
 }

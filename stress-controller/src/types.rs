@@ -5,17 +5,11 @@ mod completion;
 mod endpoint;
 mod error;
 mod fleet;
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod gauges;
-#[cfg_attr(not(feature = "grpc"), allow(dead_code))]
 pub(crate) mod grpc_code;
-mod lanes;
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod link;
 mod request;
-mod text;
 mod time;
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
 mod tokens;
 
 pub use self::{
@@ -25,22 +19,24 @@ pub use self::{
     error::{ConfigError, StartError},
     fleet::{GpuId, ModelId, Profile, Residency},
     request::Request,
-    text::{Count, Nanos, printable},
     time::Time,
     tokens::MAX_TOKENS,
 };
-#[cfg_attr(not(feature = "http"), allow(unused_imports))]
 pub(crate) use self::{
     gauges::{Cache, Counted, Gauge, GaugeError, Readings},
-    lanes::{ByLane, LANES, lane_name},
     link::{
         Answer, Capabilities, Digest, Ending, Extras, Inventory, Job, LinkCommand, LinkFailure,
         ListedGpu, ListedModel, Observation, Order, Registration, SEEDED_INPUTS, Success, Task,
     },
     request::Fate,
-    text::{Size, counting, or_dash, per_second},
     time::nanos,
-    tokens::{Answered, Crowding, FIXED_PROMPTS, Gap, Heard, Lengths, Quiz, Replies, Stream},
+    tokens::{
+        Answered, FIXED_PROMPTS, Gap, Lengths, Notice, Probed, QueueReading, Replies, Stream,
+    },
 };
 
 pub(crate) use clockwork_proto::ActionKind;
+pub(crate) use gpu_health::{
+    lanes::{ByLane, LANES, lane_name},
+    text::{Count, Nanos, Size, counting, or_dash, per_second, printable},
+};

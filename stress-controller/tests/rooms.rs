@@ -62,3 +62,33 @@ fn no_room_uses_one_beside_or_above_it() {
         }
     }
 }
+
+/// Each module of `detectors` that a file names, by `super::` from the top or by its full path.
+fn used_detectors(path: &Path, modules: &[String], is_top: bool) -> Vec<String> {
+    if let Ok(entries) = fs::read_dir(path) {
+        return entries
+            .flat_map(|it| used_detectors(&it.unwrap().path(), modules, false))
+            .collect();
+    }
+    let source = fs::read_to_string(path).unwrap_or_default();
+    let source = source.replace("crate::", "").replace("detectors::", "crate::");
+    let used = used_rooms(&if is_top { source.replace("super::", "crate::") } else { source });
+    used.into_iter().filter(|name| modules.contains(name)).collect()
+}
+
+#[test]
+fn no_detector_uses_itself_through_another() {
+    let folder = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/src/detectors"));
+    let declared = fs::read_to_string(folder.with_extension("rs")).unwrap();
+    let modules = declared.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';'));
+    let modules = Vec::from_iter(modules.map(String::from));
+    let mut uses = 0;
+    for (place, module) in modules.iter().enumerate() {
+        let file = used_detectors(&folder.join(module).with_extension("rs"), &modules, true);
+        for used in file.iter().chain(&used_detectors(&folder.join(module), &modules, false)) {
+            assert!(modules[..=place].contains(used), "{module} uses {used}, which is above it");
+            uses += 1;
+        }
+    }
+    assert!(uses > modules.len());
+}

@@ -8,7 +8,7 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use crate::{Failure, small_file};
+use crate::Failure;
 
 const MAX_FILE_MIB: u64 = 4;
 /// Parsing takes about 100 bytes for each, even for a lone comma.
@@ -22,11 +22,10 @@ pub struct Document {
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Failure> {
-        let bytes = small_file::read(path, MAX_FILE_MIB)
+        let text = clockwork_io::text::read(path, MAX_FILE_MIB)
             .map_err(|error| Failure::bad_input(format!("cannot read {path:?}: {error}")))?;
-        let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(&bytes);
-        let document = Self { origin: path.display().to_string(), text: text.into() };
-        match document.text.find(char::REPLACEMENT_CHARACTER).filter(|_| has_bad_bytes) {
+        let document = Self { origin: path.display().to_string(), text };
+        match document.text.find(char::REPLACEMENT_CHARACTER) {
             Some(offset) => Err(document.error(offset, "this is not UTF-8; save the file as that")),
             None => Ok(document),
         }

@@ -53,7 +53,7 @@ impl Experiment {
     pub fn parse(
         document: &Document,
         count: Option<u32>,
-        program: &Program,
+        program: &dyn Program,
     ) -> Result<Self, Failure> {
         let root = document.root()?;
         root.refuse_other_keys(&KEYS)?;

@@ -6,24 +6,26 @@
 #![allow(missing_docs)]
 
 pub mod document;
-mod experiment;
+pub mod experiment;
 mod failure;
 mod host_range;
+pub mod messages;
 pub mod retest;
-pub mod settings;
-pub mod signals;
-pub mod small_file;
-pub mod terminal;
-mod text;
+pub mod text;
 pub mod trial;
 pub mod worker_list;
 
+use document::Table;
 pub use failure::{Failure, Status};
-pub use stress_trace as trace;
 
 /// The program whose commands are an experiment's cases.
-pub struct Program {
-    pub command: clap::Command,
-    /// Finds what a command would refuse, without running it.
-    pub check: fn(&clap::ArgMatches) -> Result<(), Failure>,
+pub trait Program {
+    /// The subcommands that can be a case, such as `run` or `sweep cpu`.
+    fn case_kinds(&self) -> Vec<String>;
+
+    /// A case's table as `--key=value` words, but for `own_keys`.
+    fn flags(&self, kind: &str, table: &Table, own_keys: &[&str]) -> Result<Vec<String>, Failure>;
+
+    /// Finds what it would refuse of these arguments, without running them. The error has the key.
+    fn check(&self, arguments: &[&str]) -> Result<(), (String, Failure)>;
 }

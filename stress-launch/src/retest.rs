@@ -40,7 +40,7 @@ impl Retest {
     /// With nothing to test again, the failure has the status of a pass.
     pub fn read(folder: &Path) -> Result<Self, Failure> {
         let mut retest = Self::default();
-        let (runs, mut is_needed) = match trial::Remains::of(folder)? {
+        let (runs, mut is_needed) = match trial::StoredTrial::of(folder)? {
             Some(trial) => {
                 let is_needed = !trial.lost_nodes.is_empty();
                 (retest.mode, retest.workers) = (Some(trial.mode), trial.lost_nodes);

@@ -49,3 +49,8 @@ pub fn ranges(numbers: &[u32]) -> String {
     });
     runs.collect::<Vec<_>>().join(",")
 }
+
+/// `copies`, from `--copies <N>` or `--copies: too few`.
+pub fn leading_key(text: &str) -> Option<&str> {
+    text.strip_prefix("--")?.split([' ', ':', '=', '[']).next()
+}

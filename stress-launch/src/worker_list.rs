@@ -11,7 +11,7 @@ use std::{
 
 use stress_controller::Endpoint;
 
-use crate::{Failure, experiment::MAX_WORKERS as MAX_NODES, host_range, small_file};
+use crate::{Failure, experiment::MAX_WORKERS as MAX_NODES, host_range};
 
 const MAX_FILE_MIB: u64 = 16;
 /// As many as a controller takes. Each needs far more memory than its few bytes in the file.
@@ -89,10 +89,11 @@ fn gather<T>(
 
 impl<T, F: Fn(&str) -> Result<T, Failure>> List<T, F> {
     fn add_file(&mut self, path: &str) -> Result<(), Failure> {
-        let bytes = small_file::read(path.as_ref(), MAX_FILE_MIB).map_err(Failure::bad_input)?;
+        let text =
+            clockwork_io::text::read(path.as_ref(), MAX_FILE_MIB).map_err(Failure::bad_input)?;
         // A hostfile names a host for each slot, and a sheet may have a row for each GPU.
         let mut seen = HashSet::new();
-        file::read(&encoding_rs::UTF_8.decode(&bytes).0, |host, port| {
+        file::read(&text, |host, port| {
             let entry = match port.filter(|_| self.has_ports) {
                 None => host.to_owned(),
                 Some(port) if host.parse::<std::net::Ipv6Addr>().is_ok() => {

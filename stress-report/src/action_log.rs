@@ -13,6 +13,7 @@ use stress_controller::{
 
 use crate::{Error, WriteErrors, files::ClaimedFile};
 
+/// An observer that writes the log.
 pub struct ActionLog {
     output: ClaimedFile,
     fleet: Fleet,
@@ -23,6 +24,7 @@ pub struct ActionLog {
 }
 
 impl ActionLog {
+    /// Opens the file, and leaves its contents alone until the run begins.
     pub fn claim(path: &Path, overwrite: bool, errors: WriteErrors) -> Result<Self, Error> {
         let (output, fleet) = (ClaimedFile::new(path, overwrite)?, Fleet::default());
         Ok(Self {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpu_health::facts::key;
 use stress_controller::{
     findings::{Finding, Kind, NextAction, Severity},
     print::printable,
@@ -12,10 +13,13 @@ use crate::hosts;
 
 const NAME_CHARS: usize = 100;
 
+/// One GPU of a run, or one that should have been there.
 pub struct Card<'a> {
+    /// Its worker's address.
     pub worker: &'a str,
     /// `None` for a worker that listed no GPU.
     pub number: Option<u32>,
+    /// What the run shows of it.
     pub status: GpuStatus,
     /// Its own, and then its worker's.
     pub findings: Vec<&'a Finding>,
@@ -24,6 +28,7 @@ pub struct Card<'a> {
 }
 
 impl<'a> Card<'a> {
+    /// In the summary's order, and then those that never came.
     pub fn all(summary: &'a Summary) -> Vec<Self> {
         Self::from_parts(&summary.gpus, &summary.findings)
     }
@@ -64,6 +69,7 @@ impl<'a> Card<'a> {
         cards
     }
 
+    /// Those of its findings that fail the run.
     pub fn failures(&self) -> impl Iterator<Item = &'a Finding> {
         self.findings.iter().copied().filter(|finding| finding.severity == Severity::Failure)
     }
@@ -74,16 +80,19 @@ impl<'a> Card<'a> {
         self.status == GpuStatus::Fail || self.findings.iter().any(is_missing)
     }
 
+    /// One of its facts, as text.
     pub fn fact(&self, key: &str) -> Option<&'a str> {
         Some(self.gpu?.facts.get(key)?)
     }
 
+    /// The gravest of its findings' actions.
     pub fn action(&self) -> Option<NextAction> {
         self.findings.iter().filter_map(|finding| finding.action).max()
     }
 
+    /// The name of its machine.
     pub fn host(&self) -> &'a str {
-        hosts::name(self.worker, self.fact("host"))
+        hosts::name(self.worker, self.fact(key::HOST))
     }
 
     /// Such as `gpu03:12345 GPU 1`.

@@ -51,7 +51,7 @@ impl Error {
 pub struct WriteErrors(Arc<Mutex<Option<Error>>>);
 
 impl WriteErrors {
-    #[doc(hidden)]
+    /// Logs and keeps a failure, if it is the first.
     pub fn keep(&self, written: Result<(), Error>) {
         if let Err(error) = written
             && let first @ None = &mut *self.0.lock()

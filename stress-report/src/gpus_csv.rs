@@ -2,22 +2,23 @@
 
 use std::path::Path;
 
+use gpu_health::{Test, facts::key};
 use stress_controller::report::{Stats, Summary};
 
-use crate::{Error, cards::Card, files, report::health::TESTS};
+use crate::{Error, cards::Card, files};
 
 const FACTS: [&str; 11] = [
-    "host",
-    "name",
-    "uuid",
-    "serial",
-    "pci_address",
-    "pcie_link",
-    "temperature_c",
-    "power_w",
-    "throttle_reasons",
-    "ecc_corrected",
-    "ecc_uncorrected",
+    key::HOST,
+    key::NAME,
+    key::UUID,
+    key::SERIAL,
+    key::PCI_ADDRESS,
+    key::PCIE_LINK,
+    key::TEMPERATURE_C,
+    key::POWER_W,
+    key::THROTTLE_REASONS,
+    key::ECC_CORRECTED,
+    key::ECC_UNCORRECTED,
 ];
 const FIGURES: [&str; 5] = ["count", "errors", "profiled_ns", "exec_mean_ns", "e2e_mean_ns"];
 
@@ -42,8 +43,7 @@ pub fn write<'a>(
         "peak_power_w",
         "started_at",
     ];
-    let rates =
-        TESTS.into_iter().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
+    let rates = Test::ALL.iter().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
     let columns = columns.map(String::from).chain(figures).chain(health.map(String::from));
     let rows = cards.into_iter().map(|card| row(card, summary));
     files::replace_csv(path, [columns.chain(rates).collect()].into_iter().chain(rows))
@@ -54,7 +54,7 @@ fn row(card: &Card, summary: &Summary) -> Vec<String> {
     let mut cells = vec![
         worker.into(),
         or_blank(number),
-        or_blank(serde_json::json!(status).as_str()),
+        status.to_string(),
         joined(findings.iter().map(|finding| finding.kind.to_string())),
         joined(findings.iter().map(|finding| finding.message.clone())),
     ];
@@ -68,11 +68,11 @@ fn row(card: &Card, summary: &Summary) -> Vec<String> {
     }
     cells.push(joined(gpu.iter().flat_map(|gpu| &gpu.not_tested).map(ToString::to_string)));
     cells.push(or_blank(card.action()));
-    cells.extend(["driver", "vbios"].map(|key| or_blank(card.fact(key))));
+    cells.extend([key::DRIVER, key::VBIOS].map(|key| or_blank(card.fact(key))));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_temperature_c)));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_power_w)));
     cells.push(or_blank(summary.started_at.as_ref()));
-    for rate in TESTS.map(|test| gpu.and_then(|gpu| gpu.rates.get(test))) {
+    for rate in Test::ALL.iter().map(|test| gpu.and_then(|gpu| gpu.rates.get(test.name()))) {
         cells.extend([rate.and_then(|it| it.value), rate.and_then(|it| it.floor)].map(or_blank));
     }
     cells

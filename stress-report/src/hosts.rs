@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use gpu_health::facts::key;
 use stress_controller::{
     print::printable,
     report::{GpuStatus, Summary},
@@ -22,7 +23,7 @@ pub fn lines(summary: &Summary) -> Vec<String> {
     let cards = Card::all(summary);
     // A GPU that is missing cannot say which host it is in, but its neighbours can.
     let own_names: HashMap<_, _> =
-        cards.iter().filter_map(|card| Some((card.worker, card.fact("host")?))).collect();
+        cards.iter().filter_map(|card| Some((card.worker, card.fact(key::HOST)?))).collect();
     let mut gravest = BTreeMap::new();
     for card in &cards {
         let title = match card.status {

@@ -1,11 +1,11 @@
 //! The JSON that is stored: whole files, and the lines of `intervals.jsonl` and `--format jsonl`.
 
 use std::{
-    fs::File,
-    io::{self, Read, Write},
+    io::{self, Write},
     path::Path,
 };
 
+use clockwork_io::text;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use stress_controller::report::{Fleet, Interval};
@@ -15,11 +15,11 @@ use crate::{Error, files};
 /// The version of everything that is stored.
 pub const FORMAT: u64 = 1;
 /// Far more than a summary of 100,000 GPUs takes.
-pub(crate) const MAX_BYTES: u64 = 1 << 30;
+pub(crate) const MAX_MIB: u64 = 1024;
 /// So that a day's run of a large fleet stays small.
 const MAX_GPUS: usize = 64;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
+/// Replaces a file with this content, under the current format's number.
 pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     #[derive(Serialize)]
     struct Versioned<T> {
@@ -33,31 +33,31 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<(), Error> {
     })
 }
 
+/// Reads what [`write()`] wrote.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let mut json = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut json));
-    read.and_then(|_| parse(&json)).map_err(Error::reading(path))
+    text::read(path, MAX_MIB).and_then(|json| parse(&json)).map_err(Error::reading(path))
 }
 
 /// Checks `format` first, since another version's contents may not parse.
-pub(crate) fn parse<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
+pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> io::Result<T> {
     #[derive(Deserialize)]
     struct Version {
         format: u64,
     }
-    let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(json);
-    match serde_json::from_slice::<Version>(json)?.format {
-        FORMAT => Ok(serde_json::from_slice(json)?),
+    match serde_json::from_str::<Version>(json)?.format {
+        FORMAT => Ok(serde_json::from_str(json)?),
         other => Err(io::Error::other(format!(
             "it has format {other}, and this version reads format {FORMAT}"
         ))),
     }
 }
 
+/// The first line of `intervals.jsonl`.
 pub fn write_header(output: impl Write, settings: &Value, fleet: &Fleet) -> io::Result<()> {
     write_line(output, &json!({ "format": FORMAT, "settings": settings, "fleet": fleet }))
 }
 
+/// One of its later lines.
 pub fn write_interval(output: impl Write, interval: &Interval) -> io::Result<()> {
     write_line(output, &interval.with_worst_gpus(MAX_GPUS))
 }

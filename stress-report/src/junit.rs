@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpu_health::facts::key;
 use maud::{Markup, PreEscaped, html};
 use stress_controller::{
     findings::{Finding, Kind, Severity},
@@ -13,7 +14,8 @@ use crate::{
     report::page,
 };
 
-const FACTS: [&str; 7] = ["host", "name", "serial", "pci_address", "uuid", "driver", "vbios"];
+const FACTS: [&str; 7] =
+    [key::HOST, key::NAME, key::SERIAL, key::PCI_ADDRESS, key::UUID, key::DRIVER, key::VBIOS];
 const WHOLE_RUN: &str = "stressctl";
 
 enum Outcome {

@@ -3,21 +3,15 @@
 //!
 #![doc = concat!("```\n", include_str!("../examples/stored_runs.rs"), "```")]
 
-#[doc(hidden)]
 pub mod action_log;
-#[doc(hidden)]
 pub mod cards;
-#[doc(hidden)]
 pub mod chart;
 mod compare;
 mod error;
-#[doc(hidden)]
 pub mod files;
 mod folder;
 mod gpus_csv;
-#[doc(hidden)]
 pub mod hosts;
-#[doc(hidden)]
 pub mod json;
 mod junit;
 mod merge;
@@ -29,7 +23,6 @@ mod writer;
 pub use compare::Comparison;
 pub use error::{Error, WriteErrors};
 pub use merge::merge;
-#[doc(hidden)]
 pub use report::rewrite_report;
 pub use search::{Probe, Search, SearchSettings};
 pub use stored::StoredRun;

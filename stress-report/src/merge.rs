@@ -102,8 +102,9 @@ fn take_part(run: &mut StoredRun) -> Result<Option<Part>, Error> {
             "{name} has no {MERGE}, and so no histograms or peers' figures: it is itself a merge, or an earlier version stored it"
         )));
     }
-    let share = json::read(&path)?;
-    Ok(run.summary.take().map(|summary| Part { name, summary, share }))
+    let text = clockwork_io::text::read(&path, json::MAX_MIB).map_err(Error::reading(&path))?;
+    let part = run.summary.take().map(|summary| Part::new(name, summary, &text));
+    part.transpose().map_err(|problem| Error::reading(&path)(std::io::Error::other(problem)))
 }
 
 /// The workers of the runs that ended, and the others with no GPUs.

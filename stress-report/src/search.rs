@@ -68,8 +68,8 @@ impl Search {
     }
 }
 
-#[doc(hidden)]
 impl Search {
+    /// The files that [`save`](Self::save) writes.
     pub const FILES: [&str; 3] = [JSON, CHART, REPORT];
 
     /// The last probe's row of the table, or before the first its heading.
@@ -77,6 +77,7 @@ impl Search {
         self.results.table_lines()
     }
 
+    /// Stores the probes so far, with a chart and a report.
     pub fn save(&mut self, folder: &Path, settings: &serde_json::Value) -> Result<(), Error> {
         self.results.settings = settings.clone();
         json::write(&folder.join(JSON), &self.results)?;

@@ -80,7 +80,7 @@ impl StoredRun {
         Self { folder: folder.into(), settings, fleet, summary, timeline }
     }
 
-    #[doc(hidden)]
+    /// Whether it is a health check.
     pub fn is_check(&self) -> bool {
         self.view().is_check()
     }

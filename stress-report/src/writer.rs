@@ -117,7 +117,7 @@ impl Observer for RunWriter {
             self.started(&Fleet::default());
         }
         // First, so that whoever finds the last summary finds this too.
-        if let Some(json) = stress_controller::merge::share_json(summary) {
+        if let Some(json) = stress_controller::merge::evidence_json(summary) {
             self.errors.keep(files::replace(&self.run.folder.join(MERGE), json));
         }
         self.checkpoint(summary);

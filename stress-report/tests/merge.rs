@@ -428,12 +428,12 @@ fn runs_that_are_not_one_fleets_are_refused() {
 
     let (file, sound) = (second.join("merge.json"), fs::read(second.join("merge.json")).unwrap());
     for (pointer, value, complaint) in [
-        ("/format", json!(2), "it has format 2"),
+        ("/format", json!(3), "it has format 3"),
         ("/measured_ns", json!(1), "does not belong"),
-        ("/gpus", json!([]), "does not belong"),
-        ("/gpus/0/worker", json!(9), "does not belong"),
-        ("/gpus/0/standings", json!(9), "does not belong"),
-        ("/gpus/0/series/0/model", json!(9), "does not belong"),
+        ("/fleet/cards", json!([]), "does not belong"),
+        ("/fleet/cards/0/worker", json!("another"), "does not belong"),
+        ("/fleet/cards/0/concluded", json!(9), "cannot read"),
+        ("/fleet/cards/0/device_times/0/model", json!(9), "does not belong"),
         ("/histograms/models", json!([]), "does not belong"),
         ("/histograms", json!(3), "cannot read"),
     ] {

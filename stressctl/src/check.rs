@@ -6,13 +6,13 @@ mod progress;
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{Arg, Args};
 use serde::Serialize;
 use stress_controller::{
     Builder,
     policies::{HealthCheck, Level},
 };
-use stress_launch::{Failure, Status, small_file};
+use stress_launch::{Failure, Status};
 use stress_report::{RunWriter, WriteErrors};
 
 use self::{nodes::NodeFlags, own_worker::OwnWorker};
@@ -27,9 +27,24 @@ const MAX_FLOORS_MIB: u64 = 1;
 const WORKERS_HELP: &str = "host:port, [::1]:port, host (port 12345), gpu[01-32]:port, dns:NAME:PORT, or @file with a list, a hostfile or a sheet [default: this machine's GPUs]";
 const VERIFY_HELP: &str = "Needed only for --verify-tolerance: a check always verifies outputs";
 
+/// What most people need. `-h` shows only these, and `--help` shows them first.
+const COMMON_FLAGS: [&str; 7] =
+    ["level", "mode", "nodes", "workers", "expect_gpus", "out", "retest"];
+
+fn lead_with_common_flags(flag: Arg) -> Arg {
+    match COMMON_FLAGS.iter().position(|name| flag.get_id() == name) {
+        Some(place) => flag.help_heading(None).display_order(place),
+        None if flag.get_help_heading().is_none() => {
+            flag.help_heading("The check").hide_short_help(true)
+        }
+        None => flag.hide_short_help(true),
+    }
+}
+
 /// Serialised, they are the `settings` of its stored results.
 #[derive(Args, Clone, Debug, Serialize)]
 #[command(mut_arg("workers", |arg| arg.help(WORKERS_HELP)))]
+#[command(mut_args(lead_with_common_flags))]
 #[command(mut_arg("share", |arg| arg.conflicts_with_all(["nodes", "retest"])))]
 #[command(mut_arg("verify", |arg| arg.help(VERIFY_HELP)))]
 pub struct CheckFlags {
@@ -122,10 +137,10 @@ fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
         }
     }
     if let Some(file) = &flags.floors {
-        let bytes = small_file::read(file, MAX_FLOORS_MIB).map_err(|error| {
+        let json = clockwork_io::text::read(file, MAX_FLOORS_MIB).map_err(|error| {
             Failure::bad_input(format!("--floors: cannot read {file:?}: {error}"))
         })?;
-        builder = builder.floors(&encoding_rs::UTF_8.decode(&bytes).0)?;
+        builder = builder.floors(&json)?;
     }
     Ok((builder.workers(workers).health_check(&policy), policy))
 }

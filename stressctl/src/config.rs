@@ -8,9 +8,9 @@ use std::{
 
 use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches, parser::ValueSource};
 use serde_json::{Map, Value};
-use stress_launch::{Failure, document::Document, settings, terminal::say};
+use stress_launch::{Failure, document::Document};
 
-use crate::Cli;
+use crate::{Cli, settings, terminal::say};
 
 const FLAG: &str = "config";
 
@@ -21,14 +21,14 @@ pub struct Places(HashMap<String, String>);
 impl Places {
     /// Points a complaint about a flag at the line that set it.
     pub fn locate(&self, failure: Failure) -> Failure {
-        match settings::leading_key(&failure.message).and_then(|key| self.0.get(key)) {
+        match stress_launch::text::leading_key(&failure.message).and_then(|key| self.0.get(key)) {
             Some(place) => failure.about(place),
             None => failure,
         }
     }
 
     fn add(&mut self, flags: &[String], place_of: impl Fn(&str) -> String) {
-        let keys = flags.iter().filter_map(|flag| settings::leading_key(flag));
+        let keys = flags.iter().filter_map(|flag| stress_launch::text::leading_key(flag));
         self.0.extend(keys.map(|key| (key.into(), place_of(key))));
     }
 }

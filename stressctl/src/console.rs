@@ -13,11 +13,11 @@ use stress_controller::{
     print::{self, Printer},
     report::{Fleet, Interval, Summary},
 };
-use stress_launch::terminal::Stdout;
 use stress_report::{hosts, json};
 
 use crate::{
     flags::Format,
+    terminal::Stdout,
     watch::{Plan, Screen},
 };
 

@@ -17,7 +17,7 @@ use stress_controller::{
     http::{RequestKind, Servers},
     policies::Stress,
 };
-use stress_launch::{Failure, terminal::say};
+use stress_launch::Failure;
 
 use self::values::{RunLength, Span};
 pub use self::{
@@ -25,6 +25,7 @@ pub use self::{
     output::{Format, OutputFlags, WatchFlags, unusable_output},
     verdict::VerdictFlags,
 };
+use crate::terminal::say;
 
 const USUAL_MODEL: &str = "resnet50_v2";
 const USUAL_COPIES: u32 = 40;

@@ -1,8 +1,10 @@
 //! Ctrl-C, SIGTERM and SIGHUP: the first drains the run, and a second exits at once.
 
 use nix::sys::signal::Signal;
-use stress_launch::{Failure, Status, signals, terminal::say};
+use stress_launch::{Failure, Status};
 use tokio_util::sync::CancellationToken;
+
+use crate::{signals, terminal::say};
 
 /// Call it once. The token can then stop any number of runs, one after another.
 pub fn install() -> Result<CancellationToken, Failure> {

@@ -1,8 +1,9 @@
 //! Logs on stderr, as `--log-level` or else `RUST_LOG` asks.
 
-use stress_launch::terminal::say;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+use crate::terminal::say;
 
 /// How the names of our crates begin.
 const OUR_TARGETS: [&str; 3] = ["stress", "worker", "clockwork"];

@@ -11,19 +11,22 @@ mod logging;
 mod merge;
 mod run;
 mod search;
+mod settings;
+mod signals;
 mod sweep;
+mod terminal;
+mod trial;
 mod watch;
 
 use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use stress_launch::{Failure, Program, Status, terminal, trial};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use stress_launch::{Failure, Program, Status, document::Table, messages, text::leading_key};
 use stress_report::Comparison;
 
 use crate::flags::{RunFlags, search::SearchFlags, values::Share};
 
-/// Keeps every GPU in a fleet busy loading, evicting and running models, and compares the times
-/// that workers promise with those that they deliver
+/// Burns GPUs in, and stress-tests the workers and servers that run models on them
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true, after_help = help::closing_text())]
 struct Cli {
@@ -72,6 +75,10 @@ enum Command {
     WorkerCuda(worker_cuda::cli::Flags),
     /// Be a simulated worker
     WorkerSim(worker_sim::cli::Flags),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    ManPages { folder: PathBuf },
 }
 
 impl Cli {
@@ -82,6 +89,7 @@ impl Cli {
 
 fn main() -> ExitCode {
     heap::return_large_blocks();
+    messages::set_handler(messages::Handler { output: terminal::try_print, note: terminal::say });
     // Asked now, since one that has hung up fails every write and no longer looks like a terminal.
     let is_terminal = std::io::stdout().is_terminal();
     let (cli, places) = match config::parse_command_line() {
@@ -103,7 +111,9 @@ fn main() -> ExitCode {
         Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
         Command::Merge(flags) => merge::run(flags),
         Command::Sweep(sweep) => sweep::run(sweep),
-        Command::Trial(command) => trial::run(command, &Program { command: Cli::command(), check }),
+        Command::Trial(command) => trial::run(command, &Stressctl(Cli::command())),
+        Command::Completions { shell } => completions(shell),
+        Command::ManPages { folder } => man_pages(folder),
         Command::WorkerCuda(flags) => return worker_cuda::cli::run(flags),
         Command::WorkerSim(flags) => return worker_sim::cli::run(flags),
     };
@@ -118,15 +128,47 @@ fn report(failure: Failure) -> Status {
     failure.status
 }
 
-/// Finds what a command would refuse, without connecting or writing.
-fn check(matches: &ArgMatches) -> Result<(), Failure> {
-    match Cli::from_arg_matches(matches).map_err(Failure::bad_input)?.into_command() {
-        Command::Run(flags) => run::check(*flags),
-        Command::Check(flags) => check::refusals(*flags),
-        Command::Search(flags) => search::check(*flags),
-        Command::Sweep(sweep) => sweep::check(sweep),
-        _ => Ok(()),
+struct Stressctl(clap::Command);
+
+impl Program for Stressctl {
+    fn case_kinds(&self) -> Vec<String> {
+        settings::kinds(&self.0).into_keys().collect()
     }
+
+    fn flags(&self, kind: &str, table: &Table, own_keys: &[&str]) -> Result<Vec<String>, Failure> {
+        settings::to_flags(table, settings::kinds(&self.0)[kind], own_keys, |_| false)
+    }
+
+    fn check(&self, arguments: &[&str]) -> Result<(), (String, Failure)> {
+        let matches = self.0.clone().try_get_matches_from(["stressctl"].iter().chain(arguments));
+        let cli = matches.and_then(|matches| Cli::from_arg_matches(&matches)).map_err(|error| {
+            let key = settings::blamed_key(&error).unwrap_or_default();
+            (key.into(), Failure::bad_input(settings::complaint(&error)))
+        })?;
+        let checked = match cli.into_command() {
+            Command::Run(flags) => run::check(*flags),
+            Command::Check(flags) => check::refusals(*flags),
+            Command::Search(flags) => search::check(*flags),
+            Command::Sweep(sweep) => sweep::check(sweep),
+            _ => Ok(()),
+        };
+        checked
+            .map_err(|failure| (leading_key(&failure.message).unwrap_or_default().into(), failure))
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<Status, Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "stressctl", &mut script);
+    terminal::print(String::from_utf8_lossy(&script));
+    Ok(Status::Passed)
+}
+
+fn man_pages(folder: PathBuf) -> Result<Status, Failure> {
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+        .map_err(|error| Failure::bad_input(format!("cannot write {folder:?}: {error}")))?;
+    Ok(Status::Passed)
 }
 
 fn rewrite_report(folder: PathBuf) -> Result<Status, Failure> {

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use stress_launch::{Failure, Status, terminal};
+use stress_launch::{Failure, Status};
 use stress_report::{Error, WriteErrors};
 
-use crate::{console, flags::unusable_output, run};
+use crate::{console, flags::unusable_output, run, terminal};
 
 #[derive(Args)]
 pub struct MergeFlags {

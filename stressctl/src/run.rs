@@ -7,7 +7,7 @@ use stress_controller::{
     policies::{OpenLoop, Stress},
     report::{Summary, Verdict},
 };
-use stress_launch::{Failure, Status, terminal::say};
+use stress_launch::{Failure, Status};
 use stress_report::{RunWriter, WriteErrors, action_log::ActionLog, hosts};
 use tokio_util::sync::CancellationToken;
 use worker_sim::{Server, Simulator};
@@ -16,6 +16,7 @@ use crate::{
     console::{self, Console},
     flags::{FleetFlags, Format, RunFlags, unusable_output},
     interrupt,
+    terminal::say,
     watch::Plan,
 };
 

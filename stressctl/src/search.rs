@@ -1,13 +1,13 @@
 //! `stressctl search`: the highest rate at which the fleet meets an SLO.
 
 use stress_controller::{Controller, Endpoint, policies::OpenLoop};
-use stress_launch::{Failure, Status, terminal};
+use stress_launch::{Failure, Status};
 use stress_report::{Probe, Search, WriteErrors, files::claim_folder};
 
 use crate::{
     console,
     flags::{search::SearchFlags, unusable_output},
-    interrupt, run,
+    interrupt, run, terminal,
 };
 
 pub fn run(mut flags: SearchFlags) -> Result<Status, Failure> {

@@ -13,13 +13,14 @@ use stress_controller::{
     Builder,
     policies::{HealthCheck, Level},
 };
-use stress_launch::{Failure, terminal::say};
+use stress_launch::Failure;
 
 pub use self::screen::Screen;
 use self::{board::SharedBoard, server::Exporter};
 use crate::{
     console::Console,
     flags::{Format, WatchFlags},
+    terminal::say,
 };
 
 /// What is to be run.

@@ -35,7 +35,6 @@ pub trait Device {
     }
 
     /// What to hold of an Infer's inputs from its arrival until [`Job::Infer`] hands it back.
-    #[doc(hidden)]
     fn keep_inputs(&mut self, _model: &Self::Model, inputs: Inputs<'_>) -> Result<Bytes, Failure> {
         inputs.expand()
     }

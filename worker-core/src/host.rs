@@ -3,7 +3,6 @@
 use std::task::Context;
 
 use bytes::{Buf, BytesMut};
-use clockwork_io::prefetch;
 use clockwork_proto::{
     Action, ActionKind, ClockSync, ErrorResult, Frame, FrameError, FrameQueue, Reply, Status,
 };
@@ -106,11 +105,6 @@ impl<S: Service> Host<S> {
     pub fn unsent(&mut self, connection: ConnectionId) -> Option<&mut FrameQueue> {
         let peer = self.peers.iter_mut().find(|peer| peer.id == connection && !peer.hung_up)?;
         Some(&mut peer.unsent)
-    }
-
-    pub(crate) fn prefetch(&self) {
-        prefetch(&self.peers[..]);
-        self.service.prefetch();
     }
 
     fn position(&self, connection: ConnectionId) -> Option<usize> {

@@ -22,11 +22,8 @@ mod worker;
 
 pub use device::{Device, Done, Failure, Finished, Job, Lane, ModelProfile, PAGE_BYTES};
 pub use host::Host;
-#[doc(hidden)]
 pub use inputs::{Block, Inputs};
 pub use model_dir::ModelDir;
-#[doc(hidden)]
-pub use server::serve_with_secret;
 pub use server::{bind, serve};
 pub use service::{ConnectionId, Output, Service};
 pub use worker::Worker;

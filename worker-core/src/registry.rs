@@ -1,6 +1,5 @@
 //! The registered models. Nothing unregisters one.
 
-use clockwork_io::prefetch;
 use clockwork_proto::{LoadModelFromDisk, LoadModelResult, ModelInfo, Status};
 
 use crate::{Failure, ModelProfile, PAGE_BYTES, limits};
@@ -45,11 +44,6 @@ fn listed_bytes(path: &str, profile: &ModelProfile) -> usize {
 impl<M> Registry<M> {
     pub fn new() -> Self {
         Self { registered: Vec::new(), spans: Vec::new(), ids: 0, listing_bytes: 0 }
-    }
-
-    pub fn prefetch(&self) {
-        prefetch(&self.spans[..]);
-        prefetch(&self.registered[..]);
     }
 
     pub fn get(&self, id: i32) -> Option<&Registered<M>> {

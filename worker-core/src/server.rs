@@ -8,7 +8,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use clockwork_io::{Clock, Listener, Secret, Socket, Timer, prefetch};
+use clockwork_io::{Clock, Listener, Secret, Socket, Timer};
 
 use crate::{ConnectionId, Host, Service, limits};
 
@@ -25,16 +25,8 @@ pub fn bind(address: impl ToSocketAddrs) -> io::Result<std::net::TcpListener> {
 /// Serves until the future is dropped. Nothing that a peer does ends it.
 ///
 /// `clock` is the worker's clock, which a device that stamps its own timings must share.
+/// With a `secret`, only controllers that hold it are served.
 pub async fn serve(
-    listener: std::net::TcpListener,
-    service: impl Service,
-    clock: Clock,
-) -> io::Result<Infallible> {
-    serve_with_secret(listener, None, service, clock).await
-}
-
-/// Like [`serve`]. With a `secret`, only controllers that hold it are served.
-pub async fn serve_with_secret(
     listener: std::net::TcpListener,
     secret: Option<Secret>,
     service: impl Service,
@@ -76,9 +68,6 @@ struct Server<S> {
 
 impl<S: Service> Server<S> {
     fn turn(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        prefetch(self);
-        prefetch(&self.connections[..]);
-        self.host.prefetch();
         self.accept(cx);
         for connection in &mut self.connections {
             if let Err(error) = connection.read(cx, &mut self.host, self.clock) {

@@ -43,10 +43,6 @@ pub trait Service {
     /// Collects the jobs that a real device has finished, and has the task woken for the next.
     fn poll_device(&mut self, _cx: &mut Context<'_>) {}
 
-    /// A turn is about to begin, so what it is likely to use may be fetched into the cache.
-    #[doc(hidden)]
-    fn prefetch(&self) {}
-
     /// Whether connections should be read at this time.
     fn is_reading(&self, _now_ns: u64) -> bool {
         true

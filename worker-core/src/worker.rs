@@ -13,7 +13,6 @@ use std::{
     task::{Context, Poll},
 };
 
-use clockwork_io::prefetch;
 use clockwork_proto::{Action, ErrorResult, Reply};
 
 use self::run::Running;
@@ -92,7 +91,6 @@ impl<D: Device> Worker<D> {
     }
 
     /// What the device keeps for the model of this id.
-    #[doc(hidden)]
     pub fn model(&self, id: i32) -> Option<&D::Model> {
         self.registry.get(id).map(|registered| &registered.model)
     }
@@ -192,12 +190,6 @@ impl<D: Device> Service for Worker<D> {
 
     fn next_output(&mut self) -> Option<(ConnectionId, Output)> {
         self.replies.pop_front().map(|(connection, reply)| (connection, Output::Reply(reply)))
-    }
-
-    fn prefetch(&self) {
-        prefetch(&self.lanes[1..]);
-        prefetch(&self.caches[..]);
-        self.registry.prefetch();
     }
 
     fn poll_device(&mut self, cx: &mut Context<'_>) {

@@ -8,9 +8,9 @@ mod peers;
 mod problem;
 mod stopwatch;
 
-use std::{collections::HashMap, fmt, thread, time::Duration};
+use std::{collections::HashMap, thread, time::Duration};
 
-use clockwork_proto::Status;
+use gpu_health::{Facts, Test, WRONG_ON_EVERY_SM, WRONG_RESULT, facts::TestState};
 use parking_lot::Mutex;
 use worker_core::PAGE_BYTES;
 
@@ -31,71 +31,12 @@ use crate::{
     workload::{Weights, Workload},
 };
 
-const WRONG_RESULT: Status = Status(200);
-/// A wrong result that may be the kernel's fault and not the card's.
-const DOUBTFUL_RESULT: Status = Status(201);
 /// Keeps a controller from spinning on a test that is skipped.
 const SKIPPED_PAUSE: Duration = Duration::from_millis(50);
-/// How the fact of a test that is skipped begins.
-pub const SKIPPED: &str = "skipped: ";
 /// One copy over a link: long enough that starting it takes about a hundredth of its time.
 const TRANSFER_BYTES: u64 = 128 << 20;
 /// The copies each way, or from each peer, in one action.
 const TRANSFERS: u64 = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Test {
-    Arithmetic(Format),
-    Memory,
-    Pcie,
-    Nvlink,
-}
-
-impl Test {
-    pub const ALL: [Self; 9] = [
-        Self::Arithmetic(Format::Bf16),
-        Self::Arithmetic(Format::Fp8),
-        Self::Arithmetic(Format::Tf32),
-        Self::Arithmetic(Format::Fp32),
-        Self::Arithmetic(Format::Fp64),
-        Self::Arithmetic(Format::Int8),
-        Self::Memory,
-        Self::Pcie,
-        Self::Nvlink,
-    ];
-
-    pub fn of_model(path: &str) -> Option<Self> {
-        let name = path.strip_prefix("burn/")?;
-        Self::ALL.into_iter().find(|test| test.to_string() == name)
-    }
-
-    /// The key of the fact that gives its work, or says why it is skipped.
-    pub fn fact(self) -> String {
-        format!("test_{self}")
-    }
-
-    /// Whether another card's run of such a test would lower this one's rate.
-    pub fn shares_links(self) -> bool {
-        matches!(self, Self::Pcie | Self::Nvlink)
-    }
-
-    /// Every test's: its times are unknown.
-    pub fn profile() -> Profile {
-        let (weights_bytes, exec_ns) = (PAGE_BYTES, vec![(1, 0)]);
-        Profile { input_bytes: 0, output_bytes: 0, weights_bytes, load_ns: 0, exec_ns }
-    }
-}
-
-impl fmt::Display for Test {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Arithmetic(format) => format.name(),
-            Self::Memory => "memory",
-            Self::Pcie => "pcie",
-            Self::Nvlink => "nvlink",
-        })
-    }
-}
 
 /// What sets one test apart from the others.
 trait Check: Send {
@@ -168,7 +109,7 @@ impl Tests {
 
         let check = match self.prepare(test) {
             Ok(check) => {
-                gpu.card.state_fact(&test.fact(), check.work());
+                state(&gpu.card, test, TestState::Work(check.work()));
                 Some(check)
             }
             Err(stop) => conclude(&gpu.card, test, stop).map(|()| None)?,
@@ -187,8 +128,15 @@ impl Tests {
             let allocate = || set_up(card, || card.context.allocate(TRANSFER_BYTES));
             self.inbox.map_or_else(allocate, Ok).inspect(|&inbox| self.inbox = Some(inbox))
         };
+        let mut arithmetic =
+            |format| Arithmetic::new(card, format, &mut self.modules).map(Box::new);
         Ok(match test {
-            Test::Arithmetic(format) => Box::new(Arithmetic::new(card, format, &mut self.modules)?),
+            Test::Bf16 => arithmetic(Format::Bf16)?,
+            Test::Fp8 => arithmetic(Format::Fp8)?,
+            Test::Tf32 => arithmetic(Format::Tf32)?,
+            Test::Fp32 => arithmetic(Format::Fp32)?,
+            Test::Fp64 => arithmetic(Format::Fp64)?,
+            Test::Int8 => arithmetic(Format::Int8)?,
             Test::Memory => Box::new(Memory::new(card)?),
             Test::Pcie => Box::new(Pcie::new(card, inbox()?)?),
             Test::Nvlink => Box::new(Peers::new(gpu, inbox)?),
@@ -196,16 +144,20 @@ impl Tests {
     }
 }
 
+fn state(card: &Card, test: Test, state: TestState) {
+    card.state(Facts { tests: [(test, state)].into(), ..Default::default() });
+}
+
 /// Words a stop for the controller. A skip is a fact, and no failure.
 fn conclude(card: &Card, test: Test, stop: Stop) -> Result<(), Fault> {
     let (status, what) = match stop {
         Stop::Skipped(why) => {
-            card.state_fact(&test.fact(), format!("{SKIPPED}{why}"));
+            state(card, test, TestState::Skipped(why));
             return Ok(());
         }
         Stop::Broken(fault) => return Err(fault),
         Stop::Wrong(what) => (WRONG_RESULT, what),
-        Stop::Doubtful(what) => (DOUBTFUL_RESULT, what),
+        Stop::Doubtful(what) => (WRONG_ON_EVERY_SM, what),
     };
     tracing::error!("GPU {}: {test}: {what}", card.id);
     Err(Fault::new(status, format!("{test}: {what}")))
@@ -249,7 +201,7 @@ impl Workload for Burn {
     }
 
     fn profile(&'static self, _max_batch: u32) -> Result<Profile, Fault> {
-        Ok(Test::profile())
+        Ok(Profile::of_test())
     }
 
     /// A test's next step depends on its last result, so it runs to its end here.

@@ -3,6 +3,7 @@
 use std::{os::unix::net::UnixStream, sync::OnceLock};
 
 use clockwork_proto::Status;
+use gpu_health::Facts;
 use parking_lot::Mutex;
 use worker_core::PAGE_BYTES;
 
@@ -44,8 +45,9 @@ impl Card {
         let _ = messages::send(&*self.supervisor.lock(), report);
     }
 
-    pub fn state_fact(&self, key: &str, value: impl ToString) {
-        self.report(&Report::Fact { key: key.into(), value: value.to_string() });
+    pub fn state(&self, facts: Facts) {
+        let facts = facts.to_wire().into_iter().map(|fact| (fact.key, fact.value));
+        self.report(&Report::Facts(facts.collect()));
     }
 
     /// Makes CUDA calls for this GPU, unless earlier ones have failed.

@@ -12,11 +12,12 @@ use std::{
 
 use borsh::BorshDeserialize;
 use clockwork_proto::Status;
+use gpu_health::Test;
 use parking_lot::Mutex;
 use worker_core::ModelDir;
 
 use crate::{
-    burn::{Test, Tests},
+    burn::Tests,
     gpu::{Gpu, Prepared, Settings},
     loads::Move,
     messages::{self, Assignment, Direction, Fault, ModelKey, Report, Request},
@@ -24,14 +25,10 @@ use crate::{
     workload::Workload,
 };
 
-/// Set, to its card's UUID, in a process that is to serve one GPU over its standard input.
-pub const ROLE_VARIABLE: &str = "WORKER_CUDA_CHILD";
-
 type Models = Arc<Mutex<HashMap<ModelKey, &'static dyn Workload>>>;
 
 pub fn serve(settings: Settings, folder: Option<ModelDir>) -> io::Result<Infallible> {
     // The end of the socket tells of the supervisor's death too, but not to a process that is stuck.
-    #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut requests = BufReader::new(&socket);

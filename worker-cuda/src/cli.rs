@@ -15,10 +15,11 @@ use clockwork_proto::DEFAULT_PORT;
 use worker_core::{Device, ModelDir, Worker};
 
 use crate::{
-    child,
+    child, discovery,
     gpu::Settings,
+    messages::ROLE_VARIABLE,
     resnet::BATCH_SIZES,
-    supervisor::{self, CudaDevice, PassiveDevice},
+    supervisor::{self, PassiveDevice, Supervised},
 };
 
 const STOPPED: u8 = 1;
@@ -96,11 +97,10 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
         ModelDir::open(&path).map_err(|error| (BAD_FLAGS, format!("--model-dir {path:?}: {error}")))
     };
     let folder = flags.model_dir.map(open).transpose()?;
-    if std::env::var_os(child::ROLE_VARIABLE).is_some() {
+    if std::env::var_os(ROLE_VARIABLE).is_some() {
         let settings = Settings { cache_pages, max_batch, checksums, plant_wrong_bit };
-        let variable = child::ROLE_VARIABLE;
         return child::serve(settings, folder).map_err(|error| {
-            (STOPPED, format!("{variable} is set, but no worker is heard: {error}"))
+            (STOPPED, format!("{ROLE_VARIABLE} is set, but no worker is heard: {error}"))
         });
     }
     let secret = flags.secret_file.as_deref().map(Secret::read).transpose();
@@ -114,12 +114,13 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
     let (clock, refused) = (Clock::start(), |message| (COULD_NOT_START, message));
     let watches_stdin = flags.until_stdin_closes;
     if flags.passive {
-        let device = PassiveDevice::start().map_err(refused)?;
+        let device = PassiveDevice::start(discovery::for_reading().map_err(refused)?);
         return serve(listener, secret, device, clock, watches_stdin.then_some(|| ()));
     }
-    let cards = supervisor::start_all(clock).map_err(refused)?;
+    let cards =
+        discovery::for_work().and_then(|all| supervisor::start_all(all, clock)).map_err(refused)?;
     let hang_limit = Duration::from_secs(flags.hang_limit.into());
-    let device = CudaDevice::new(cards, hang_limit, clock).map_err(cannot_start)?;
+    let device = Supervised::new(cards, hang_limit, clock).map_err(cannot_start)?;
     let stop = device.stopper();
     serve(listener, secret, device, clock, watches_stdin.then_some(stop))
 }
@@ -148,6 +149,6 @@ fn serve(
         };
         thread::Builder::new().spawn(watch).map_err(cannot_start)?;
     }
-    let serving = worker_core::serve_with_secret(listener, secret, Worker::new(device), clock);
+    let serving = worker_core::serve(listener, secret, Worker::new(device), clock);
     runtime.block_on(serving).map_err(|error| (STOPPED, format!("the worker stopped: {error}")))
 }

@@ -16,7 +16,11 @@ use std::{
 use bytemuck::NoUninit;
 use cudarc::driver::{DriverError, result, sys};
 
-pub use self::stream::Stream;
+pub use self::{
+    host_memory::{Exchange, Pinned},
+    stream::Stream,
+};
+use crate::messages::SharedMemory;
 
 /// Where the device finds memory: its own, or pinned memory on the host.
 pub type Address = u64;
@@ -52,16 +56,15 @@ fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
     move |cause| Error { call, cause }
 }
 
-/// Calls the driver, and names the function in any error.
+/// Calls the driver, and names the function in any error. Each use needs its own `unsafe`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        // SAFETY: handles come from the driver and are never destroyed, and every pointer is to a
-        // live value of the type that the function takes.
-        unsafe { sys::$function($($argument),*) }.result().map_err(failed(stringify!($function)))
+        sys::$function($($argument),*).result().map_err(failed(stringify!($function)))
     };
 }
 
-// After the macro, which it uses.
+// After the macro, which they use.
+mod host_memory;
 mod stream;
 
 /// A driver's handle.
@@ -99,18 +102,16 @@ impl Driver {
     /// The newest CUDA that it supports, as (major, minor).
     pub fn version(self) -> Result<(i32, i32)> {
         let mut version = 0;
-        call!(cuDriverGetVersion(&mut version)).map(|()| (version / 1000, version % 1000 / 10))
+        // SAFETY: it writes one integer, to `version`.
+        unsafe { call!(cuDriverGetVersion(&mut version)) }
+            .map(|()| (version / 1000, version % 1000 / 10))
     }
 
     /// Initialises the driver, and lists the GPUs. This makes no context.
     pub fn start(self) -> Result<Vec<Device>> {
-        let mut count = 0;
-        call!(cuInit(0))?;
-        call!(cuDeviceGetCount(&mut count))?;
-        let get = |ordinal| {
-            let mut device = 0;
-            call!(cuDeviceGet(&mut device, ordinal)).map(|()| Device(device))
-        };
+        result::init().map_err(failed("cuInit"))?;
+        let count = result::device::get_count().map_err(failed("cuDeviceGetCount"))?;
+        let get = |ordinal| result::device::get(ordinal).map(Device).map_err(failed("cuDeviceGet"));
         (0..count).map(get).collect()
     }
 }
@@ -144,7 +145,8 @@ impl Device {
 
     pub fn pci_address(self) -> Result<String> {
         let mut text = [0u8; 32];
-        call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.0))?;
+        // SAFETY: it writes at most the length that it is given, which is that of `text`.
+        unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.0)) }?;
         Ok(text.into_iter().take_while(|&byte| byte != 0).map(char::from).collect())
     }
 
@@ -152,7 +154,9 @@ impl Device {
         use sys::CUdevice_attribute::*;
         let get = |attribute| {
             let mut value = 0;
-            call!(cuDeviceGetAttribute(&mut value, attribute, self.0)).map(|()| value as u32)
+            // SAFETY: it writes one integer, to `value`, and the driver listed this device.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }
+                .map(|()| value as u32)
         };
         let bus_bytes = u64::from(get(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8;
         let memory_hz = u64::from(get(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 1000;
@@ -171,18 +175,18 @@ impl Device {
 
     pub fn can_reach(self, peer: Self) -> Result<bool> {
         let mut can = 0;
-        call!(cuDeviceCanAccessPeer(&mut can, self.0, peer.0)).map(|()| can != 0)
+        // SAFETY: it writes one integer, to `can`, and the driver listed both devices.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.0, peer.0)) }.map(|()| can != 0)
     }
 
     /// Makes the GPU's context, and enters it.
     pub fn open(self) -> Result<Context> {
-        let context = Context(create(|context| call!(cuDevicePrimaryCtxRetain(context, self.0)))?);
+        // SAFETY: it writes one handle, to the place that `create` lends.
+        let context =
+            Context(create(|context| unsafe { call!(cuDevicePrimaryCtxRetain(context, self.0)) })?);
         context.enter().map(|()| context)
     }
 }
-
-/// Lets another process map an allocation.
-pub type SharedMemory = [u8; 64];
 
 /// One GPU. A thread must [`enter`](Self::enter) it before using it, or what was made from it.
 #[derive(Clone, Copy, Debug)]
@@ -190,60 +194,57 @@ pub struct Context(Handle<sys::CUctx_st>);
 
 impl Context {
     pub fn enter(self) -> Result<()> {
-        call!(cuCtxSetCurrent(self.0.0))
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxSetCurrent(self.0.0)) }
     }
 
     pub fn share(self, allocation: Address) -> Result<SharedMemory> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-        call!(cuIpcGetMemHandle(&mut handle, allocation)).map(|()| bytemuck::cast(handle.reserved))
+        // SAFETY: it writes only `handle`, and refuses an address that is no allocation.
+        unsafe { call!(cuIpcGetMemHandle(&mut handle, allocation)) }
+            .map(|()| bytemuck::cast(handle.reserved))
     }
 
     /// Maps a peer's memory, with no context on the peer.
     pub fn map(self, memory: SharedMemory) -> Result<Address> {
         let (mut address, handle) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(memory) });
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)).map(|()| address)
+        // SAFETY: it writes only `address`, and refuses a handle that no process shared.
+        unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }.map(|()| address)
     }
 
     /// Free and total bytes.
     pub fn memory(self) -> Result<(u64, u64)> {
-        let (mut free, mut total) = (0, 0);
-        call!(cuMemGetInfo_v2(&mut free, &mut total)).map(|()| (free as u64, total as u64))
+        let (free, total) = result::mem_get_info().map_err(failed("cuMemGetInfo"))?;
+        Ok((free as u64, total as u64))
     }
 
     pub fn allocate(self, bytes: u64) -> Result<Address> {
         let mut address = 0;
-        call!(cuMemAlloc_v2(&mut address, bytes as usize)).map(|()| address)
-    }
-
-    /// Copies `contents` into new host memory that every GPU can reach.
-    pub fn pin(self, contents: &[u8]) -> Result<Pinned> {
-        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        let start = create(|start| call!(cuMemHostAlloc(start, contents.len(), flags)))?;
-        let mut pinned = Pinned { start: Handle(start.0.cast()), bytes: contents.len() };
-        pinned.write(contents);
-        Ok(pinned)
+        // SAFETY: it writes one address, to `address`, and the host never dereferences that.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes as usize)) }.map(|()| address)
     }
 
     pub fn stream(self) -> Result<Stream> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        create(|stream| call!(cuStreamCreate(stream, flags))).map(Stream)
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
+        stream.map(|stream| Stream(Handle(stream))).map_err(failed("cuStreamCreate"))
     }
 
     /// An event that is only timed, or waited for by a stream.
     pub fn event(self) -> Result<Event> {
-        create(|event| call!(cuEventCreate(event, 0))).map(Event)
+        Event::new(sys::CUevent_flags::CU_EVENT_DEFAULT)
     }
 
     /// An event that a thread can also wait for, without spinning.
     pub fn waking_event(self) -> Result<Event> {
-        let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
-        create(|event| call!(cuEventCreate(event, flags))).map(Event)
+        Event::new(sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC)
     }
 
     pub fn compile(self, ptx: &'static str) -> Result<Module> {
         let text = CString::new(ptx).unwrap_or_default();
-        let handle = create(|module| call!(cuModuleLoadData(module, text.as_ptr().cast())))?;
+        // SAFETY: `text` ends in a NUL, and the driver has compiled it when it returns.
+        let handle =
+            create(|module| unsafe { call!(cuModuleLoadData(module, text.as_ptr().cast())) })?;
         Ok(Module { handle, ptx })
     }
 }
@@ -269,42 +270,11 @@ pub struct Module {
 impl Module {
     pub fn function<A: Arguments>(&self, name: &CStr) -> Result<Function<A>> {
         assert!(takes::<A>(self.ptx, name), "{name:?} takes other arguments");
-        let handle =
-            create(|found| call!(cuModuleGetFunction(found, self.handle.0, name.as_ptr())));
+        // SAFETY: the module is never unloaded, and `name` ends in a NUL.
+        let handle = create(|found| unsafe {
+            call!(cuModuleGetFunction(found, self.handle.0, name.as_ptr()))
+        });
         handle.map(|handle| Function(handle, PhantomData))
-    }
-}
-
-/// Page-locked host memory. No reference into it is ever made, since a GPU may be using it.
-#[derive(Debug)]
-pub struct Pinned {
-    start: Handle<u8>,
-    bytes: usize,
-}
-
-impl Pinned {
-    /// With unified addressing, a GPU uses the host's own address.
-    pub fn address(&self) -> Address {
-        self.start.0.expose_provenance() as Address
-    }
-
-    pub fn len(&self) -> usize {
-        self.bytes
-    }
-
-    /// Overwrites the start.
-    pub fn write(&mut self, contents: &[u8]) {
-        assert!(contents.len() <= self.bytes);
-        // SAFETY: it fits, and `contents` cannot be a reference into pinned memory.
-        unsafe { ptr::copy_nonoverlapping(contents.as_ptr(), self.start.0, contents.len()) }
-    }
-
-    /// Fills `contents`. This does not wait for work that writes here.
-    pub fn read(&self, offset: usize, contents: &mut [u8]) {
-        assert!(offset <= self.bytes && contents.len() <= self.bytes - offset);
-        let start = self.start.0.wrapping_add(offset);
-        // SAFETY: as in `write`; and all of it was initialised when it was pinned.
-        unsafe { ptr::copy_nonoverlapping(start, contents.as_mut_ptr(), contents.len()) }
     }
 }
 
@@ -316,8 +286,16 @@ impl<A> Function<A> {
     /// How many of its blocks fit on one SM at once.
     pub fn blocks_per_sm(self, threads: u32) -> Result<u32> {
         let mut blocks = 0;
-        call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, self.0.0, threads as i32, 0))
-            .map(|()| blocks as u32)
+        // SAFETY: it writes one integer, to `blocks`, and the function's module is never unloaded.
+        unsafe {
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                self.0.0,
+                threads as i32,
+                0
+            ))
+        }
+        .map(|()| blocks as u32)
     }
 }
 
@@ -328,14 +306,22 @@ pub struct Graph(Handle<sys::CUgraphExec_st>);
 pub struct Event(Handle<sys::CUevent_st>);
 
 impl Event {
+    fn new(flags: sys::CUevent_flags) -> Result<Self> {
+        result::event::create(flags)
+            .map(|event| Self(Handle(event)))
+            .map_err(failed("cuEventCreate"))
+    }
+
     pub fn wait(&self) -> Result<()> {
-        call!(cuEventSynchronize(self.0.0))
+        // SAFETY: the event is never destroyed.
+        unsafe { call!(cuEventSynchronize(self.0.0)) }
     }
 
     /// Both must have happened.
     pub fn ns_since(&self, earlier: &Self) -> Result<u64> {
         let mut ms = 0.0;
-        call!(cuEventElapsedTime(&mut ms, earlier.0.0, self.0.0))?;
+        // SAFETY: it writes one float, to `ms`, and neither event is ever destroyed.
+        unsafe { call!(cuEventElapsedTime(&mut ms, earlier.0.0, self.0.0)) }?;
         Ok((f64::from(ms) * 1e6) as u64)
     }
 }

@@ -9,16 +9,14 @@ use crate::{
     driver::{self, Attributes, Context, Device, Driver, Stream},
     kernels::Kernels,
     lane::Lane,
-    loads::{self, Loads},
-    messages::{Assignment, Inferred, Interval, Refusal, Room},
+    loads::Loads,
+    messages::{Assignment, INFER_DEPTH, Inferred, Interval, MOVE_DEPTH, Refusal, Room},
     pages::Pages,
     resnet::Runner,
 };
 
 /// Left free for the driver, which allocates when a graph first runs, and for the tests' buffers.
 pub const HEADROOM_BYTES: u64 = 512 << 20;
-/// One running and one ready.
-pub const INFER_DEPTH: usize = 2;
 /// One ResNet-50.
 const LEAST_DEFAULT_PAGES: u32 = 7;
 
@@ -141,7 +139,7 @@ impl Prepared {
             neighbours: self.neighbours,
             loads: self.loads,
             resnets: self.resnets,
-            weights_lane: Lane::spawn("load", loads::DEPTH, clock).map_err(no_thread)?,
+            weights_lane: Lane::spawn("load", MOVE_DEPTH, clock).map_err(no_thread)?,
             execution_lane: Lane::spawn("infer", INFER_DEPTH, clock).map_err(no_thread)?,
         })
     }

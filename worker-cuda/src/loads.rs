@@ -6,16 +6,14 @@ use worker_core::PAGE_BYTES;
 
 use crate::{
     card::Card,
-    driver::{self, Context, Event, Pinned, Stream},
+    driver::{self, Context, Event, Exchange, Stream},
     kernels::{CHECKSUM_BLOCKS, Kernels, MAX_PAGES},
     lane::{Submitted, Timeline},
-    messages::{Direction, Fault, Interval},
+    messages::{Direction, Fault, Interval, MOVE_DEPTH},
     pages::Contents,
     workload::Weights,
 };
 
-/// Two loads, and the evict that made room for each.
-pub const DEPTH: usize = 4;
 /// A NaN.
 const POISON: u32 = u32::MAX;
 
@@ -32,7 +30,7 @@ struct Slot {
     copied: Event,
     done: Event,
     /// With checksums on, each page's [`BlockSums`].
-    sums: Option<Pinned>,
+    sums: Option<Exchange>,
 }
 
 pub struct Loads {
@@ -44,7 +42,8 @@ pub struct Loads {
 impl Loads {
     pub fn new(context: Context, kernels: Kernels, checksums: bool) -> driver::Result<Self> {
         let slot = |_| {
-            let sums = checksums.then(|| context.pin(&[0; size_of::<BlockSums>() * MAX_PAGES]));
+            let sums =
+                checksums.then(|| context.exchange(&[0; size_of::<BlockSums>() * MAX_PAGES]));
             Ok(Mutex::new(Slot {
                 begin: context.event()?,
                 copied: context.event()?,
@@ -52,7 +51,7 @@ impl Loads {
                 sums: sums.transpose()?,
             }))
         };
-        let slots = (0..DEPTH).map(slot).collect::<driver::Result<_>>()?;
+        let slots = (0..MOVE_DEPTH).map(slot).collect::<driver::Result<_>>()?;
         Ok(Self { kernels, stream: context.stream()?, slots })
     }
 
@@ -115,13 +114,16 @@ impl Loads {
         self.stream.record(&slot.copied)
     }
 
-    fn sum(&self, card: &Card, job: &Move, sums: &mut Pinned) -> driver::Result<()> {
+    fn sum(&self, card: &Card, job: &Move, sums: &mut Exchange) -> driver::Result<()> {
         // The slot's last job very likely left the right answers here.
-        sums.write(&[0; size_of::<BlockSums>() * MAX_PAGES]);
-        let places = (sums.address()..).step_by(size_of::<BlockSums>());
-        job.pages.iter().zip(places).enumerate().try_for_each(|(index, (&page, place))| {
-            let bytes = job.weights.part(index).len() as u32;
-            self.kernels.checksum(&self.stream, card.page_address(page), bytes, place)
+        let zeros = [0; size_of::<BlockSums>() * MAX_PAGES];
+        sums.write(&zeros)?;
+        sums.lend(&self.stream, job.pages.len() * size_of::<BlockSums>(), |start| {
+            let places = (start..).step_by(size_of::<BlockSums>());
+            job.pages.iter().zip(places).enumerate().try_for_each(|(index, (&page, place))| {
+                let bytes = job.weights.part(index).len() as u32;
+                self.kernels.checksum(&self.stream, card.page_address(page), bytes, place)
+            })
         })
     }
 }
@@ -150,7 +152,8 @@ fn finish(
 fn verify(card: &Card, job: &Move, slot: &Slot) -> Result<(), Fault> {
     let Some(pinned) = &slot.sums else { return Ok(()) };
     let mut sums: [BlockSums; MAX_PAGES] = [[0; CHECKSUM_BLOCKS]; MAX_PAGES];
-    pinned.read(0, bytemuck::cast_slice_mut(sums.as_flattened_mut()));
+    bytemuck::cast_slice_mut(sums.as_flattened_mut())
+        .copy_from_slice(card.attempt(|| pinned.read())?);
     let found = sums.iter().map(|blocks| blocks.iter().copied().fold(0, u64::wrapping_add));
     let bad: Vec<_> = (found.zip(&job.weights.checksums).zip(&job.pages))
         .filter(|((found, expected), _)| found != *expected)

@@ -6,9 +6,17 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use bytes::Bytes;
 use clockwork_proto::{Status, Timing};
 use nix::time::{ClockId, clock_gettime};
-use worker_core::Failure;
+use worker_core::{Failure, PAGE_BYTES};
 
-use crate::driver::SharedMemory;
+/// Set, to its card's UUID, in a process that is to serve one GPU over its standard input.
+pub const ROLE_VARIABLE: &str = "WORKER_CUDA_CHILD";
+/// The Infers that a process holds: one running and one ready.
+pub const INFER_DEPTH: usize = 2;
+/// The moves that it holds: two loads, and the evict that made room for each.
+pub const MOVE_DEPTH: usize = 4;
+
+/// Lets another process map an allocation.
+pub type SharedMemory = [u8; 64];
 
 /// In one write, where serialising to the socket would make one for each field.
 pub fn send(mut socket: impl Write, message: &impl BorshSerialize) -> io::Result<()> {
@@ -76,15 +84,12 @@ pub enum Report {
     Registered(Result<Profile, Fault>),
     Moved(Result<Interval, Fault>),
     Inferred(Result<Inferred, Fault>),
-    Fact {
-        key: String,
-        value: String,
-    },
+    Facts(Vec<(String, String)>),
     /// What peers are to copy.
     Outbox(SharedMemory),
     /// The GPUs whose outboxes this one reads.
     Peers(Vec<u32>),
-    /// A CUDA call failed. What was queued before it is in an unknown state, so this is final.
+    /// A call to the driver failed. What was queued before it is in an unknown state, so this is final.
     Broken(String),
 }
 
@@ -95,6 +100,14 @@ pub struct Profile {
     pub weights_bytes: u64,
     pub load_ns: u64,
     pub exec_ns: Vec<(u32, u64)>,
+}
+
+impl Profile {
+    /// Every burn-in test's: its times are unknown.
+    pub fn of_test() -> Self {
+        let (weights_bytes, exec_ns) = (PAGE_BYTES, vec![(1, 0)]);
+        Self { input_bytes: 0, output_bytes: 0, weights_bytes, load_ns: 0, exec_ns }
+    }
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]

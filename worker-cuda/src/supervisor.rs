@@ -1,12 +1,16 @@
-//! The worker's first process. It has the port and reads NVML, but makes no CUDA context: each GPU
-//! has a process of its own, so that a fatal error or a hang takes down only that card.
+//! The worker's first process, which has the port. Each GPU has a process of its own, so that a
+//! fatal error or a hang takes down only that card.
+//!
+//! It knows nothing of CUDA or NVML. It is given a [`Monitor`] for each card, and exchanges
+//! [messages](crate::messages) with each card's process.
 
 mod device;
 mod dispatch;
+mod health;
 mod link_turns;
 mod passive;
 mod process;
 mod registration;
 mod start;
 
-pub use self::{device::CudaDevice, passive::PassiveDevice, start::start_all};
+pub use self::{device::Supervised, health::Monitor, passive::PassiveDevice, start::start_all};

@@ -48,13 +48,13 @@ impl Weights {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.pinned.len() as u64
+        self.pinned.bytes().len() as u64
     }
 
     /// The bytes that go in the model's `index`th page.
     pub fn part(&self, index: usize) -> Range<usize> {
         let page = PAGE_BYTES as usize;
-        index * page..self.pinned.len().min((index + 1) * page)
+        index * page..self.pinned.bytes().len().min((index + 1) * page)
     }
 
     pub fn upload(&self, stream: &Stream, index: usize, to: driver::Address) -> driver::Result<()> {

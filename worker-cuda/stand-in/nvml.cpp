@@ -1,6 +1,7 @@
 // The NVML calls that worker-cuda makes. A card's handle is its number plus one.
 
 #include <cstring>
+#include <fstream>
 
 #include "stand_in.h"
 
@@ -16,6 +17,12 @@ template <class T> Result reading(long handle, const char* name, T* value, Count
     const bool known = !has_fault(handle - 1, name) || fault_number(handle - 1, name, &usual);
     *value = usual;
     return known ? SUCCESS : NOT_SUPPORTED;
+}
+
+// Likewise for text.
+Result text_reading(long handle, const char* name, char* text, unsigned size, std::string usual) {
+    if (std::ifstream file{fault_file(handle - 1, name)}) usual.assign(std::istreambuf_iterator<char>(file), {});
+    return snprintf(text, size, "%s", usual.c_str()), usual.empty() ? NOT_SUPPORTED : SUCCESS;
 }
 
 long card_count() { return setting("STAND_IN_NO_NVML", 0) ? 0 : setting("STAND_IN_GPUS", 1); }
@@ -58,7 +65,7 @@ extern "C" {
 
 Result nvmlInit_v2() { return SUCCESS; }
 Result nvmlSystemGetDriverVersion(char* text, unsigned size) {
-    return snprintf(text, size, "530.30.02"), SUCCESS;
+    return text_reading(1, "driver", text, size, "530.30.02");
 }
 Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = card_count(), SUCCESS; }
 Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
@@ -69,32 +76,40 @@ Result nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) {
     return *handle = strtol(uuid + strlen(UUID_PREFIX), nullptr, 16) + 1, SUCCESS;
 }
 Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
-    return snprintf(text, size, "%s%02lx", UUID_PREFIX, handle - 1), SUCCESS;
+    snprintf(text, size, "%s%02lx", UUID_PREFIX, handle - 1);
+    return text_reading(handle, "uuid", text, size, text);
 }
-Result nvmlDeviceGetName(long, char* text, unsigned size) {
-    return snprintf(text, size, "CPU stand-in"), SUCCESS;
+Result nvmlDeviceGetName(long handle, char* text, unsigned size) {
+    return text_reading(handle, "name", text, size, "CPU stand-in");
 }
 Result nvmlDeviceGetSerial(long handle, char* text, unsigned size) {
-    return snprintf(text, size, "STAND-IN-%ld", handle - 1), SUCCESS;
+    return text_reading(handle, "serial", text, size, "STAND-IN-" + std::to_string(handle - 1));
 }
-Result nvmlDeviceGetVbiosVersion(long, char* text, unsigned size) {
-    return snprintf(text, size, "96.00.00.00.01"), SUCCESS;
+Result nvmlDeviceGetVbiosVersion(long handle, char* text, unsigned size) {
+    return text_reading(handle, "vbios", text, size, "96.00.00.00.01");
 }
 Result nvmlDeviceGetPciInfo_v3(long handle, PciInfo* info) {
-    return *info = {}, info->bus = handle, SUCCESS;
+    *info = {};
+    reading(handle, "pci-domain", &info->domain, 0);
+    reading(handle, "pci-device", &info->device, 0);
+    return reading(handle, "pci-bus", &info->bus, handle);
 }
-Result nvmlDeviceGetCudaComputeCapability(long, int* major, int* minor) {
-    return *major = capability() / 10, *minor = capability() % 10, SUCCESS;
+Result nvmlDeviceGetCudaComputeCapability(long handle, int* major, int* minor) {
+    const Result result = reading(handle, "capability", minor, capability());
+    return *major = *minor / 10, *minor %= 10, result;
 }
-Result nvmlDeviceGetMemoryInfo_v2(long, Count* version_and_sizes) {
-    return version_and_sizes[1] = setting("STAND_IN_MEMORY_MIB", 4096) << 20, SUCCESS;
+Result nvmlDeviceGetMemoryInfo_v2(long handle, Count* version_and_sizes) {
+    Count& total = version_and_sizes[1];
+    const Result result = reading(handle, "memory-mib", &total, setting("STAND_IN_MEMORY_MIB", 4096));
+    return total <<= 20, result;
 }
 Result nvmlDeviceGetCpuAffinity(long handle, unsigned, unsigned long* words) {
     return reading(handle, "cpus", words, 0);
 }
-Result nvmlDeviceGetMaxClockInfo(long, int clock, unsigned* mhz) {
+Result nvmlDeviceGetMaxClockInfo(long handle, int clock, unsigned* mhz) {
     constexpr int MEMORY = 2;
-    return *mhz = clock == MEMORY ? 1000 : 1980, SUCCESS;
+    return clock == MEMORY ? reading(handle, "memory-clock-max", mhz, 1000)
+                           : reading(handle, "clock-max", mhz, 1980);
 }
 
 READING(nvmlDeviceGetMemoryBusWidth, "bus-width", 64)
@@ -141,8 +156,9 @@ Result nvmlDeviceGetFieldValues(long handle, int, Field* field) {
     return SUCCESS;
 }
 Result nvmlDeviceGetNvLinkState(long handle, unsigned link, unsigned* is_up) {
-    unsigned up;
-    const Result result = link < 4 ? reading(handle, "nvlinks-up", &up, 4) : NOT_SUPPORTED;
+    unsigned links = 0, up;
+    reading(handle, "nvlinks", &links, 4);
+    const Result result = link < links ? reading(handle, "nvlinks-up", &up, links) : NOT_SUPPORTED;
     return *is_up = !result && link < up, result;
 }
 Result nvmlDeviceGetP2PStatus(long handle, long, int, unsigned* status) {

@@ -1,66 +1,42 @@
 //! The burn-in tests, as models whose Infers take as long as their work would.
 
-use clockwork_proto::{ActionKind, Status, Timing};
+use clockwork_proto::{ActionKind, Timing};
+use gpu_health::{Test, WRONG_ON_EVERY_SM, WRONG_RESULT};
 use worker_core::{Failure, ModelProfile};
 
 use crate::{device::SimulatedDevice, fault::Kind};
 
 const ACTION_NS: u64 = 50_000_000;
-const WRONG_RESULT: Status = Status(200);
-const WRONG_ON_EVERY_SM: Status = Status(201);
 /// The power cap lets go this long after the arithmetic that called for it.
 const CAPPED_FOR_NS: u64 = 300_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Test {
-    pub name: &'static str,
-    /// Operations or bytes in a nanosecond, on a sound card.
-    rate: f64,
+/// Operations or bytes in a nanosecond, on a sound card.
+fn rate(test: Test) -> f64 {
+    match test {
+        Test::Bf16 => 100e3,
+        Test::Fp8 | Test::Int8 => 200e3,
+        Test::Tf32 => 50e3,
+        Test::Fp32 => 14e3,
+        Test::Fp64 => 7e3,
+        Test::Memory => 800.0,
+        Test::Pcie => 12.0,
+        Test::Nvlink => 140.0,
+    }
 }
 
-pub(crate) const PCIE: Test = Test { name: "pcie", rate: 12.0 };
-pub(crate) const NVLINK: Test = Test { name: "nvlink", rate: 140.0 };
-pub(crate) const MEMORY: Test = Test { name: "memory", rate: 800.0 };
-const TESTS: [Test; 9] = [
-    Test { name: "bf16", rate: 100e3 },
-    Test { name: "fp8", rate: 200e3 },
-    Test { name: "tf32", rate: 50e3 },
-    Test { name: "fp32", rate: 14e3 },
-    Test { name: "fp64", rate: 7e3 },
-    Test { name: "int8", rate: 200e3 },
-    MEMORY,
-    PCIE,
-    NVLINK,
-];
+pub(crate) fn work(test: Test) -> u64 {
+    (rate(test) * ACTION_NS as f64) as u64
+}
 
-impl Test {
-    pub fn named(name: &str) -> Option<Self> {
-        TESTS.into_iter().find(|test| test.name == name)
-    }
-
-    pub fn work(self) -> u64 {
-        (self.rate * ACTION_NS as f64) as u64
-    }
-
-    /// Its Infers promise no time.
-    pub fn profile() -> ModelProfile {
-        ModelProfile {
-            input_bytes: 0,
-            output_bytes: 0,
-            weights_bytes: 1,
-            load_ns: 1_400_000,
-            exec_ns: vec![(1, 0)],
-        }
-    }
-
-    fn is_link(self) -> bool {
-        self == PCIE || self == NVLINK
-    }
+/// Every test's. Its Infers promise no time.
+pub(crate) fn profile() -> ModelProfile {
+    let (weights_bytes, load_ns, exec_ns) = (1, 1_400_000, vec![(1, 0)]);
+    ModelProfile { input_bytes: 0, output_bytes: 0, weights_bytes, load_ns, exec_ns }
 }
 
 impl SimulatedDevice {
     pub fn why_skipped(&self, test: Test, gpu: u32, now_ns: u64) -> Option<&'static str> {
-        if test == NVLINK && self.cards.len() == 1 {
+        if test == Test::Nvlink && self.cards.len() == 1 {
             return Some("there is no other GPU");
         }
         let mut faults = self.planted.active(Kind::SkipTest, gpu, now_ns);
@@ -76,9 +52,11 @@ impl SimulatedDevice {
     /// In GB/s to each of a few peers. A pair is as slow as its slower end.
     pub fn peer_rates(&self, gpu: u32, now_ns: u64) -> impl Iterator<Item = (u32, f64)> {
         const MOST_PEERS: usize = 15;
-        let own = self.slowdown(NVLINK, gpu, now_ns);
+        let own = self.slowdown(Test::Nvlink, gpu, now_ns);
         let peers = (0..self.cards.len() as u32).filter(move |&peer| peer != gpu).take(MOST_PEERS);
-        peers.map(move |peer| (peer, NVLINK.rate / own.max(self.slowdown(NVLINK, peer, now_ns))))
+        peers.map(move |peer| {
+            (peer, rate(Test::Nvlink) / own.max(self.slowdown(Test::Nvlink, peer, now_ns)))
+        })
     }
 
     /// When the lane is free again, and the time that is counted.
@@ -87,9 +65,9 @@ impl SimulatedDevice {
             return (at_ns + ACTION_NS, Ok(Timing::lasting(at_ns, 0)));
         }
         let mut slowdown = self.slowdown(test, gpu, at_ns);
-        if test == NVLINK {
+        if test == Test::Nvlink {
             let rates: Vec<_> = self.peer_rates(gpu, at_ns).map(|(_, rate)| rate).collect();
-            slowdown = NVLINK.rate * rates.len() as f64 / rates.iter().sum::<f64>();
+            slowdown = rate(Test::Nvlink) * rates.len() as f64 / rates.iter().sum::<f64>();
         }
         // As on a real board, cards share their links' switches.
         let (user, until_ns) = self.links_in_use;
@@ -99,19 +77,20 @@ impl SimulatedDevice {
         let sound_ns = (ACTION_NS as f64 * slowdown).min(1e15) as u64;
         let exec = self.timing(gpu, ActionKind::Infer, at_ns, sound_ns);
         // Only one of the two directions is counted.
-        let end_ns = if test == PCIE { exec.end.saturating_add(exec.duration) } else { exec.end };
+        let end_ns =
+            if test == Test::Pcie { exec.end.saturating_add(exec.duration) } else { exec.end };
         let card = &mut self.cards[gpu as usize];
         match test {
             _ if test.is_link() => self.links_in_use = (gpu, end_ns),
-            _ if test == MEMORY => card.memory_actions += 1,
+            _ if test == Test::Memory => card.memory_actions += 1,
             _ => card.capped_until_ns = end_ns.saturating_add(CAPPED_FOR_NS),
         }
-        card.has_copied_to_peers |= test == NVLINK;
+        card.has_copied_to_peers |= test == Test::Nvlink;
         (end_ns, self.wrong_result(test, gpu, at_ns).map_or(Ok(exec), Err))
     }
 
     fn wrong_result(&mut self, test: Test, gpu: u32, at_ns: u64) -> Option<Failure> {
-        let is_arithmetic = !test.is_link() && test != MEMORY;
+        let is_arithmetic = !test.is_link() && test != Test::Memory;
         let kinds = &[Kind::WrongResult, Kind::UntriedKernel][..1 + usize::from(is_arithmetic)];
         let strikes = self.planted.strikes_where(gpu, at_ns, |fault| {
             kinds.contains(&fault.kind) && fault.strikes_test(test)
@@ -119,11 +98,11 @@ impl SimulatedDevice {
         let (status, what) = match strikes.first()?.kind {
             Kind::UntriedKernel => (WRONG_ON_EVERY_SM, "every SM gave the same wrong answer"),
             _ if is_arithmetic => (WRONG_RESULT, "SM 17 gave a wrong answer"),
-            _ if test == MEMORY => {
+            _ if test == Test::Memory => {
                 (WRONG_RESULT, "address 0x2a4000 has bits 0x10 wrong, and a second read agrees")
             }
             _ => (WRONG_RESULT, "a copy arrived with bits 0x10 wrong"),
         };
-        Some(Failure::new(status, format!("{}: {what}", test.name)))
+        Some(Failure::new(status, format!("{test}: {what}")))
     }
 }

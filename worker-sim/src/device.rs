@@ -2,13 +2,12 @@
 
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Fact, Status, Timing};
+use gpu_health::Test;
 use rand::RngExt;
 use twox_hash::XxHash3_64;
 use worker_core::{Device, Done, Failure, Finished, Inputs, Job, Lane, ModelProfile};
 
-use crate::{
-    Simulator, burn::Test, digests::Digester, fault::Kind, models, outputs, planted::Planted,
-};
+use crate::{Simulator, burn, digests::Digester, fault::Kind, models, outputs, planted::Planted};
 
 /// A V100's, as Clockwork's emulator reports it.
 const CLOCK_MHZ: f64 = 1380.0;
@@ -41,7 +40,7 @@ impl Model {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Card {
+pub(crate) struct SimulatedGpu {
     pub working_until_ns: u64,
     pub capped_until_ns: u64,
     pub memory_actions: u64,
@@ -56,7 +55,7 @@ pub(crate) struct Card {
 pub(crate) struct SimulatedDevice {
     simulator: Simulator,
     pub worker: u32,
-    pub cards: Vec<Card>,
+    pub cards: Vec<SimulatedGpu>,
     /// Those that are registered.
     pub tests: Vec<Test>,
     /// The GPU that last began a test of its links, and when that ends.
@@ -68,7 +67,7 @@ pub(crate) struct SimulatedDevice {
 
 impl SimulatedDevice {
     pub fn new(simulator: Simulator, worker: u32, planted: Planted) -> Self {
-        let cards = vec![Card::default(); simulator.gpus as usize];
+        let cards = vec![SimulatedGpu::default(); simulator.gpus as usize];
         Self {
             cards,
             simulator,
@@ -82,11 +81,11 @@ impl SimulatedDevice {
 
     fn register(&mut self, path: &str, now_ns: u64) -> Result<Done<Box<Model>>, Failure> {
         let key = XxHash3_64::oneshot(path.as_bytes());
-        if let Some(test) = path.strip_prefix("burn/").and_then(Test::named) {
+        if let Some(test) = Test::of_model(path) {
             self.tests.retain(|&known| known != test);
             self.tests.push(test);
-            let model = Model { profile: Test::profile(), key, test: Some(test) };
-            return Ok(Done::Registered(model.into(), Test::profile()));
+            let model = Model { profile: burn::profile(), key, test: Some(test) };
+            return Ok(Done::Registered(model.into(), burn::profile()));
         }
         let profile = models::find(path, self.simulator.model_dir.as_ref())?;
         let mut promised = profile.clone();
@@ -205,7 +204,7 @@ impl Device for SimulatedDevice {
     }
 
     fn facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact> {
-        self.read_facts(gpu, now_ns)
+        self.read_facts(gpu, now_ns).to_wire()
     }
 
     fn rank_among_equals(&mut self, lane: Lane, now_ns: u64) -> u64 {

@@ -171,11 +171,6 @@ impl Service for Expanding {
     }
 
     #[inline]
-    fn prefetch(&self) {
-        self.worker.prefetch();
-    }
-
-    #[inline]
     fn is_reading(&self, now_ns: u64) -> bool {
         self.waiting_bytes < WAITING_BYTES && self.worker.is_reading(now_ns)
     }

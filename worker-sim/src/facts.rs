@@ -1,8 +1,11 @@
 //! What a simulated card says of itself.
 
-use clockwork_proto::Fact;
+use gpu_health::{
+    Facts,
+    facts::{Link, PeerLink, PeerRate, Recovery, Slowdown, TestState},
+};
 
-use crate::{device::SimulatedDevice, fault::Kind};
+use crate::{burn, device::SimulatedDevice, fault::Kind};
 
 const IDLE_C: f64 = 32.0;
 const DEGREES_PER_WATT: f64 = 0.15;
@@ -14,81 +17,68 @@ const AWAKE_FOR_NS: u64 = 200_000_000;
 const ACTIONS_PER_MEMORY_PASS: u64 = 8;
 const REPLAY_EVERY_NS: u64 = 100_000_000;
 
-#[derive(Default)]
-struct Facts(Vec<Fact>);
-
-impl Facts {
-    fn add(&mut self, key: &str, value: impl ToString) {
-        self.0.push(Fact { key: key.into(), value: value.to_string() });
-    }
-}
-
 impl SimulatedDevice {
-    pub fn read_facts(&mut self, gpu: u32, now_ns: u64) -> Vec<Fact> {
-        let mut facts = Facts::default();
-        facts.add("name", "Simulated V100");
-        facts.add("serial", format_args!("SIM-{}-{gpu}", self.worker));
+    pub fn read_facts(&mut self, gpu: u32, now_ns: u64) -> Facts {
+        let mut facts = Facts {
+            name: Some("Simulated V100".into()),
+            serial: Some(format!("SIM-{}-{gpu}", self.worker)),
+            ..Default::default()
+        };
         self.add_tests(&mut facts, gpu, now_ns);
         if self.planted.is_active(Kind::NoFacts, gpu, now_ns) {
-            return facts.0;
+            return facts;
         }
-        facts.add("uuid", format_args!("GPU-sim-{}-{gpu}", self.worker));
-        facts.add("pci_address", format_args!("{:04x}:{:02x}:00.0", gpu / 128, 16 + gpu % 128));
+        facts.uuid = Some(format!("GPU-sim-{}-{gpu}", self.worker));
+        facts.pci_address = Some(format!("{:04x}:{:02x}:00.0", gpu / 128, 16 + gpu % 128));
         if self.planted.is_active(Kind::Lost, gpu, now_ns) {
-            facts.add("lost", "it has fallen off the bus");
-            return facts.0;
+            return Facts { lost: Some("it has fallen off the bus".into()), ..facts };
         }
         self.add_setup(&mut facts, gpu, now_ns);
         self.add_errors(&mut facts, gpu, now_ns);
         self.add_sensors(&mut facts, gpu, now_ns);
-        facts.0
+        facts
     }
 
     fn add_tests(&self, facts: &mut Facts, gpu: u32, now_ns: u64) {
         for &test in &self.tests {
-            let key = format!("test_{}", test.name);
-            match self.why_skipped(test, gpu, now_ns) {
-                Some(why) => facts.add(&key, format_args!("skipped: {why}")),
-                None => facts.add(&key, test.work()),
-            }
+            let skipped =
+                self.why_skipped(test, gpu, now_ns).map(|why| TestState::Skipped(why.into()));
+            facts.tests.insert(test, skipped.unwrap_or(TestState::Work(burn::work(test))));
         }
         let card = &self.cards[gpu as usize];
         if card.memory_actions > 0 {
-            facts.add("memory_tested_mib", 10_240);
-            facts.add("memory_passes", card.memory_actions / ACTIONS_PER_MEMORY_PASS);
+            facts.memory_tested_mib = Some(10_240);
+            facts.memory_passes = Some(card.memory_actions / ACTIONS_PER_MEMORY_PASS);
         }
         if card.has_copied_to_peers {
-            let rates = self.peer_rates(gpu, now_ns).map(|(peer, gb)| format!("{peer}:{gb:.1}"));
-            facts.add("peer_gb_s", Vec::from_iter(rates).join(","));
-            facts.add("peer_link", "nvlink");
+            let rates = self.peer_rates(gpu, now_ns).map(|(gpu, gb_s)| PeerRate { gpu, gb_s });
+            (facts.peer_gb_s, facts.peer_link) = (Some(rates.collect()), Some(PeerLink::Nvlink));
         }
     }
 
     fn add_setup(&self, facts: &mut Facts, gpu: u32, now_ns: u64) {
         let has = |kind| self.planted.is_active(kind, gpu, now_ns);
-        facts.add("driver", if has(Kind::OtherDriver) { "535.0" } else { "570.0" });
-        facts.add("vbios", if has(Kind::OtherVbios) { "88.00.01" } else { "88.00.02" });
-        facts.add("ecc_mode", if has(Kind::EccOff) { "off" } else { "on" });
-        facts.add("pcie_link_max", "Gen3 x16");
-        facts.add("nvlinks", 6);
-        facts.add("nvlinks_up", if has(Kind::NvlinkDown) { 4 } else { 6 });
-        facts.add("other_processes", u8::from(has(Kind::Busy)));
+        facts.driver = Some(if has(Kind::OtherDriver) { "535.0" } else { "570.0" }.into());
+        facts.vbios = Some(if has(Kind::OtherVbios) { "88.00.01" } else { "88.00.02" }.into());
+        facts.ecc_mode = Some((!has(Kind::EccOff)).into());
+        facts.pcie_link_max = Some(Link { generation: 3, width: 16 });
+        facts.nvlinks = Some(6);
+        facts.nvlinks_up = Some(if has(Kind::NvlinkDown) { 4 } else { 6 });
+        facts.other_processes = Some(has(Kind::Busy).into());
     }
 
     fn add_errors(&self, facts: &mut Facts, gpu: u32, now_ns: u64) {
         let active = |kind| self.planted.active(kind, gpu, now_ns);
         let has = |kind| self.planted.is_active(kind, gpu, now_ns);
-        if !has(Kind::EccOff) {
-            facts.add("ecc_uncorrected", active(Kind::Ecc).count());
-        }
-        facts.add("remap_pending", u8::from(has(Kind::RemapPending)));
-        facts.add("remap_failed", u8::from(has(Kind::RemapFailed)));
-        facts.add("sram_threshold_exceeded", u8::from(has(Kind::SramErrors)));
-        facts.add("recovery_action", if has(Kind::NeedsReset) { "reset" } else { "none" });
-        let xids = Vec::from_iter(active(Kind::Xid).map(|fault| fault.code.to_string())).join(",");
-        facts.add("xids", if xids.is_empty() { "none" } else { &xids });
+        facts.ecc_uncorrected = (!has(Kind::EccOff)).then(|| active(Kind::Ecc).count() as u64);
+        facts.remap_pending = Some(has(Kind::RemapPending));
+        facts.remap_failed = Some(has(Kind::RemapFailed));
+        facts.sram_threshold_exceeded = Some(has(Kind::SramErrors));
+        facts.recovery_action =
+            Some(if has(Kind::NeedsReset) { Recovery::Reset } else { Recovery::None });
+        facts.xids = Some(active(Kind::Xid).map(|fault| fault.code).collect());
         let replaying_ns = self.planted.longest_active_ns(Kind::PcieReplays, gpu, now_ns);
-        facts.add("pcie_replays", replaying_ns / REPLAY_EVERY_NS);
+        facts.pcie_replays = Some(replaying_ns / REPLAY_EVERY_NS);
     }
 
     fn add_sensors(&mut self, facts: &mut Facts, gpu: u32, now_ns: u64) {
@@ -101,25 +91,25 @@ impl SimulatedDevice {
         let wanted_w = if is_awake { 170.0 } else { 45.0 };
         let power_w = if is_capped { limit_w } else { limit_w.min(wanted_w) };
         let generation = if is_awake && !has(Kind::SlowPcie) { 3 } else { 1 };
-        let width = if has(Kind::NarrowPcie) { 8 } else { 16 };
-        let reasons = match is_capped {
-            _ if self.clock_share(gpu, now_ns) < 1.0 => "hw_thermal_slowdown",
-            _ if has(Kind::PowerBrake) => "hw_slowdown,hw_power_brake_slowdown",
-            true => "sw_power_cap",
-            false => "none",
+        let reasons: &[_] = match is_capped {
+            _ if self.clock_share(gpu, now_ns) < 1.0 => &[Slowdown::HwThermalSlowdown],
+            _ if has(Kind::PowerBrake) => &[Slowdown::HwSlowdown, Slowdown::HwPowerBrakeSlowdown],
+            true => &[Slowdown::SwPowerCap],
+            false => &[],
         };
-        facts.add("throttle_reasons", reasons);
-        facts.add("pcie_link", format_args!("Gen{generation} x{width}"));
-        facts.add("utilization_pct", if is_awake { 100 } else { 0 });
-        facts.add("clock_mhz", self.clock_mhz(gpu, now_ns));
-        facts.add("power_w", format_args!("{power_w:.1}"));
-        facts.add("power_limit_w", format_args!("{limit_w:.0}"));
-        facts.add("power_limit_default_w", POWER_LIMIT_W);
+        facts.throttle_reasons = Some(reasons.iter().cloned().collect());
+        facts.pcie_link =
+            Some(Link { generation, width: if has(Kind::NarrowPcie) { 8 } else { 16 } });
+        facts.utilization_pct = Some(if is_awake { 100.0 } else { 0.0 });
+        facts.clock_mhz = Some(self.clock_mhz(gpu, now_ns).into());
+        facts.power_w = Some(power_w);
+        facts.power_limit_w = Some(limit_w.round());
+        facts.power_limit_default_w = Some(POWER_LIMIT_W);
 
         let card = &mut self.cards[gpu as usize];
         let since_ns = now_ns.saturating_sub(std::mem::replace(&mut card.read_at_ns, now_ns));
         let settled = 1.0 - (-(since_ns as f64) / HEATING_NS).exp();
         card.degrees_over_idle += (power_w * DEGREES_PER_WATT - card.degrees_over_idle) * settled;
-        facts.add("temperature_c", format_args!("{:.0}", IDLE_C + card.degrees_over_idle));
+        facts.temperature_c = Some((IDLE_C + card.degrees_over_idle).round());
     }
 }

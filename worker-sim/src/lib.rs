@@ -13,7 +13,6 @@
 
 mod burn;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
 pub mod cli;
 mod device;
 mod digests;

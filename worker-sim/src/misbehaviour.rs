@@ -215,11 +215,6 @@ impl Service for Misbehaving {
     }
 
     #[inline]
-    fn prefetch(&self) {
-        self.worker.prefetch();
-    }
-
-    #[inline]
     fn is_reading(&self, now_ns: u64) -> bool {
         !self.is_active(Kind::Freeze, now_ns) && !self.is_active(Kind::StopReading, now_ns)
     }

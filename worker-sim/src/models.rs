@@ -1,13 +1,13 @@
 //! Finds the profile that a path names.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use clockwork_proto::Status;
 use worker_core::{Failure, ModelDir, ModelProfile};
 
 use crate::measurements;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_MIB: u64 = 1;
 const IMAGENET: (u64, u64) = (602_112, 4_000);
 
 type Row = (&'static str, (u64, u64), u64, [u64; 6]);
@@ -44,14 +44,7 @@ pub(crate) fn find(path: &str, folder: Option<&ModelDir>) -> Result<ModelProfile
 }
 
 fn read(file: &Path) -> Result<ModelProfile, String> {
-    let mut bytes = Vec::new();
-    File::open(file)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("the file is over the limit of {MAX_FILE_BYTES} bytes"));
-    }
-    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+    let text = clockwork_io::text::read(file, MAX_FILE_MIB).map_err(|error| error.to_string())?;
     measurements::parse(&text, published(PUBLISHED[0]))
 }
 

@@ -88,8 +88,7 @@ impl Simulator {
             // Made here, so that no two threads' workers share a cache line.
             for (worker, listener) in workers {
                 let service = Expanding::new(simulator.service(worker), helpers > 1);
-                let serving =
-                    worker_core::serve_with_secret(listener, secret.clone(), service, clock);
+                let serving = worker_core::serve(listener, secret.clone(), service, clock);
                 tasks.spawn_on(async { serving.await.err() }, runtime.handle());
             }
             let stopping = async move { stopped.wait_for(|&stop| stop).await.ok().and(None) };

@@ -4,7 +4,7 @@ use bytes::Buf;
 use clockwork_proto::FrameQueue;
 use tokio::io::AsyncReadExt;
 
-use super::{door::MOST_HANDSHAKES, *};
+use super::{acceptor::MOST_HANDSHAKES, *};
 use crate::{Listener, Socket};
 
 const OURS: &[u8] = b"the secret of this test";
@@ -49,7 +49,7 @@ async fn pass(from: &mut Socket, to: &mut Socket, bytes: &[u8]) {
 #[tokio::test]
 async fn more_than_any_buffer_holds_passes_both_ways_and_then_the_end() {
     let (mut listener, address) = listen();
-    let as_saved = [BYTE_ORDER_MARK, OURS, b"\r\n"].concat();
+    let as_saved = ["\u{feff}".as_bytes(), OURS, b"\r\n"].concat();
     let mut controller = connect(address, secret(&as_saved)).await.unwrap();
     let mut worker = accept(&mut listener).await;
     let large: Vec<_> = (0..251).cycle().take(20 << 20).collect();

@@ -3,14 +3,14 @@
 use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use gpu_health::WorkerKind;
 
 use crate::{
     detectors::{ControllerTime, Incident, Place, Served, Unload},
     report::{ActionCounts, ActionRecord},
     stats::{Accumulated, Sample},
     types::{
-        ActionKind, ByLane, Capabilities, Completion, Counted, Crowding, Digest, GpuId, Outcome,
-        Quiz, Time,
+        ActionKind, ByLane, Completion, Counted, Digest, GpuId, Outcome, Probed, QueueReading, Time,
     },
 };
 
@@ -38,11 +38,11 @@ pub(crate) enum Entry {
     /// With what happened.
     Incident(Place, Incident, String),
     WokeLate(Duration),
-    IsLlm(Capabilities),
+    IsLlm(WorkerKind),
     CutShort(String),
     Note(String),
     /// A note that the summary leaves out.
-    Aside(&'static str),
+    Progress(&'static str),
     Actions(Vec<ActionRecord>),
 }
 
@@ -104,7 +104,7 @@ pub(crate) enum GpuEntry {
         batch: u32,
         digest: Digest,
     },
-    Quiz(Quiz),
+    Probed(Probed),
     Served {
         served: Served,
         measured: RangeInclusive<Time>,
@@ -123,8 +123,8 @@ pub(crate) enum GpuEntry {
     Abandoned {
         entry: u32,
     },
-    Crowding {
-        reading: Crowding,
+    QueueReading {
+        reading: QueueReading,
         is_measured: bool,
     },
     /// Only for users' detectors.

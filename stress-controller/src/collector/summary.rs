@@ -5,9 +5,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use gpu_health::{Host, Stage};
+
 use super::Collector;
 use crate::{
-    detectors::Stage,
     report::{
         ActionCounts, Fleet, FleetWorker, GpuInterval, GpuStatus, GpuSummary, ModelSummary,
         Summary, Verdict, observer::Report,
@@ -25,12 +26,17 @@ impl Collector {
     }
 
     pub(super) fn fleet(&self) -> Fleet {
-        let worker = |(gpus, name): (&BTreeMap<u32, GpuId>, &String)| FleetWorker {
-            worker: name.clone(),
+        let worker = |(gpus, host): (&BTreeMap<u32, GpuId>, &Host)| FleetWorker {
+            worker: host.worker.clone(),
             gpus: gpus.keys().copied().collect(),
         };
         Fleet {
-            workers: self.workers.iter().zip(&self.judge.records.workers).map(worker).collect(),
+            workers: self
+                .workers
+                .iter()
+                .zip(&self.detectors.records.fleet.hosts)
+                .map(worker)
+                .collect(),
             models: self.settings.models.iter().map(|model| model.path.clone()).collect(),
             copies: self.settings.entries_of_copies(),
         }
@@ -44,7 +50,7 @@ impl Collector {
             let row = |(worker_index, number, gpu): (usize, u32, GpuId)| {
                 let [load, infer] = self.recorder.gpu_interval(gpu, length_ns);
                 GpuInterval {
-                    worker: self.judge.records.workers[worker_index].clone(),
+                    worker: self.detectors.records.worker(worker_index as u32).into(),
                     worker_index,
                     gpu: number,
                     load,
@@ -54,7 +60,7 @@ impl Collector {
             interval.gpus = self.gpus_in_order().map(row).collect();
             *interval.tallies = self.recorder.take_tallies();
             interval.tokens = tokens;
-            interval.findings = self.judge.new_findings(now);
+            interval.findings = self.detectors.new_findings(now);
             self.reports.push(Report::Interval(Box::new(interval)));
         }
         self.recorder.begin_interval();
@@ -71,11 +77,9 @@ impl Collector {
         let tokens = self.tokens.as_deref();
         let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
             let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);
-            let outputs_checked =
-                self.judge.records.verifier.as_ref().map(|verifier| verifier.checks_of(gpu));
             let (tokens, pressure) = tokens.map(|all| all.of_server(gpu, measured_ns)).unzip();
             GpuSummary {
-                worker: self.judge.records.workers[worker].clone(),
+                worker: self.detectors.records.worker(worker as u32).into(),
                 gpu: number,
                 status: GpuStatus::Pass,
                 not_tested: Vec::new(),
@@ -84,7 +88,7 @@ impl Collector {
                 peak_power_w: None,
                 readings: Vec::new(),
                 facts: BTreeMap::clone(&self.facts[gpu.index()]),
-                outputs_checked,
+                outputs_checked: None,
                 load,
                 infer,
                 tokens,
@@ -123,14 +127,10 @@ impl Collector {
         self.add_figures(&mut summary);
         summary.notes.extend(self.recorder.caveat());
         summary.notes.extend(tokens.into_iter().flat_map(|all| all.caveats()));
-        let gpus: Vec<_> = self.gpus_in_order().map(|(.., gpu)| gpu).collect();
         let stage = if is_over { Stage::End } else { Stage::Checkpoint };
-        if is_over && self.wanted.intervals {
-            let kept = (self.recorder.export(tokens), self.epoch_ns);
-            self.judge.keep_for_merge(&mut summary, &gpus, now, kept);
-        }
-        self.judge.conclude(&mut summary, &gpus, stage, now);
-        Self::add_pressure_to_findings(&mut summary);
+        let is_stored = is_over && self.wanted.intervals;
+        let to_store = is_stored.then(|| (self.recorder.export(tokens), self.epoch_ns));
+        self.detectors.conclude(&mut summary, stage, now, to_store);
         summary
     }
 
@@ -161,25 +161,6 @@ impl Collector {
             summary
                 .notes
                 .push(format!("the figure {name} is left out, since threads differ on it"));
-        }
-    }
-
-    /// A server that was crowded explains many a finding about it.
-    pub fn add_pressure_to_findings(summary: &mut Summary) {
-        for gpu in &summary.gpus {
-            let Some(pressure) = &gpu.pressure else { continue };
-            let figures = [
-                ("queue_max", pressure.queue_max),
-                ("kv_cache_max", pressure.kv_cache_max),
-                ("preemptions", pressure.preemptions.map(|count| count as f64)),
-            ];
-            let known = figures.into_iter().filter_map(|(key, value)| Some((key, value?)));
-            for finding in &mut summary.findings {
-                if finding.worker.as_ref() == Some(&gpu.worker) {
-                    *finding =
-                        known.clone().fold(finding.clone(), |it, (key, n)| it.number(key, n));
-                }
-            }
         }
     }
 }

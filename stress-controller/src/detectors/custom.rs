@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use gpu_health::{Conclusion, Kind, Severity};
+
 use super::{
-    checker::{Checker, Conclusion, News},
+    checker::Checker,
     records::{GpuRecord, Records},
 };
-use crate::{
-    report::kind::Kind,
-    types::{Completion, GpuId, Time},
-};
+use crate::types::{Completion, GpuId, Time};
 
 /// A check of your own, for [`Builder::detector`](crate::Builder::detector). Its findings and its
 /// coverage are in the summary and the verdict like those of the built-in ones.
@@ -44,25 +43,18 @@ impl Checker for Custom {
         self.0.kind()
     }
 
-    fn hear(&mut self, news: &News<'_>, _: &mut Records) {
-        if let News::Facts(gpu, facts) = news {
-            self.0.facts_read(*gpu, facts);
-        }
-    }
-
     fn window_closed(&mut self, run: &mut Records) {
         self.0.window_closed(run.now);
         // Only asking it would tell.
-        run.has_news = true;
+        run.has_changed = true;
     }
 
-    fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        match self.0.conclude(GpuId(gpu.index as u32)) {
-            Conclusion::Found(findings) => {
-                let complete = |finding| run.complete(self.kind(), Some(gpu.place), finding);
-                Conclusion::Found(findings.into_iter().map(complete).collect())
-            }
-            other => other,
+    fn conclude(&self, gpu: &GpuRecord, _: &Records) -> Conclusion {
+        let mut conclusion = self.0.conclude(GpuId(gpu.index as u32));
+        // Its kind sets the severity.
+        if let Conclusion::Found(findings) = &mut conclusion {
+            findings.iter_mut().for_each(|finding| finding.severity = Severity::Failure);
         }
+        conclusion
     }
 }

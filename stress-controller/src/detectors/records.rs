@@ -1,70 +1,63 @@
 //! What the checks have to go on.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+mod burn;
+mod controller_time;
+mod sensors;
+pub(super) mod series;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use clockwork_proto::ActionKind;
-
-use super::{
-    burn::{Burns, LinkUser},
-    controller_bound::ControllerTime,
-    facts::Facts,
-    incidents::{Incident, Incidents, Place, WRONG_ON_EVERY_SM, WRONG_RESULT},
-    no_progress::Failing,
-    sensors::Sensors,
-    series::{Key, Series, WarmUp},
-    verifier::Verifier,
+use gpu_health::{
+    Evidence, Facts, Fleet, Host, Stage, Standard, Test, WRONG_ON_EVERY_SM, WRONG_RESULT,
+    evidence::{DeviceTimes, Moment, Task},
 };
+
+use self::{
+    burn::Burns,
+    sensors::Sensors,
+    series::{Series, WarmUp},
+};
+pub(crate) use self::{burn::RECOVERY, controller_time::ControllerTime};
+use super::incidents::{Incident, Incidents, Place};
 use crate::{
-    report::{GpuSummary, Summary, finding::Finding, kind::Kind, next_action::NextAction},
     settings::Settings,
-    stats::{Stretch, Sums},
+    stats::{Sample, Stretch, Sums},
     types::{ByLane, Capabilities, GpuId, Time},
 };
 
 pub(crate) struct Records {
     pub settings: Arc<Settings>,
     pub capabilities: Capabilities,
-    pub workers: Vec<String>,
+    pub standard: Standard,
+    /// Its cards are in the order of `gpus`.
+    pub fleet: Fleet,
     pub gpus: Vec<GpuRecord>,
     pub(super) incidents: Incidents,
-    pub verifier: Option<Verifier>,
     pub controller: ControllerTime,
-    /// An open loop offers what it offers, so idle lanes are no sign of anything.
-    pub is_open_loop: bool,
-    /// As of the last window, news or summing up.
+    /// As of the last window, event or summing up.
     pub now: Time,
     pub measured_from: Time,
     pub(super) stage: Stage,
     pub cut_short: Option<String>,
-    /// Something was found since the last interval.
-    pub has_news: bool,
+    /// Something may have been found since the last interval.
+    pub has_changed: bool,
+    /// A GPU counts as tested by its Infers, unless the run has none.
     pub(super) has_infers: bool,
-    pub(super) has_tests: bool,
-    /// By worker.
-    pub(super) link_users: Vec<LinkUser>,
-    makes: BTreeMap<String, usize>,
+    burns: Burns,
+    like_groups: BTreeMap<String, usize>,
     series_count: usize,
 }
 
-/// What conclusions are being drawn for. Some are drawn only from the run as a whole.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
-    Interval,
-    Checkpoint,
-    End,
-}
-
+/// What is needed while the run goes on, and is no evidence.
 #[derive(Default)]
 pub(crate) struct GpuRecord {
     pub(super) index: usize,
     pub place: Place,
     /// Like GPUs have the same `name` fact, and so the same number here; 0 without one.
-    pub(super) make: usize,
-    pub lanes: ByLane<LaneRecord>,
+    pub(super) like_group: usize,
+    pub window: ByLane<LaneTime>,
+    /// In the order of its evidence's device times.
     pub(super) series: Vec<Series>,
     /// The Infers' clocks since they were last taken: their sum and their count.
     pub(super) clock_mhz: (u64, u64),
@@ -73,22 +66,12 @@ pub(crate) struct GpuRecord {
     pub cache_pages: u32,
     /// When a load last succeeded that left the cache full, or nearly.
     pub cache_full_at: Option<Time>,
-    /// The failures since the last success of each kind of action.
-    pub(super) failing: BTreeMap<ActionKind, Failing>,
-    pub(super) burns: Box<Burns>,
-    pub(super) sensors: Box<Sensors>,
-    /// Another program has used it at some time in the run.
-    pub(super) is_busy: bool,
-}
-
-impl GpuRecord {
-    /// Whether it ran burn-in tests, and too few Infers apart from them to be timed.
-    pub(super) fn has_only_burned(&self) -> bool {
-        let is_timed = |series: &Series| {
-            series.key.kind == ActionKind::Infer && series.whole_run().mean().is_some()
-        };
-        self.has_burned() && !self.series.iter().any(is_timed)
-    }
+    /// For each kind of action: since when it has only failed, and how often.
+    pub failing: BTreeMap<ActionKind, (Time, u64)>,
+    pub(super) sensors: Sensors,
+    /// When its clock is taken to be back up after a burn-in test.
+    recovered_at: Time,
+    successes_at_last_reading: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,27 +79,6 @@ pub(crate) struct Pause {
     /// It ends when this many more Infers have run alone, or at that time.
     pub infers: u32,
     pub until: Time,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct LaneRecord {
-    pub window: LaneTime,
-    /// In the measured period.
-    pub(super) successes: u64,
-    /// The longest that one action is profiled to take.
-    pub longest_ns: u64,
-}
-
-impl LaneRecord {
-    /// All of their time counts as work, since a test's device time covers only a part of what it does.
-    fn add_burning(&mut self, sums: &Sums) {
-        self.successes += sums.count;
-        self.window.count += sums.count;
-        let LaneTime { work_ns, outstanding_ns, in_worker_ns, device_ns, .. } = &mut self.window;
-        for sum in [work_ns, outstanding_ns, in_worker_ns, device_ns] {
-            *sum = sum.saturating_add(sums.e2e_ns);
-        }
-    }
 }
 
 /// Sums over a lane's successes.
@@ -137,98 +99,166 @@ pub(crate) struct LaneTime {
 
 impl Records {
     pub fn new(settings: Arc<Settings>, capabilities: Capabilities, workers: Vec<String>) -> Self {
+        let host = |(worker, index)| Host {
+            worker,
+            expected_gpus: settings.expected_gpus(index),
+            ..Default::default()
+        };
         Self {
-            verifier: settings.verify.clone().map(Verifier::new),
-            has_tests: settings.has_tests(),
-            link_users: vec![LinkUser::default(); workers.len()],
+            standard: settings.standard(&capabilities),
+            fleet: Fleet {
+                hosts: workers.into_iter().zip(0..).map(host).collect(),
+                ..Default::default()
+            },
             settings,
             capabilities,
-            workers,
             gpus: Vec::new(),
             incidents: Incidents::default(),
             controller: ControllerTime::default(),
-            is_open_loop: false,
             now: Time::ZERO,
             measured_from: Time::MAX,
             stage: Stage::Interval,
             cut_short: None,
-            has_news: false,
+            has_changed: false,
             has_infers: false,
-            makes: BTreeMap::new(),
+            burns: Burns::default(),
+            like_groups: BTreeMap::new(),
             series_count: 0,
         }
     }
 
-    pub fn add_gpu(&mut self, place: Place) {
-        let burns = Box::new(self.new_burns());
-        self.gpus.push(GpuRecord { index: self.gpus.len(), place, burns, ..Default::default() });
-        self.verifier.iter_mut().for_each(Verifier::add_gpu);
+    pub fn worker(&self, index: u32) -> &str {
+        &self.fleet.hosts[index as usize].worker
     }
 
-    pub(super) fn read_facts(&mut self, id: GpuId, facts: Facts<'_>, now: Time) {
-        let (gpus, next) = (self.gpus.len(), self.makes.len() + 1);
-        let gpu = &mut self.gpus[id.index()];
-        if let Some(name) = facts.text("name") {
-            gpu.make = *self.makes.entry(name.into()).or_insert(next);
+    pub(super) fn card(&self, gpu: &GpuRecord) -> &Evidence {
+        &self.fleet.cards[gpu.index]
+    }
+
+    /// Why a check of time could not test the GPU: `usual`, unless it did little but burn.
+    pub(super) fn why_untimed(&self, gpu: &GpuRecord, usual: &'static str) -> &'static str {
+        if self.card(gpu).has_only_burned() {
+            "Infers are not timed beside burn-in tests"
+        } else {
+            usual
         }
-        gpu.is_busy |= facts.count("other_processes") > Some(0);
-        gpu.sensors.read(facts, now, gpus);
-        self.read_tests(id, facts);
     }
 
-    /// By its worker's name and its number.
-    pub(super) fn by_place(&self) -> HashMap<(&str, u32), &GpuRecord> {
-        let named = self.gpus.iter().map(|gpu| (&*self.workers[gpu.place.worker as usize], gpu));
-        named.filter_map(|(worker, gpu)| Some(((worker, gpu.place.gpu?), gpu))).collect()
+    pub(super) fn add_gpu(&mut self, worker: u32, number: u32) {
+        let tests = self.standard.tests().map(|test| (test, Default::default())).collect();
+        let name = self.worker(worker).into();
+        self.fleet.cards.push(Evidence { worker: name, gpu: number, tests, ..Default::default() });
+        let place = Place { worker, gpu: Some(number) };
+        self.gpus.push(GpuRecord { index: self.gpus.len(), place, ..Default::default() });
     }
 
-    /// Each of the summary's GPUs with its record.
-    pub(super) fn rows<'a>(
-        &'a self,
-        summary: Option<&'a mut Summary>,
-    ) -> impl Iterator<Item = (&'a mut GpuSummary, &'a GpuRecord)> {
-        let by_place = if summary.is_some() { self.by_place() } else { HashMap::new() };
-        let rows = summary.into_iter().flat_map(|summary| &mut summary.gpus);
-        rows.filter_map(move |row| {
-            let gpu = *by_place.get(&(row.worker.as_str(), row.gpu))?;
-            Some((row, gpu))
-        })
+    /// A worker gave the numbers of its GPUs, in order.
+    pub fn listed(&mut self, worker: u32, gpus: &[u32]) {
+        let host = &mut self.fleet.hosts[worker as usize];
+        self.has_changed |= host.listed_gpus != gpus;
+        host.lists(gpus);
     }
 
-    /// `sample` says what happened, and is called only the first time.
-    pub fn incident(
-        &mut self,
-        place: Place,
-        incident: Incident,
-        now: Time,
-        sample: impl FnOnce() -> String,
-    ) {
-        self.has_news |= match incident {
+    pub(super) fn read_facts(&mut self, id: GpuId, facts: Facts, now: Time) {
+        let (gpus, next) = (self.gpus.len(), self.like_groups.len() + 1);
+        let (gpu, card) = (&mut self.gpus[id.index()], &mut self.fleet.cards[id.index()]);
+        if let Some(name) = &facts.name {
+            gpu.like_group = *self.like_groups.entry(name.clone()).or_insert(next);
+        }
+        gpu.sensors.read(&facts, now, gpus);
+        let successes = card.lanes.load.successes + card.lanes.infer.successes;
+        let moment = Moment {
+            at_ns: now.0,
+            is_measured: now > self.measured_from,
+            has_worked: successes
+                > std::mem::replace(&mut gpu.successes_at_last_reading, successes),
+            is_burning: now < gpu.recovered_at,
+        };
+        self.has_changed |= facts != Facts::default();
+        card.read(facts, moment);
+    }
+
+    /// A burn-in test's Infer succeeded.
+    pub fn burned(&mut self, sample: &Sample, is_measured: bool, now: Time) {
+        let (gpu, card) =
+            (&mut self.gpus[sample.gpu.index()], &mut self.fleet.cards[sample.gpu.index()]);
+        gpu.recovered_at = now + RECOVERY;
+        if let Some(test) =
+            Test::of_model(self.standard.model(sample.entry)).filter(|_| is_measured)
+        {
+            self.burns.add(test, sample, gpu.place.worker, self.standard.level.is_some(), card);
+        }
+    }
+
+    /// An action that had waited `since` failed after the warm-up. One alone may be chance.
+    pub fn failed(&mut self, id: GpuId, kind: ActionKind, since: Time, now: Time) {
+        let longest = Duration::from_nanos(self.fleet.cards[id.index()].lanes[kind].longest_ns);
+        let gpu = &mut self.gpus[id.index()];
+        let (since, count) = gpu.failing.entry(kind).or_insert((since, 0));
+        *count += 1;
+        let (place, lasted) = (gpu.place, now - *since);
+        if *count >= 2 && lasted >= self.settings.thresholds.stall + longest {
+            let sample = format!("no {} succeeded for {lasted:.1?}", kind.name());
+            self.incident(place, Incident::Dead, now, sample);
+        }
+    }
+
+    pub(super) fn begin_window(&mut self, now: Time) {
+        self.controller.begin(now);
+        for gpu in &mut self.gpus {
+            gpu.series.iter_mut().for_each(Series::begin_window);
+            gpu.window = Default::default();
+        }
+    }
+
+    /// Copies into the evidence what has been summed up since.
+    pub(super) fn update_evidence(&mut self, stage: Stage, now: Time) {
+        (self.stage, self.now, self.fleet.is_cut_short) = (stage, now, self.cut_short.is_some());
+        for (gpu, card) in self.gpus.iter().zip(&mut self.fleet.cards) {
+            self.has_infers |= card.lanes.infer.successes > 0;
+            card.has_failed_work = self.incidents.has_failed_work(gpu.place);
+            card.clock.spare_readings = gpu.clock_mhz.1;
+            for (series, evidence) in gpu.series.iter().zip(&mut card.device_times) {
+                evidence.times = series.whole_run().summary();
+            }
+        }
+    }
+
+    /// `sample` says what happened.
+    pub fn incident(&mut self, place: Place, incident: Incident, now: Time, sample: String) {
+        let incident = match incident {
             // An inference server's statuses are HTTP's.
             Incident::Error(status @ (WRONG_RESULT | WRONG_ON_EVERY_SM))
-                if self.capabilities.has_lanes =>
+                if !self.capabilities.is_server() =>
             {
-                let message = sample();
-                self.incidents.record(place, Incident::wrong(status, &message), now, || message)
+                Incident::wrong(status, &sample)
             }
-            _ => self.incidents.record(place, incident, now, sample),
+            other => other,
         };
+        self.has_changed |= self.incidents.record(place, incident, now, sample);
     }
 
     pub fn cache_shrank(&mut self, place: Place, held: u32, total: u32, now: Time) {
-        self.has_news |= self.incidents.record_shrink(place, held, total, now);
+        self.has_changed |= self.incidents.record_shrink(place, held, total, now);
     }
 
     fn series_of(&mut self, gpu: GpuId, kind: ActionKind, sums: &Sums) -> &mut Series {
-        let key = Key { entry: sums.like.entry, kind, batch: sums.like.batch };
-        let all = &mut self.gpus[gpu.index()].series;
-        let index = all.iter().position(|series| series.key == key).unwrap_or_else(|| {
+        let task = Task {
+            model: sums.like.entry,
+            is_infer: kind == ActionKind::Infer,
+            batch: sums.like.batch,
+        };
+        let (all, evidence) =
+            (&mut self.gpus[gpu.index()].series, &mut self.fleet.cards[gpu.index()].device_times);
+        let index = all.iter().position(|series| series.task == task).unwrap_or_else(|| {
             all.reserve_exact(1);
-            all.push(Series::new(self.series_count, key));
+            all.push(Series::new(self.series_count, task));
+            evidence.reserve_exact(1);
+            evidence.push(DeviceTimes { task, profiled_ns: 0, times: None, episode: None });
             self.series_count += 1;
             all.len() - 1
         });
-        all[index].profiled_ns = sums.like.profiled_ns;
+        evidence[index].profiled_ns = sums.like.profiled_ns;
         &mut all[index]
     }
 
@@ -237,7 +267,18 @@ impl Records {
         match sums.like.stretch {
             Stretch::EarlyWarmUp | Stretch::LateWarmUp => self.warm_up(gpu, kind, sums),
             Stretch::Measured | Stretch::Overrun => self.measure(gpu, kind, sums),
-            Stretch::Burning => self.gpus[gpu.index()].lanes[kind].add_burning(sums),
+            Stretch::Burning => self.measure_burning(gpu, kind, sums),
+        }
+    }
+
+    /// All of their time counts as work, since a test's device time covers only a part of what it does.
+    fn measure_burning(&mut self, id: GpuId, kind: ActionKind, sums: &Sums) {
+        self.fleet.cards[id.index()].lanes[kind].successes += sums.count;
+        let window = &mut self.gpus[id.index()].window[kind];
+        window.count += sums.count;
+        let LaneTime { work_ns, outstanding_ns, in_worker_ns, device_ns, .. } = window;
+        for sum in [work_ns, outstanding_ns, in_worker_ns, device_ns] {
+            *sum = sum.saturating_add(sums.e2e_ns);
         }
     }
 
@@ -253,8 +294,9 @@ impl Records {
     fn measure(&mut self, id: GpuId, kind: ActionKind, sums: &Sums) {
         let gpu = &mut self.gpus[id.index()];
         gpu.clock_mhz = (gpu.clock_mhz.0 + sums.clock_mhz, gpu.clock_mhz.1 + sums.clocks);
-        let LaneRecord { window, successes, .. } = &mut gpu.lanes[kind];
-        (*successes, window.count) = (*successes + sums.count, window.count + sums.count);
+        self.fleet.cards[id.index()].lanes[kind].successes += sums.count;
+        let window = &mut gpu.window[kind];
+        window.count += sums.count;
         window.work_ns = window.work_ns.saturating_add(match sums.like.profiled_ns {
             0 => sums.device_ns(),
             each_ns => each_ns.saturating_mul(sums.count),
@@ -267,32 +309,5 @@ impl Records {
             open.beside.add_all(sums.beside_load);
             open.alone.add_all(sums.alone);
         }
-    }
-
-    /// The lane by which a GPU counts as tested: Infers, unless the run has none.
-    pub(super) fn main_lane(&self) -> ActionKind {
-        if self.has_infers { ActionKind::Infer } else { ActionKind::LoadWeights }
-    }
-
-    pub(super) fn has_worked(&self, gpu: &GpuRecord) -> bool {
-        gpu.lanes[self.main_lane()].successes > 0
-    }
-
-    pub(super) fn model_path(&self, entry: u32) -> &str {
-        &self.settings.models[entry as usize].path
-    }
-
-    pub(super) fn finding(&self, kind: Kind, place: Option<Place>, message: String) -> Finding {
-        self.complete(kind, place, Finding::new(message))
-    }
-
-    /// Fills in what its maker left out.
-    pub(super) fn complete(&self, kind: Kind, place: Option<Place>, mut found: Finding) -> Finding {
-        (found.kind, found.severity) = (kind, self.settings.severity(kind));
-        found.action.get_or_insert(NextAction::usual_for(kind));
-        if let Some(Place { worker, gpu }) = place {
-            (found.worker, found.gpu) = (Some(self.workers[worker as usize].clone()), gpu);
-        }
-        if found.remedy.is_empty() { found.remedy(kind.remedy()) } else { found }
     }
 }

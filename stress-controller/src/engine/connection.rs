@@ -23,12 +23,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
 impl Engine {
-    pub(super) fn set_worker_deadline(&mut self, worker: u32, deadline: Time) {
-        self.workers[worker as usize].deadline = deadline;
-        self.next_worker_deadline = self.next_worker_deadline.min(deadline);
-    }
-
-    /// How long an attempt to connect and hear the worker's state may go on.
+    /// How long an attempt to connect and read the worker's state may go on.
     pub(super) fn attempt_deadline(&self) -> Time {
         let is_first = self.schedule.phase == Phase::Connecting;
         let from = if is_first { self.schedule.connecting_from } else { self.now };
@@ -36,17 +31,18 @@ impl Engine {
     }
 
     pub(super) fn tend_workers(&mut self) {
-        self.next_worker_deadline = Time::MAX;
+        self.workers.next_deadline = Time::MAX;
         self.schedule.connecting_from = self.schedule.connecting_from.min(self.now);
         if self.schedule.phase >= Phase::Draining {
             return;
         }
         for worker in 0..self.workers.len() as u32 {
-            let session = &mut self.workers[worker as usize];
-            if session.deadline > self.now {
-                self.next_worker_deadline = self.next_worker_deadline.min(session.deadline);
+            let deadline = self.workers[worker as usize].deadline;
+            if deadline > self.now {
+                self.workers.next_deadline = self.workers.next_deadline.min(deadline);
                 continue;
             }
+            let session = &mut self.workers[worker as usize];
             session.deadline = Time::MAX;
             match session.connection {
                 Connection::Down => self.connect(worker),
@@ -70,8 +66,8 @@ impl Engine {
         }
         session.connection = Connection::Connecting;
         tracing::debug!(parent: &session.span, "connecting");
-        self.link_commands.push((worker, LinkCommand::Connect));
-        self.set_worker_deadline(worker, deadline);
+        self.out.link_commands.push((worker, LinkCommand::Connect));
+        self.workers.set_deadline(worker, deadline);
     }
 
     pub fn link_up(&mut self, worker: u32, capabilities: Capabilities) {
@@ -86,16 +82,15 @@ impl Engine {
             let [load, infer] = [ActionKind::LoadWeights, ActionKind::Infer]
                 .map(|kind| nanos(self.settings.limit_of(kind, &capabilities)));
             session.limit_ns = ByLane { load, infer };
-            if capabilities.is_llm && !self.capabilities.is_llm {
-                self.capabilities.is_llm = true;
-                self.write(Entry::IsLlm(capabilities));
+            if capabilities.kind.is_llm() && !self.workers.capabilities.kind.is_llm() {
+                self.workers.capabilities.kind = capabilities.kind;
+                self.write(Entry::IsLlm(capabilities.kind));
             }
             self.begin_handshake(worker);
         }
     }
 
     /// Says which entries of the settings' models stay loaded on a worker that can move others.
-    #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub fn fix_models(&mut self, worker: u32, entries: Vec<u32>) {
         self.workers[worker as usize].fixed = entries;
     }
@@ -118,10 +113,10 @@ impl Engine {
         session.backoff = (session.backoff * 2).clamp(FIRST_BACKOFF, LONGEST_BACKOFF);
         tracing::debug!(parent: &session.span, reason, retry_in = ?session.backoff, "disconnected");
         let retry_at = (self.now + session.backoff).min(self.attempt_deadline());
-        self.set_worker_deadline(worker, retry_at);
-        self.link_commands.push((worker, LinkCommand::Disconnect));
+        self.workers.set_deadline(worker, retry_at);
+        self.out.link_commands.push((worker, LinkCommand::Disconnect));
 
-        let place = self.place_of(worker);
+        let place = self.workers.place_of(worker);
         match (&failure, &was) {
             (LinkFailure::Closed(_), Connection::Ready) => {
                 self.incident(place, Incident::Disconnect, reason)
@@ -143,8 +138,8 @@ impl Engine {
         let session = &mut self.workers[worker as usize];
         (session.is_excused, session.deadline) = (true, Time::MAX);
         let error = StartError::Refused { worker: session.name.clone(), reason: reason.into() };
-        self.seat.refuse(error, !self.settings.ignore_worker_errors);
-        self.next_worker_deadline = self.now;
+        self.membership.refuse(error, !self.settings.ignore_worker_errors);
+        self.workers.next_deadline = self.now;
     }
 
     fn lose_gpus(&mut self, worker: u32) {
@@ -154,13 +149,13 @@ impl Engine {
         let actions = self.pending.take_where(|action| action.worker == worker);
         self.abandon(actions, Outcome::Lost);
         for gpu in lost {
-            for model in (0..self.models.len() as u32).map(ModelId) {
+            for model in (0..self.workload.models.len() as u32).map(ModelId) {
                 let pages = self.gpu(gpu).profile(model).pages;
                 self.gpus[gpu.index()].update(model, pages, |slot| slot.held = Held::Unknown);
             }
             self.write_of(gpu, GpuEntry::Lost);
             if self.schedule.has_started() {
-                self.events.push_back(Event::GpuLost(gpu));
+                self.out.events.push_back(Event::GpuLost(gpu));
             }
         }
     }
@@ -177,7 +172,7 @@ impl Engine {
             has_ready_worker: self.workers.iter().any(WorkerSession::is_ready),
             missing: missing.map(named).collect(),
         });
-        self.seat.set_readiness(readiness, !self.settings.ignore_worker_errors, self.now);
+        self.membership.set_readiness(readiness, !self.settings.ignore_worker_errors, self.now);
         self.follow();
     }
 
@@ -189,9 +184,9 @@ impl Engine {
             }
             if !session.has_been_ready {
                 let failure = session.last_failure.clone();
-                self.incident(self.place_of(worker), Incident::MissingWorker, failure);
+                self.incident(self.workers.place_of(worker), Incident::MissingWorker, failure);
             }
-            self.set_worker_deadline(worker, self.now + LONGEST_BACKOFF);
+            self.workers.set_deadline(worker, self.now + LONGEST_BACKOFF);
         }
     }
 }

@@ -61,7 +61,7 @@ impl<P> Context<'_, P> {
 
     /// Has [`Policy::flushed`](crate::Policy::flushed) called once, when nothing waits to be written.
     pub fn notify_when_flushed(&mut self) {
-        self.engine.wants_flushed = true;
+        self.engine.out.wants_flushed = true;
     }
 
     /// Ends the run as planned: outstanding actions drain, and it is not `incomplete`. On several
@@ -91,13 +91,15 @@ impl<P> Context<'_, P> {
     /// Says that a request has arrived, which will be [recorded](Self::record) when it ends. It is
     /// optional, and lets intervals show the offered rate and the backlog while requests wait.
     pub fn announce_request(&mut self, due: Time) {
-        let Engine { schedule, accumulator, .. } = self.engine;
+        let Engine { schedule, journal: super::journal::Journal { accumulator, .. }, .. } =
+            self.engine;
         accumulator.requests.get_or_insert_default().announce(schedule.is_measured(due));
     }
 
     /// Counts a request of the policy's own in the reports' `requests`. Record each one once.
     pub fn record(&mut self, request: Request) {
-        let Engine { now, schedule, accumulator, .. } = self.engine;
+        let Engine { now, schedule, journal: super::journal::Journal { accumulator, .. }, .. } =
+            self.engine;
         let [was_due_within, ends_within] = [request.due, *now].map(|at| schedule.is_measured(at));
         let requests = accumulator.requests.get_or_insert_default();
         requests.record(request, *now, was_due_within, ends_within);
@@ -107,12 +109,12 @@ impl<P> Context<'_, P> {
     /// [`Requirement`](crate::findings::Requirement) can name it as `figures.NAME`. A name is
     /// letters, digits, `_` and `-`, and a value that is not finite takes the figure out.
     pub fn set_figure(&mut self, name: &str, value: f64) {
-        self.engine.set_figure(name, value);
+        self.engine.journal.set_figure(name, value);
     }
 
     /// Tells the user something, such as that a setting cannot take effect. Repeats are dropped.
     pub fn note(&mut self, text: impl AsRef<str>) {
-        self.engine.note(text.as_ref());
+        self.engine.journal.note(text.as_ref());
     }
 
     /// The time of the event that this hook is for. It stands still during the hook.
@@ -144,7 +146,7 @@ impl<P> Context<'_, P> {
     /// This policy's part of the fleet as the run began, by GPUs. It is `0.0..1.0` unless the policy
     /// was [forked](crate::Policy::fork), and then the parts lie end to end.
     pub fn share(&self) -> Range<f64> {
-        let (own, all) = &self.engine.share;
+        let (own, all) = &self.engine.membership.share;
         let [start, end] = [own.start, own.end].map(|gpus| gpus as f64 / (*all).max(1) as f64);
         start..end
     }
@@ -162,21 +164,21 @@ impl<P> Context<'_, P> {
 
     /// Every copy of every model.
     pub fn models(&self) -> impl ExactSizeIterator<Item = ModelId> + use<P> {
-        (0..self.engine.models.len() as u32).map(ModelId)
+        (0..self.engine.workload.models.len() as u32).map(ModelId)
     }
 
     /// The path of the model of which this is a copy. Panics if the id is another controller's.
     pub fn model_path(&self, model: ModelId) -> &str {
-        &self.engine.settings.models[self.engine.models[model.index()] as usize].path
+        &self.engine.settings.models[self.engine.workload.models[model.index()] as usize].path
     }
 
     /// 64 random bits that follow from the controller's seed. They can seed another generator.
     pub fn random_u64(&mut self) -> u64 {
-        self.engine.random.next_u64()
+        self.engine.workload.random.next_u64()
     }
 
     /// A random number from 0 up to but not including 1, which follows from the controller's seed.
     pub fn random_f64(&mut self) -> f64 {
-        self.engine.random.random()
+        self.engine.workload.random.random()
     }
 }

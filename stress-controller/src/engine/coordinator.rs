@@ -61,12 +61,13 @@ pub(crate) struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn seats(engines: usize) -> impl Iterator<Item = Seat> {
+    pub fn members(engines: usize) -> impl Iterator<Item = Membership> {
         let coordinator = Arc::new(Self::default());
         coordinator.state.lock().members.resize_with(engines, Member::default);
-        (0..engines).map(move |index| Seat {
+        (0..engines).map(move |index| Membership {
             coordinator: coordinator.clone(),
             index,
+            share: Default::default(),
             seen_version: 0,
         })
     }
@@ -91,36 +92,43 @@ impl Coordinator {
 }
 
 /// One engine's way to the coordinator.
-pub(crate) struct Seat {
+pub(crate) struct Membership {
     pub coordinator: Arc<Coordinator>,
     pub index: usize,
+    /// Which of the GPUs that the run started with are this engine's, and how many those were.
+    pub(super) share: (Range<usize>, usize),
     seen_version: u64,
 }
 
-impl Seat {
+impl Membership {
     /// Has `task` woken at each change.
-    pub fn wake_for_news(&self, task: &Waker) {
+    pub fn wake_on_change(&self, task: &Waker) {
         self.coordinator.state.lock().members[self.index].task = Some(task.clone());
     }
 
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_changes(&self) -> bool {
         self.coordinator.version.load(Ordering::Acquire) != self.seen_version
     }
 
-    pub(super) fn news(&mut self) -> (Decisions, Vec<(GpuId, Pause)>) {
+    pub(super) fn changes(&mut self) -> (Decisions, Vec<(GpuId, Pause)>) {
         let state = &mut *self.coordinator.state.lock();
         self.seen_version = self.coordinator.version.load(Ordering::Acquire);
         (state.decisions, std::mem::take(&mut state.members[self.index].pauses))
     }
 
-    /// Which of the GPUs that the run started with are this engine's, and how many there were.
-    pub(super) fn share(&self) -> (Range<usize>, usize) {
+    /// The run has started, so every engine's GPUs can be counted.
+    pub(super) fn count_gpus(&mut self) {
         let members = &self.coordinator.state.lock().members;
         let gpus = |members: &[Member]| -> usize {
             members.iter().flat_map(|member| &member.readiness).map(|it| it.gpus).sum()
         };
-        (gpus(&members[..self.index])..gpus(&members[..=self.index]), gpus(members))
+        self.share = (gpus(&members[..self.index])..gpus(&members[..=self.index]), gpus(members));
+    }
+
+    /// Those of other engines count as they were at the start.
+    pub(super) fn gpus_in_run(&self, own: usize) -> usize {
+        own + self.share.1 - self.share.0.len()
     }
 
     pub(super) fn refuse(&self, error: StartError, is_strict: bool) {

@@ -57,11 +57,11 @@ impl Engine {
         is_done: bool,
         extras: Extras,
     ) {
-        extras.notes.iter().for_each(|note| self.note(note));
+        extras.notes.iter().for_each(|note| self.journal.note(note));
         let state = &mut self.gpus[work.gpu.index()];
         state.models_overlap |= extras.models_overlap;
         state.slots[work.model.index()].takes_no_infers |= extras.takes_no_infers;
-        let entry = self.models[work.model.index()];
+        let entry = self.workload.models[work.model.index()];
         if let Some(digest) = extras.digest {
             self.write_of(work.gpu, GpuEntry::Digest { entry, batch: work.batch, digest });
         }
@@ -69,7 +69,8 @@ impl Engine {
             self.counted(action.worker, entry, counted);
         }
         if is_done && action.kind == ActionKind::EvictWeights {
-            let missed = |problem| self.note(&format!("a sample of memory was missed: {problem}"));
+            let missed =
+                |problem| self.journal.note(&format!("a sample of memory was missed: {problem}"));
             let readings = extras.memory.and_then(|memory| memory.map_err(missed).ok());
             self.unloaded(work, readings);
         }
@@ -80,8 +81,9 @@ impl Engine {
         Work { gpu, model, load_changes, .. }: Work,
         readings: Option<[Readings; 2]>,
     ) {
-        let (view, entry) = (self.gpu(gpu), self.models[model.index()]);
-        let others = (0..self.models.len() as u32).map(ModelId).filter(|&other| other != model);
+        let (view, entry) = (self.gpu(gpu), self.workload.models[model.index()]);
+        let others =
+            (0..self.workload.models.len() as u32).map(ModelId).filter(|&other| other != model);
         let (mut resident, mut is_alone) = (Vec::new(), view.state.load_changes == load_changes);
         for other in others {
             match view.residency(other) {
@@ -108,7 +110,7 @@ impl Engine {
         if !self.schedule.has_started() {
             tracing::warn!(worker = self.workers[worker as usize].name, "{problem}");
         }
-        self.note(&problem);
-        self.incident(self.place_of(worker), Incident::NotRestored, problem);
+        self.journal.note(&problem);
+        self.incident(self.workers.place_of(worker), Incident::NotRestored, problem);
     }
 }

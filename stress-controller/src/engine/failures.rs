@@ -25,21 +25,21 @@ impl Engine {
     #[cold]
     pub(super) fn shed(&mut self, action: &Pending, status: Status, message: &str) {
         let (outcome, message) = (Outcome::Failed(status), printable(message, MESSAGE_CHARS));
-        if self.accumulator.requests.is_none() {
+        if self.journal.accumulator.requests.is_none() {
             return self.complete(action, outcome, message, None);
         }
         self.journal.totals.counts.shed += 1;
         match action.purpose {
             Purpose::Work(work @ Work { gpu, model, .. }) => {
                 self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
-                self.write_of(gpu, GpuEntry::Shed { entry: self.models[model.index()] });
+                self.write_of(gpu, GpuEntry::Shed { entry: self.workload.models[model.index()] });
                 self.deliver_failure(action, work, outcome, message);
             }
             Purpose::Probe => {
                 self.count(action, outcome, None);
                 self.probe_ended(action, outcome, None);
             }
-            Purpose::Handshake(_) | Purpose::LastQuiz => {
+            Purpose::Handshake(_) | Purpose::LastProbe => {
                 self.complete(action, outcome, message, None)
             }
         }
@@ -97,7 +97,7 @@ impl Engine {
                 self.report_failure(action, outcome, &message);
                 self.probe_ended(action, outcome, ending);
             }
-            Purpose::LastQuiz => {
+            Purpose::LastProbe => {
                 self.count(action, outcome, None);
                 self.report_failure(action, outcome, &message);
             }
@@ -113,7 +113,7 @@ impl Engine {
             self.mark_unknown(gpu, model, kind == ActionKind::Infer);
         }
         if kind == ActionKind::LoadWeights {
-            self.write_of(gpu, GpuEntry::LoadEnded { entry: self.models[model.index()] });
+            self.write_of(gpu, GpuEntry::LoadEnded { entry: self.workload.models[model.index()] });
         }
         let is_expected =
             work.may_be_late && matches!(outcome, Outcome::Failed(status) if status.is_too_late());
@@ -124,7 +124,7 @@ impl Engine {
                 self.report_failure(action, outcome, &message);
             }
             if self.schedule.phase == Phase::Measuring {
-                let entry = self.models[model.index()];
+                let entry = self.workload.models[model.index()];
                 self.write_of(gpu, GpuEntry::Error { entry, kind, outcome });
             }
             if self.schedule.phase != Phase::WarmingUp && !is_leak {

@@ -49,7 +49,7 @@ impl<'a> Gpu<'a> {
     /// side by side, so an Infer must wait for its load to end. It has no profile and no pages.
     #[inline]
     pub fn is_server(self) -> bool {
-        !self.worker.capabilities.has_lanes
+        self.worker.capabilities.is_server()
     }
 
     /// Whether it takes loads and evicts. A server that does not has all the run's models loaded.
@@ -66,7 +66,7 @@ impl<'a> Gpu<'a> {
     /// Whether it is an LLM server, which batches all that it is sent and counts tokens.
     #[inline]
     pub fn is_llm(self) -> bool {
-        self.worker.capabilities.is_llm
+        self.worker.capabilities.kind.is_llm()
     }
 
     /// Whether some of the run's models have turned out to share parts on a server, as an ensemble

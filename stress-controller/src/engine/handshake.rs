@@ -37,9 +37,9 @@ pub(super) struct Handshake {
 impl Engine {
     pub(super) fn begin_handshake(&mut self, worker: u32) {
         self.workers[worker as usize].connection = Connection::Handshake(Box::default());
-        let patience = self.attempt_deadline() - self.now;
-        let task = Task::Describe { wants_residency: true, wants_quiz: false };
-        self.send_own(worker, Purpose::Handshake(0), patience, task);
+        let time_limit = self.attempt_deadline() - self.now;
+        let task = Task::Describe { wants_residency: true, wants_probe: false };
+        self.send_own(worker, Purpose::Handshake(0), time_limit, task);
     }
 
     pub(super) fn handshake_step(
@@ -119,7 +119,7 @@ impl Engine {
         if let Some(asked) =
             self.settings.gpus_per_worker.filter(|&asked| asked as usize > listed.len())
         {
-            self.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
+            self.journal.note(&format!("gpus is {asked}, but a worker has only {}", listed.len()));
         }
 
         state.models.sort_by_key(|model| model.id);
@@ -177,7 +177,7 @@ impl Engine {
             )));
         }
         for (gpu, model) in strangers {
-            self.note("evicting models that are resident from an earlier run and are not part of this one");
+            self.journal.note("evicting models that are resident from an earlier run and are not part of this one");
             handshake.awaited += 1;
             let task = Task::Run(Job::new(ActionKind::EvictWeights, gpu, model));
             self.send_own(worker, Purpose::Handshake(0), self.settings.load_timeout, task);
@@ -194,7 +194,7 @@ impl Engine {
             return refuse("lists no GPU".into());
         }
         if known.len() + new > MAX_GPUS_PER_WORKER
-            || (self.gpus.len() + new) * self.models.len() > MAX_SLOTS
+            || (self.gpus.len() + new) * self.workload.models.len() > MAX_SLOTS
         {
             return refuse(format!(
                 "lists {} GPUs, which passes the limit of {MAX_GPUS_PER_WORKER} on a worker or of {MAX_SLOTS} for GPUs times copies",
@@ -234,14 +234,14 @@ impl Engine {
         let mut ids: Vec<_> = handshake.ids.into_iter().map(Vec::into_iter).collect();
         let session = &mut self.workers[worker as usize];
         session.model_ids =
-            self.models.iter().filter_map(|&entry| ids[entry as usize].next()).collect();
+            self.workload.models.iter().filter_map(|&entry| ids[entry as usize].next()).collect();
         session.profiles = handshake.profiles.into_iter().flatten().collect();
         (session.connection, session.has_been_ready, session.backoff) =
             (Connection::Ready, true, Duration::ZERO);
         tracing::debug!(parent: &session.span, gpus = handshake.state.gpus.len(), "ready");
         // Those that are not listed this time stay gone, and must agree with the new profiles.
         for gpu in session.gpus.values() {
-            self.gpus[gpu.index()].claimed_pages = (0..self.models.len() as u32)
+            self.gpus[gpu.index()].claimed_pages = (0..self.workload.models.len() as u32)
                 .map(|model| u64::from(session.profile(ModelId(model)).pages))
                 .sum();
         }
@@ -249,7 +249,7 @@ impl Engine {
             let gpu = self.adopt(worker, info);
             self.read_facts(gpu, &info.facts);
             if self.schedule.has_started() {
-                self.events.push_back(Event::GpuReady(gpu));
+                self.out.events.push_back(Event::GpuReady(gpu));
             }
         }
         self.plan_probe(worker);
@@ -262,13 +262,13 @@ impl Engine {
         let is_new = !owner.gpus.contains_key(&number);
         let gpu = *owner.gpus.entry(number).or_insert_with(|| {
             self.gpus.push(GpuState { worker, number, ..Default::default() });
-            self.accumulator.add_gpu();
+            self.journal.accumulator.add_gpu();
             GpuId(self.gpus.len() as u32 - 1)
         });
         let state = &mut self.gpus[gpu.index()];
         state.total_pages = info.cache_pages;
         (state.is_ready, state.usable_pages, state.claimed_pages) = (true, state.total_pages, 0);
-        state.slots = vec![Slot::default(); self.models.len()];
+        state.slots = vec![Slot::default(); self.workload.models.len()];
         let resident: HashSet<_> = info.resident.iter().collect();
         for (id, model) in owner.model_ids.iter().zip((0..).map(ModelId)) {
             if resident.contains(id) {
@@ -280,7 +280,7 @@ impl Engine {
         let longest_ns =
             ByLane { load: longest(&|it| it.load_ns).unwrap_or(0), infer: infer.unwrap_or(0) };
         if is_new {
-            self.write(Entry::NewGpu { worker: self.first_worker + worker, number });
+            self.write(Entry::NewGpu { worker: self.workers.first + worker, number });
         }
         self.write_of(gpu, GpuEntry::Ready { cache_pages: info.cache_pages, longest_ns });
         gpu

@@ -1,10 +1,11 @@
 //! What the engine has to tell the collector, and the way there.
 
-use super::{Engine, pending::Pending};
+use super::{Engine, Setup, pending::Pending};
 use crate::{
     collector::{Collector, Entry, GpuEntry, Mark, Notes, Totals},
-    detectors::{Incident, Place},
-    report::{ActionRecord, Summary, requirement::is_figure_name},
+    detectors::{ControllerTime, Incident, Place},
+    report::{ActionRecord, Summary, observer::Wanted, requirement::is_figure_name},
+    stats::Accumulator,
     types::{GpuId, Outcome, StartError, Time, printable},
 };
 
@@ -29,14 +30,30 @@ impl Reader {
 pub(crate) struct Journal {
     pub reader: Reader,
     pub(super) totals: Totals,
+    /// Successes are summed up here, and written at each window and interval.
+    pub(super) accumulator: Accumulator,
+    pub time_spent: ControllerTime,
+    pub(super) wanted: Wanted,
+    pub(super) reports_completions: bool,
     notes: Notes,
     action_log: Vec<ActionRecord>,
 }
 
 impl Journal {
-    pub(super) fn new(reader: Reader) -> Self {
-        let (totals, notes, action_log) = Default::default();
-        Self { reader, totals, notes, action_log }
+    pub(super) fn new(reader: Reader, setup: &Setup) -> Self {
+        let (totals, time_spent, notes, action_log) = Default::default();
+        let Setup { wanted, reports_completions, .. } = *setup;
+        let accumulator = Accumulator::new(setup.settings.models.len());
+        Self {
+            reader,
+            totals,
+            accumulator,
+            time_spent,
+            wanted,
+            reports_completions,
+            notes,
+            action_log,
+        }
     }
 
     #[inline]
@@ -56,15 +73,10 @@ impl Journal {
         let least = if std::mem::take(is_urgent) || takes_any { 1 } else { ENTRIES_PER_BATCH };
         (entries.len() >= least).then(|| std::mem::take(entries))
     }
-}
 
-impl Engine {
-    pub(super) fn write(&mut self, entry: Entry) {
-        self.write_at(self.now, entry);
-    }
-
-    fn write_at(&mut self, at: Time, entry: Entry) {
-        match &mut self.journal.reader {
+    /// Entries that are about no moment, such as notes, are written at [`Time::ZERO`].
+    fn write(&mut self, at: Time, entry: Entry) {
+        match &mut self.reader {
             Reader::Here(collector) => collector.read(0, at, entry),
             Reader::Elsewhere { entries, is_urgent } => {
                 *is_urgent |= matches!(
@@ -79,18 +91,64 @@ impl Engine {
         }
     }
 
+    pub fn note(&mut self, text: &str) {
+        if let Some(text) = self.notes.add(printable(text, 1000)) {
+            self.write(Time::ZERO, Entry::Note(text));
+        }
+    }
+
+    /// A note for those who are watching, which the summary leaves out.
+    pub fn progress(&mut self, text: &'static str) {
+        self.write(Time::ZERO, Entry::Progress(text));
+    }
+
+    pub fn set_figure(&mut self, name: &str, value: f64) {
+        let figures = &mut self.totals.figures;
+        if !value.is_finite() {
+            figures.remove(name);
+        } else if let Some(known) = figures.get_mut(name) {
+            *known = value;
+        } else if is_figure_name(name) && figures.len() < MAX_FIGURES {
+            figures.insert(name.into(), value);
+        } else {
+            self.note(&format!(
+                "the figure {name:?} is left out: there may be {MAX_FIGURES}, each named by up to 100 letters, digits, _ and -"
+            ));
+        }
+    }
+
+    pub(super) fn log(&mut self, record: ActionRecord) {
+        self.action_log.push(record);
+        if self.action_log.len() >= RECORDS_PER_REPORT {
+            self.flush_action_log();
+        }
+    }
+
+    pub(super) fn flush_action_log(&mut self) {
+        if !self.action_log.is_empty() {
+            let log = std::mem::take(&mut self.action_log);
+            self.write(Time::ZERO, Entry::Actions(log));
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn write(&mut self, entry: Entry) {
+        self.journal.write(self.now, entry);
+    }
+
     pub(super) fn write_of(&mut self, gpu: GpuId, entry: GpuEntry) {
         self.write(Entry::Gpu(gpu, entry));
     }
 
     /// `at` is the time in the schedule, which is the same for every engine.
     pub(super) fn mark(&mut self, mark: Mark, at: Time) {
-        self.write_at(at, Entry::Mark(mark));
+        self.journal.write(at, Entry::Mark(mark));
     }
 
     /// Writes all that was summed up, and for a summary also what only that needs.
     pub fn hand_over(&mut self, is_for_summary: bool) {
-        let taken = self.accumulator.take(is_for_summary);
+        let taken = self.journal.accumulator.take(is_for_summary);
         self.write(Entry::Sums(Box::new(taken)));
         if is_for_summary {
             self.write(Entry::Totals(Box::new(self.journal.totals.clone())));
@@ -112,61 +170,16 @@ impl Engine {
 
     /// The same, or why the run did not start.
     pub fn outcome(&mut self) -> Result<Summary, StartError> {
-        self.seat.coordinator.take_start_error().map_or_else(|| Ok(self.summary()), Err)
-    }
-
-    /// The whole of a worker.
-    pub(super) fn place_of(&self, worker: u32) -> Place {
-        Place { worker: self.first_worker + worker, gpu: None }
+        self.membership.coordinator.take_start_error().map_or_else(|| Ok(self.summary()), Err)
     }
 
     pub(super) fn place(&self, action: &Pending) -> Place {
         let gpu = action.work().map(|work| self.gpus[work.gpu.index()].number);
-        Place { gpu, ..self.place_of(action.worker) }
+        Place { gpu, ..self.workers.place_of(action.worker) }
     }
 
     /// `sample` says what happened.
     pub(super) fn incident(&mut self, place: Place, incident: Incident, sample: impl Into<String>) {
         self.write(Entry::Incident(place, incident, sample.into()));
-    }
-
-    pub fn note(&mut self, text: &str) {
-        if let Some(text) = self.journal.notes.add(printable(text, 1000)) {
-            self.write(Entry::Note(text));
-        }
-    }
-
-    /// A note for those who are watching, which the summary leaves out.
-    pub fn tell_in_passing(&mut self, text: &'static str) {
-        self.write(Entry::Aside(text));
-    }
-
-    pub fn set_figure(&mut self, name: &str, value: f64) {
-        let figures = &mut self.journal.totals.figures;
-        if !value.is_finite() {
-            figures.remove(name);
-        } else if let Some(known) = figures.get_mut(name) {
-            *known = value;
-        } else if is_figure_name(name) && figures.len() < MAX_FIGURES {
-            figures.insert(name.into(), value);
-        } else {
-            self.note(&format!(
-                "the figure {name:?} is left out: there may be {MAX_FIGURES}, each named by up to 100 letters, digits, _ and -"
-            ));
-        }
-    }
-
-    pub(super) fn log(&mut self, record: ActionRecord) {
-        self.journal.action_log.push(record);
-        if self.journal.action_log.len() >= RECORDS_PER_REPORT {
-            self.flush_action_log();
-        }
-    }
-
-    pub(super) fn flush_action_log(&mut self) {
-        if !self.journal.action_log.is_empty() {
-            let log = std::mem::take(&mut self.journal.action_log);
-            self.write(Entry::Actions(log));
-        }
     }
 }

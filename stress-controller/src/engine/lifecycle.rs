@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use gpu_health::evidence::WINDOW;
+
 use super::{
     Engine, Event, Reader,
     pending::{Pending, Purpose, Sending},
@@ -10,7 +12,7 @@ use super::{
 };
 use crate::{
     collector::{Entry, Mark, Waits},
-    detectors::{Pause, WINDOW},
+    detectors::Pause,
     types::{ActionKind, ByLane, GpuId, LinkCommand, Outcome, Time},
 };
 
@@ -48,9 +50,9 @@ impl Engine {
             let at = self.schedule.next_boundary;
             self.now = self.now.max(at);
             match self.schedule.phase {
-                Phase::WarmingUp if self.seat.begin_measuring(at) => self.begin_measuring(at),
+                Phase::WarmingUp if self.membership.begin_measuring(at) => self.begin_measuring(at),
                 Phase::Measuring => self.pass_measured_boundary(at),
-                // In the warm-up, another engine has yet to agree, and there will be news when it has.
+                // In the warm-up, another engine has yet to agree, and the coordinator will say when it has.
                 _ => self.schedule.next_boundary = Time::MAX,
             }
         }
@@ -59,13 +61,13 @@ impl Engine {
     /// Acts on what the run's engines have decided together.
     #[inline]
     pub fn follow(&mut self) {
-        if self.seat.has_news() {
-            self.follow_news();
+        if self.membership.has_changes() {
+            self.follow_changes();
         }
     }
 
-    fn follow_news(&mut self) {
-        let (decisions, pauses) = self.seat.news();
+    fn follow_changes(&mut self) {
+        let (decisions, pauses) = self.membership.changes();
         self.pause_loads(pauses);
         if let (Phase::Connecting, Some(at)) = (self.schedule.phase, decisions.started) {
             self.start(at);
@@ -80,15 +82,15 @@ impl Engine {
     }
 
     fn start(&mut self, at: Time) {
-        self.share = self.seat.share();
+        self.membership.count_gpus();
         self.go_without_missing_workers();
         self.schedule.started = at;
         self.schedule.phase = Phase::WarmingUp;
         self.plan_measuring(at + self.settings.warmup);
         self.mark(Mark::Start, at);
-        self.events.push_back(Event::Started);
+        self.out.events.push_back(Event::Started);
         let gpus = self.workers.iter().flat_map(|worker| worker.gpus.values());
-        self.events.extend(
+        self.out.events.extend(
             gpus.filter(|gpu| self.gpus[gpu.index()].is_ready)
                 .map(|&gpu: &GpuId| Event::GpuReady(gpu)),
         );
@@ -106,7 +108,7 @@ impl Engine {
     /// The policy has started, and has had its chance to move the end of the warm-up.
     pub(super) fn confirm_warmup(&mut self) {
         if !self.schedule.is_warmup_set {
-            self.seat.measure_from(self.schedule.measured_from);
+            self.membership.measure_from(self.schedule.measured_from);
         }
     }
 
@@ -116,7 +118,7 @@ impl Engine {
             return;
         }
         self.schedule.is_warmup_set = true;
-        let agreed = self.seat.measure_from(at.max(self.now));
+        let agreed = self.membership.measure_from(at.max(self.now));
         if agreed != measured_from {
             self.schedule.phase = Phase::WarmingUp;
             self.plan_measuring(agreed);
@@ -132,7 +134,7 @@ impl Engine {
         self.read_lanes();
         self.hand_over(false);
         self.mark(Mark::MeasuringBegins, at);
-        self.time_spent.begin(at);
+        self.journal.time_spent.begin(at);
         self.plan_boundary();
     }
 
@@ -144,7 +146,7 @@ impl Engine {
     fn pass_measured_boundary(&mut self, at: Time) {
         let Schedule { measured_until, interval_until, window_until, checkpoint, .. } =
             self.schedule;
-        let has_checkpoint = at >= checkpoint && self.wanted.intervals;
+        let has_checkpoint = at >= checkpoint && self.journal.wanted.intervals;
         self.hand_over(has_checkpoint);
         if at >= window_until {
             self.schedule.window_until = at + WINDOW;
@@ -184,10 +186,10 @@ impl Engine {
 
     fn close_window(&mut self, at: Time) {
         let waits = self.read_lanes();
-        self.write(Entry::Waits(waits, self.time_spent));
-        self.time_spent.begin(at);
+        self.write(Entry::Waits(waits, self.journal.time_spent));
+        self.journal.time_spent.begin(at);
         self.mark(Mark::Window, at);
-        self.flush_action_log();
+        self.journal.flush_action_log();
         for gpu in &mut self.gpus {
             if self.now >= gpu.pause.until {
                 gpu.pause = Pause::default();
@@ -209,7 +211,7 @@ impl Engine {
     /// The policy has done what it meant to.
     pub fn finish(&mut self) {
         if !std::mem::replace(&mut self.schedule.has_finished, true) {
-            self.seat.finish();
+            self.membership.finish();
             self.follow();
         }
     }
@@ -225,7 +227,7 @@ impl Engine {
     pub fn abort(&mut self, reason: String) {
         if !self.schedule.is_draining() {
             self.cut_short(reason);
-            self.seat.abort();
+            self.membership.abort();
             self.begin_drain();
         }
     }
@@ -257,7 +259,7 @@ impl Engine {
         if !self.schedule.has_started() {
             return;
         }
-        self.events.push_back(Event::Stopping);
+        self.out.events.push_back(Event::Stopping);
         // The cards' last word, for errors that they counted since the last probe.
         for worker in 0..self.workers.len() {
             if self.workers[worker]
@@ -272,7 +274,7 @@ impl Engine {
 
     /// A server's load, or an Infer behind a backlog of inputs, may rightly need longer than the drain.
     pub fn close_if_drained(&mut self) {
-        if !self.is_drained() || (self.pending.len() == 0 && self.begin_last_quiz()) {
+        if !self.is_drained() || (self.pending.len() == 0 && self.begin_last_probe()) {
             return;
         }
         let needs_longer = |action: &Pending| {
@@ -280,15 +282,15 @@ impl Engine {
             matches!(action.purpose, Purpose::Work(work) if work.sending != Sending::AtOnce)
                 || self.settings.limit_of(action.kind, capabilities) > self.settings.timeout
         };
-        let longest = match &self.capabilities {
-            llm if llm.is_llm => self.settings.limit_of(ActionKind::LoadWeights, llm),
+        let longest = match &self.workers.capabilities {
+            llm if llm.kind.is_llm() => self.settings.limit_of(ActionKind::LoadWeights, llm),
             _ => self.settings.load_timeout,
         };
         let limit = self.schedule.measured_until + longest + DRAIN_GRACE;
         if self.now >= limit || !self.pending.iter().any(needs_longer) {
             return self.close();
         }
-        self.note("waiting for loads or Infers that are still under way");
+        self.journal.note("waiting for loads or Infers that are still under way");
         let (schedule, until) = (&mut self.schedule, self.now + WINDOW);
         (schedule.drain_until, schedule.next_boundary, schedule.submits_while_draining) =
             (until, until, false);
@@ -299,14 +301,14 @@ impl Engine {
         self.schedule.phase = Phase::Over;
         for (session, worker) in self.workers.iter_mut().zip(0..) {
             session.connection = Connection::Down;
-            self.link_commands.push((worker, LinkCommand::Disconnect));
+            self.out.link_commands.push((worker, LinkCommand::Disconnect));
         }
         let actions = self.pending.take_where(|_| true);
         self.abandon(actions, Outcome::Lost);
         self.timers.close();
-        self.flush_action_log();
+        self.journal.flush_action_log();
         if self.schedule.has_started() {
-            self.events.push_back(Event::Finished);
+            self.out.events.push_back(Event::Finished);
         }
     }
 }

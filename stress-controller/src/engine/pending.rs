@@ -39,7 +39,7 @@ pub(super) enum Purpose {
     /// A step of the handshake; for a registration, which entry of the settings' models.
     Handshake(u32),
     Probe,
-    LastQuiz,
+    LastProbe,
 }
 
 /// A policy's action.

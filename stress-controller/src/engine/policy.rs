@@ -27,10 +27,6 @@ pub trait Policy: Sized + Send + 'static {
     /// After the run, takes back what [`fork`](Self::fork) gave.
     fn join(&mut self, fork: Self) {}
 
-    /// Actions on these GPUs are about to complete, so their records may be fetched into the cache.
-    #[doc(hidden)]
-    fn prefetch(&self, gpus: &[GpuId]) {}
-
     /// Every worker is ready, and the warm-up begins. [`gpu_ready`](Self::gpu_ready) follows for
     /// each GPU.
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {

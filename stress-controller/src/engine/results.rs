@@ -28,7 +28,7 @@ pub(super) fn bit_of(kind: ActionKind) -> u8 {
 }
 
 impl Engine {
-    /// Takes a success that nothing but the policy's `completed` need hear of, and leaves any other
+    /// Takes a success that nothing but the policy's `completed` needs, and leaves any other
     /// alone. All of this is inlined into the link, since each call would copy the answer.
     #[inline(always)]
     pub(super) fn succeeded(&mut self, worker: u32, success: Success) -> Option<Completion> {
@@ -39,7 +39,7 @@ impl Engine {
             work.sink == Sink::Policy && !work.has_input && is_its_gpu
         };
         let matches = |action: &Pending| action.kind == kind && action.work().is_some_and(is_plain);
-        if self.wanted.actions || self.reports_completions {
+        if self.journal.wanted.actions || self.journal.reports_completions {
             return None;
         }
         let action = self.pending.take_if(id, worker, matches)?;
@@ -110,7 +110,7 @@ impl Engine {
         let items = if work.has_input { work.batch } else { 0 };
         let expected = gpu.profile(work.model).output_bytes.saturating_mul(items.into());
         let got = seen.output.as_ref().map_or(0, |output| output.len());
-        if got as u64 != expected && gpu.worker.capabilities.has_profile {
+        if got as u64 != expected && !gpu.worker.capabilities.is_server() {
             return Some((
                 "wrong-size",
                 format!("an Infer's output has {got} bytes instead of {expected}"),
@@ -129,7 +129,7 @@ impl Engine {
     ) {
         let due = tokens.as_ref().and_then(|answer| answer.due);
         let (sample, waiting_since) = self.record_success(action, &work, &seen, due);
-        if !self.workers[action.worker as usize].capabilities.has_lanes {
+        if self.workers[action.worker as usize].capabilities.is_server() {
             self.served(action, sample, waiting_since, tokens.clone());
         }
         if let Some((input, output)) = work.checked_input.zip(seen.output.clone()) {
@@ -149,7 +149,7 @@ impl Engine {
         seen: &Observation,
         due: Option<Time>,
     ) -> (Sample, Time) {
-        let (kind, now, entry) = (action.kind, self.now, self.models[model.index()]);
+        let (kind, now, entry) = (action.kind, self.now, self.workload.models[model.index()]);
         let (state, session) = (&mut self.gpus[gpu.index()], &self.workers[action.worker as usize]);
         let profile = &session.profiles[entry as usize];
         let (batch, profiled_ns) = match kind {
@@ -168,7 +168,7 @@ impl Engine {
             state.cache_full_at = Some(now);
         }
         let was_failing = state.failing & bit_of(kind) != 0;
-        if now.0 - waiting_since.0 >= self.stall_ns && session.capabilities.has_lanes {
+        if now.0 - waiting_since.0 >= self.workload.stall_ns && !session.capabilities.is_server() {
             let busy_ns = measured.device_ns.unwrap_or(profiled_ns);
             self.check_for_stall(*action, busy_ns, waiting_since);
         }
@@ -182,11 +182,11 @@ impl Engine {
             // A short trace may be over before the first of its answers is.
             _ => due.filter(|&due| self.schedule.is_measured(due)).map(|_| Stretch::Overrun),
         };
-        if !self.tests.is_empty() && stretch.is_some() && self.is_burning(sample) {
+        if !self.workload.tests.is_empty() && stretch.is_some() && self.is_burning(sample) {
             stretch = (stretch == Some(Stretch::Measured)).then_some(Stretch::Burning);
         }
         if let Some(stretch) = stretch {
-            self.accumulator.success(&sample, stretch);
+            self.journal.accumulator.success(&sample, stretch);
         }
         (sample, waiting_since)
     }
@@ -194,7 +194,7 @@ impl Engine {
     /// Whether the sample is a test's, or close enough behind one to have been slowed by it.
     #[cold]
     fn is_burning(&mut self, sample: Sample) -> bool {
-        let is_test = self.tests[sample.entry as usize];
+        let is_test = self.workload.tests[sample.entry as usize];
         if is_test && sample.kind == ActionKind::Infer {
             self.gpus[sample.gpu.index()].recovered_at = self.now + RECOVERY;
             let is_measured = self.schedule.phase == Phase::Measuring;
@@ -235,19 +235,19 @@ impl Engine {
 
     pub(super) fn deliver(&mut self, action: &Pending, work: Work, done: Completion) {
         self.count(action, done.outcome, done.device_ns);
-        if self.reports_completions && self.schedule.phase == Phase::Measuring {
+        if self.journal.reports_completions && self.schedule.phase == Phase::Measuring {
             self.write_of(work.gpu, GpuEntry::Completed(done.clone()));
         }
-        self.events.push_back(Event::Completed(done, work.sink));
+        self.out.events.push_back(Event::Completed(done, work.sink));
     }
 
     pub(super) fn count(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
         self.journal.count(outcome);
-        if !self.wanted.actions {
+        if !self.journal.wanted.actions {
             return;
         }
         let (work, place) = (action.work(), self.place(action));
-        self.log(ActionRecord {
+        self.journal.log(ActionRecord {
             id: action.id as u32,
             kind: action.kind,
             worker: place.worker as usize,

@@ -21,7 +21,7 @@ pub(crate) struct Schedule {
     /// The policy has moved the end of the warm-up.
     pub(super) is_warmup_set: bool,
     pub(super) submits_while_draining: bool,
-    pub(super) has_had_last_quiz: bool,
+    pub(super) has_had_last_probe: bool,
     /// Servers may have been asked much before the engine first runs.
     pub(super) connecting_from: Time,
     /// When the controller last woke far too late. Silence before that may have been its own.
@@ -47,7 +47,7 @@ impl Schedule {
             has_given_reason: false,
             is_warmup_set: false,
             submits_while_draining: false,
-            has_had_last_quiz: false,
+            has_had_last_probe: false,
             connecting_from: Time::MAX,
             stood_still_until: Time::ZERO,
             started: Time::MAX,

@@ -13,7 +13,7 @@ use super::{
     policy::Policy,
     timers::{Alarm, TimerId},
 };
-use crate::types::{Completion, GpuId, Refused, Success};
+use crate::types::{Completion, Refused, Success};
 
 type Callback<P> =
     Box<dyn FnOnce(&mut P, &mut Context<'_, P>, Completion) -> Result<(), Refused> + Send>;
@@ -31,11 +31,9 @@ pub(crate) struct Callbacks<P> {
 pub(crate) trait Hooks: Send {
     fn completed(&mut self, engine: &mut Engine, done: Completion) -> Result<(), Refused>;
 
-    fn hear(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused>;
+    fn on_event(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused>;
 
     fn read_mail(&mut self, engine: &mut Engine);
-
-    fn prefetch(&self, gpus: &[GpuId]);
 }
 
 pub(crate) struct Hooked<P> {
@@ -65,7 +63,7 @@ impl<P: Policy> Hooks for Hooked<P> {
         self.policy.completed(&mut Context { engine, callbacks: &mut self.callbacks }, done)
     }
 
-    fn hear(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused> {
+    fn on_event(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused> {
         let (policy, cx) =
             (&mut self.policy, &mut Context { engine, callbacks: &mut self.callbacks });
         match event {
@@ -99,10 +97,6 @@ impl<P: Policy> Hooks for Hooked<P> {
         }
     }
 
-    fn prefetch(&self, gpus: &[GpuId]) {
-        self.policy.prefetch(gpus);
-    }
-
     fn read_mail(&mut self, engine: &mut Engine) {
         for message in self.mail.as_mut().map(|mail| mail()).unwrap_or_default() {
             let cx = &mut Context { engine, callbacks: &mut self.callbacks };
@@ -114,8 +108,8 @@ impl<P: Policy> Hooks for Hooked<P> {
 }
 
 fn dispatch(engine: &mut Engine, hooks: &mut dyn Hooks) {
-    while let Some(event) = engine.events.pop_front() {
-        let outcome = hooks.hear(engine, event);
+    while let Some(event) = engine.out.events.pop_front() {
+        let outcome = hooks.on_event(engine, event);
         engine.settle(outcome);
     }
 }
@@ -139,7 +133,7 @@ impl Session {
     /// Delivers every event that waits, and those that the hooks cause.
     #[inline]
     pub fn dispatch(&mut self) {
-        if !self.engine.events.is_empty() {
+        if !self.engine.out.events.is_empty() {
             dispatch(&mut self.engine, &mut self.hooks);
         }
     }

@@ -17,7 +17,7 @@ use crate::{
 /// A state is large, so questions that come close together share one.
 const GATHER_FOR: Duration = Duration::from_millis(5);
 /// However short the timeout, a worker gets this long before it is taken for dead.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_FACTS: usize = 64;
 const FACT_CHARS: usize = 200;
 
@@ -38,7 +38,7 @@ impl Engine {
         self.gpus[gpu.index()].update(model, pages, |slot| slot.held = Held::Unknown);
         self.workers[worker as usize].probe.unknown.push((gpu, model));
         if tell_policy {
-            self.events.push_back(Event::ResidencyChanged(gpu, model));
+            self.out.events.push_back(Event::ResidencyChanged(gpu, model));
         }
         self.plan_probe(worker);
     }
@@ -46,9 +46,9 @@ impl Engine {
     pub(super) fn plan_probe(&mut self, worker: u32) {
         let session = &self.workers[worker as usize];
         if !session.probe.is_out {
-            let refresh = self.settings.facts_period(self.gpus_in_run());
+            let refresh = self.settings.facts_period(self.membership.gpus_in_run(self.gpus.len()));
             let wait = if session.probe.unknown.is_empty() { refresh } else { GATHER_FOR };
-            self.set_worker_deadline(worker, session.deadline.min(self.now + wait));
+            self.workers.set_deadline(worker, session.deadline.min(self.now + wait));
         }
     }
 
@@ -66,8 +66,8 @@ impl Engine {
             }
         }
         let wants_residency = !session.probe.asked.is_empty();
-        let task = Task::Describe { wants_residency, wants_quiz: false };
-        self.send_own(worker, Purpose::Probe, self.settings.timeout.max(SHORTEST_PATIENCE), task);
+        let task = Task::Describe { wants_residency, wants_probe: false };
+        self.send_own(worker, Purpose::Probe, self.settings.timeout.max(SHORTEST_TIMEOUT), task);
     }
 
     pub(super) fn probe_ended(
@@ -100,7 +100,7 @@ impl Engine {
 
     fn ask_again(&mut self, worker: u32, asked: Vec<(GpuId, ModelId)>) {
         // Not at once: a worker that fails these should not be flooded with them.
-        self.set_worker_deadline(worker, self.now + SHORTEST_PATIENCE);
+        self.workers.set_deadline(worker, self.now + SHORTEST_TIMEOUT);
         for (gpu, model) in asked {
             let slot = &mut self.gpus[gpu.index()].slots[model.index()];
             if slot.held == Held::Asked {
@@ -139,7 +139,7 @@ impl Engine {
                     Held::No
                 };
                 device.update(model, owner.profile(model).pages, |slot| slot.held = held);
-                self.events.push_back(Event::ResidencyChanged(gpu, model));
+                self.out.events.push_back(Event::ResidencyChanged(gpu, model));
             }
         }
         true
@@ -150,7 +150,7 @@ impl Engine {
         state.gpus.sort_by_key(|gpu| gpu.number);
         state.gpus.dedup_by_key(|gpu| gpu.number);
         let listed: Vec<_> = state.gpus.iter().map(|gpu| gpu.number).collect();
-        self.write(Entry::Listed { worker: self.first_worker + worker, gpus: listed.clone() });
+        self.write(Entry::Listed { worker: self.workers.first + worker, gpus: listed.clone() });
         listed
     }
 

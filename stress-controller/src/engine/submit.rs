@@ -26,7 +26,7 @@ impl Engine {
         let state = self
             .gpus
             .get(gpu.index())
-            .filter(|_| model.index() < self.models.len())
+            .filter(|_| model.index() < self.workload.models.len())
             .ok_or(Refused::UnknownId)?;
         if !state.is_ready {
             return Err(Refused::GpuGone);
@@ -77,7 +77,7 @@ impl Engine {
         let (gpu, model, ask) = (gpu_id, model_id, action.ask);
         let id = self.record_sending(worker, kind, Purpose::Work(work), expires);
         let job = Job { kind, gpu, model, batch, input, earliest, latest, profiled_ns, ask };
-        self.outbox.push((worker, Order { id, task: Task::Run(job) }));
+        self.out.orders.push((worker, Order { id, task: Task::Run(job) }));
         Ok(())
     }
 
@@ -95,12 +95,18 @@ impl Engine {
         }
         let checked = self.next_to_check(gpu, bytes);
         let is_sent = checked.is_some() || self.settings.send_inputs;
-        Ok((is_sent.then(|| self.inputs.get(checked.unwrap_or(0), bytes as usize)), checked))
+        Ok((
+            is_sent.then(|| self.workload.inputs.get(checked.unwrap_or(0), bytes as usize)),
+            checked,
+        ))
     }
 
     /// Which seeded input to send next, if the GPU's share of the budget allows one.
     fn next_to_check(&mut self, gpu: GpuId, bytes: u64) -> Option<u8> {
-        let (budget, gpus) = (self.settings.verify.as_ref()?.bytes_per_second, self.gpus_in_run());
+        let (budget, gpus) = (
+            self.settings.verify.as_ref()?.bytes_per_second,
+            self.membership.gpus_in_run(self.gpus.len()),
+        );
         let (asked, paid_until) = &mut self.gpus[gpu.index()].checks;
         if *paid_until > self.now {
             return None;
@@ -120,7 +126,7 @@ impl Engine {
         task: Task,
     ) {
         let id = self.record_sending(worker, task.kind(), purpose, self.now + timeout);
-        self.outbox.push((worker, Order { id, task }));
+        self.out.orders.push((worker, Order { id, task }));
     }
 
     /// Returns the action's id.

@@ -98,7 +98,7 @@ impl Engine {
             ("unknown-id", "was never sent")
         };
         let sample = format!("a result came for action {id}, which {what}");
-        self.incident(self.place_of(worker), Incident::Protocol(cause), sample);
+        self.incident(self.workers.place_of(worker), Incident::Protocol(cause), sample);
     }
 
     /// Clockwork's workers send an earlier connection's results to the newest one.

@@ -1,9 +1,66 @@
 //! One worker's session: its connection, and its ids and profiles for the run's models.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::{Deref, DerefMut, Range},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{handshake::Handshake, state_probe::Probe};
-use crate::types::{ByLane, Capabilities, GpuId, ModelId, Profile, Time};
+use crate::{
+    detectors::Place,
+    types::{ByLane, Capabilities, GpuId, ModelId, Profile, Time},
+};
+
+/// An engine's workers. It counts them from 0.
+pub(super) struct Workers {
+    sessions: Vec<WorkerSession>,
+    /// The run's index of the first.
+    pub first: u32,
+    pub capabilities: Capabilities,
+    /// No worker's deadline is earlier.
+    pub next_deadline: Time,
+}
+
+impl Workers {
+    pub fn new(
+        names: &[String],
+        own: Range<usize>,
+        entries: &Arc<[u32]>,
+        capabilities: Capabilities,
+    ) -> Self {
+        let session = |name: &String| WorkerSession::new(name, entries.clone(), capabilities);
+        let (first, sessions) = (own.start as u32, names[own].iter().map(session).collect());
+        Self { sessions, first, capabilities, next_deadline: Time::ZERO }
+    }
+
+    pub fn set_deadline(&mut self, worker: u32, deadline: Time) {
+        self.sessions[worker as usize].deadline = deadline;
+        self.next_deadline = self.next_deadline.min(deadline);
+    }
+
+    /// The whole of a worker.
+    pub fn place_of(&self, worker: u32) -> Place {
+        Place { worker: self.first + worker, gpu: None }
+    }
+}
+
+impl Deref for Workers {
+    type Target = [WorkerSession];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.sessions
+    }
+}
+
+impl DerefMut for Workers {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.sessions
+    }
+}
 
 pub(super) enum Connection {
     /// The next attempt is at the worker's deadline.
@@ -14,9 +71,6 @@ pub(super) enum Connection {
     /// The next state probe is at the worker's deadline.
     Ready,
 }
-
-// The released `Gpu` refers to it and is unwind safe. Only the span, which it never uses, is not.
-impl std::panic::RefUnwindSafe for WorkerSession {}
 
 pub(crate) struct WorkerSession {
     pub name: String,

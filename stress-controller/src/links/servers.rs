@@ -1,5 +1,9 @@
 //! Opens the links to inference servers, in whichever API they speak.
 
+pub(crate) mod http;
+mod open_inference;
+pub(crate) mod openai;
+
 use std::ops::Range;
 
 use clockwork_io::Clock;
@@ -7,16 +11,13 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{
-    Links,
-    http::{
-        Api, HttpLinks, Servers,
-        client::{Client, HttpError},
-        connections::connector,
-        discovery::{patiently, reached},
-    },
-    open_inference, openai,
+use self::http::{
+    Api, HttpLinks, Servers,
+    client::{Client, HttpError},
+    connections::connector,
+    discovery::{patiently, reached},
 };
+use super::Links;
 use crate::{
     detectors::check_testable,
     settings::Settings,

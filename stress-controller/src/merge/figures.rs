@@ -156,7 +156,7 @@ impl Sums {
 
     /// With no GPUs and no judgement. There is at least one part, and all have the same models.
     pub fn summary(&self, parts: &[Part]) -> Summary {
-        let runs = || parts.iter().map(|part| (&part.summary, &part.share.0.histograms));
+        let runs = || parts.iter().map(|part| (&part.summary, &part.evidence.histograms));
         let fleet = |kind: usize, of: fn(&Summary) -> &Stats| {
             self.stats(runs().map(|(own, all)| (of(own), Some(&all.fleet[kind]))).enumerate())
         };

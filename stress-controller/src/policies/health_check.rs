@@ -4,6 +4,8 @@ mod schedule;
 
 use std::{collections::HashMap, time::Duration};
 
+use gpu_health::facts::TestState;
+
 use self::schedule::{Schedule, Step};
 use crate::{
     engine::{Context, Policy},
@@ -48,7 +50,7 @@ pub struct HealthCheck {
     schedule: Schedule,
     tests: Vec<(Test, ModelId)>,
     churned: Vec<ModelId>,
-    gpus: Vec<Card>,
+    gpus: Vec<GpuPlace>,
     workers: HashMap<String, Worker>,
 }
 
@@ -60,7 +62,7 @@ struct Worker {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Card {
+struct GpuPlace {
     /// Its place among its worker's GPUs.
     turn: Option<u32>,
     infers_sent: usize,
@@ -112,7 +114,7 @@ impl HealthCheck {
 
     /// Each with its copies. A run needs one even if it sends nothing.
     pub(crate) fn models(&self) -> Vec<(&'static str, u32)> {
-        let tests = Test::ALL.into_iter().map(|test| (test.model(), 1));
+        let tests = Test::ALL.iter().map(|test| (test.model(), 1));
         match self.level {
             Level::Passive => vec![(Test::Fp32.model(), 1)],
             _ => tests.chain([(CHURNED_MODEL, CHURNED_COPIES)]).collect(),
@@ -131,7 +133,7 @@ impl HealthCheck {
                 false => Ok(()),
             },
             Step::Alone(test) => self.burn(cx, gpu, &[test], OUTSTANDING),
-            Step::AllTests => self.burn(cx, gpu, &Test::ALL, OUTSTANDING),
+            Step::AllTests => self.burn(cx, gpu, Test::ALL, OUTSTANDING),
             Step::PowerSteps if (into.as_millis() / POWER_STEP.as_millis()).is_multiple_of(2) => {
                 Ok(())
             }
@@ -164,7 +166,7 @@ impl HealthCheck {
         let sent = &mut self.gpus[gpu.index()].infers_sent;
         while cx.gpu(gpu).infers_outstanding() < window {
             let mut test = tests[*sent % tests.len()];
-            if cx.gpu(gpu).facts().get(test.fact()).is_some_and(|it| it.starts_with("skipped")) {
+            if TestState::is_skipped(test, cx.gpu(gpu).facts()) {
                 test = Test::Fp32;
             }
             let Some(&(_, model)) = self.tests.iter().find(|known| known.0 == test) else { break };
@@ -252,7 +254,7 @@ impl Policy for HealthCheck {
     }
 
     fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
-        self.gpus.resize_with(cx.gpus().len(), Card::default);
+        self.gpus.resize_with(cx.gpus().len(), GpuPlace::default);
         self.gpus[gpu.index()].turn.get_or_insert_with(|| {
             let worker = self.workers.entry(cx.gpu(gpu).worker().into()).or_default();
             worker.gpus += 1;

@@ -4,7 +4,7 @@ pub(super) mod builder;
 mod fleet;
 mod place;
 mod serve;
-mod tape;
+mod shared;
 pub(super) mod traffic;
 
 use std::time::Duration;
@@ -12,7 +12,7 @@ use std::time::Duration;
 use self::{
     builder::{OpenLoopBuilder, Options},
     fleet::Placement,
-    tape::Tape,
+    shared::SharedSchedule,
     traffic::{Arrival, Source},
 };
 use crate::{
@@ -43,7 +43,7 @@ pub(super) type View<'a, 'b> = &'a Context<'b, OpenLoop>;
 /// thread places models and requests among its own.
 #[derive(Debug)]
 pub struct OpenLoop {
-    traffic: Tape,
+    traffic: SharedSchedule,
     fleet: Placement,
     /// While models are being preloaded: the warm-up that is to follow.
     held_warmup: Option<Duration>,
@@ -63,7 +63,7 @@ impl OpenLoop {
         OpenLoopBuilder::new(Source::Replay(Box::new(arrivals.fuse())))
     }
 
-    fn new(traffic: Tape, options: Options) -> Self {
+    fn new(traffic: SharedSchedule, options: Options) -> Self {
         let fleet = Placement::new(options);
         Self { traffic, fleet, held_warmup: None, has_preloaded: false, is_review_set: false }
     }

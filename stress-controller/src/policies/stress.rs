@@ -174,16 +174,6 @@ impl Policy for Stress {
         Some(Self::new(self.options.clone()))
     }
 
-    fn prefetch(&self, gpus: &[GpuId]) {
-        let churns = || gpus.iter().filter_map(|gpu| self.gpus.get(gpu.index()));
-        churns().for_each(clockwork_io::prefetch);
-        for churn in churns() {
-            if let Churn::InLanes(rotation) = churn {
-                rotation.prefetch();
-            }
-        }
-    }
-
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         // Half is left for evicts, and for workers that join late.
         let fleet = (cx.gpus().len() as f64 / (cx.share().end - cx.share().start)).round() as usize;

@@ -6,11 +6,10 @@ use crate::{
 };
 
 impl ActionRecord {
-    #[doc(hidden)]
+    /// The first line of an action log.
     pub const LOG_HEADER: &str = "id\taction\tworker\tgpu\tmodel\tmodel_id\tbatch\toutcome\tstatus\tsubmitted_ns\tcompleted_ns\te2e_ns\texec_ns\n";
 
     /// By hand, since `write!` would not keep up with millions of actions a second.
-    #[doc(hidden)]
     pub fn append_log_line(&self, fleet: &Fleet, line: &mut Vec<u8>) {
         let (outcome, status) = match self.outcome {
             Outcome::Succeeded => ("succeeded", None),

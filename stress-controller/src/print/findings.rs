@@ -4,12 +4,10 @@ use std::fmt;
 
 use super::table::gpu_name;
 use crate::{
-    report::{
-        GpuSummary, Summary,
-        finding::{Finding, Severity},
-    },
+    report::{Finding, GpuSummary, Severity, Summary},
     types::{Count, printable},
 };
+use gpu_health::facts::key;
 
 const NAMED_PLACES: usize = 5;
 const FACT_CHARS: usize = 40;
@@ -28,11 +26,10 @@ pub(super) fn groups(findings: &[Finding]) -> Vec<Vec<&Finding>> {
     groups.into_iter().map(|(_, group)| group).collect()
 }
 
-#[doc(hidden)]
 impl GpuSummary {
     /// Such as ` (serial 1654, bus 0000:1b:00.0)`, by which a person finds the card; or nothing.
     pub fn card_label(&self) -> String {
-        let known = [("serial", "serial"), ("pci_address", "bus")].map(|(key, word)| {
+        let known = [(key::SERIAL, "serial"), (key::PCI_ADDRESS, "bus")].map(|(key, word)| {
             Some(format!("{word} {}", printable(self.facts.get(key)?, FACT_CHARS)))
         });
         let known = known.into_iter().flatten().reduce(|all, one| all + ", " + &one);
@@ -40,14 +37,13 @@ impl GpuSummary {
     }
 }
 
-#[doc(hidden)]
 impl Summary {
     /// The [label](GpuSummary::card_label) of the card that a finding is about.
     pub fn card_label(&self, finding: &Finding) -> String {
         let place = finding.worker.as_ref().zip(finding.gpu);
         let card = self.gpus.iter().find(|gpu| place == Some((&gpu.worker, gpu.gpu)));
         // A card that is gone is named in the message.
-        let card = card.filter(|_| !finding.evidence.contains_key("pci_address"));
+        let card = card.filter(|_| !finding.evidence.contains_key(key::PCI_ADDRESS));
         card.map(GpuSummary::card_label).unwrap_or_default()
     }
 }

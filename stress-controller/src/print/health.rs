@@ -11,10 +11,11 @@ use super::{
     verdict::untested,
 };
 use crate::{
-    report::{GpuStatus, GpuSummary, Rate, Summary, next_action::NextAction, worst},
+    report::{GpuStatus, GpuSummary, NextAction, Summary, worst},
     settings::Test,
     types::{Count, counting, or_dash, printable},
 };
+use gpu_health::facts::key;
 
 const LISTED_GPUS: usize = 64;
 const CELL_CHARS: usize = 40;
@@ -62,17 +63,15 @@ impl Summary {
             let is_untested = gpu.status == GpuStatus::Untested;
             let action = action(Some(gpu.gpu)).max(action(None));
             let verdict = match gpu.status {
-                GpuStatus::Pass => "pass",
-                GpuStatus::Untested => "untested",
-                GpuStatus::Warning => "warning",
-                GpuStatus::Fail => "FAIL",
+                GpuStatus::Fail => "FAIL".into(),
+                other => other.to_string(),
             };
-            let others = gpu.facts.get("other_processes").and_then(|it| it.parse::<u64>().ok());
+            let others = gpu.facts.get(key::OTHER_PROCESSES).and_then(|it| it.parse::<u64>().ok());
             vec![
                 self.short_name(gpu),
-                fact("name"),
-                fact("serial"),
-                fact("pci_address"),
+                fact(key::NAME),
+                fact(key::SERIAL),
+                fact(key::PCI_ADDRESS),
                 peak(gpu.peak_temperature_c, "C"),
                 peak(gpu.peak_power_w, "W"),
                 format!("{verdict}{}", if others > Some(0) { " (busy)" } else { "" }),
@@ -95,7 +94,7 @@ impl Summary {
 
     fn rates(&self, f: &mut fmt::Formatter<'_>, listed: &[&GpuSummary]) -> fmt::Result {
         let is_run = |test: &Test| listed.iter().any(|gpu| gpu.rates.contains_key(test.name()));
-        let tests: Vec<_> = Test::ALL.into_iter().filter(is_run).collect();
+        let tests: Vec<_> = Test::ALL.iter().copied().filter(is_run).collect();
         if tests.is_empty() {
             return Ok(());
         }
@@ -126,22 +125,6 @@ impl Summary {
             let why = printable(&Vec::from_iter(reasons).join("; "), 300);
             writeln!(f, "{} was skipped on {}: {why}", printable(test, 20), counting(count, "GPU"))
         })
-    }
-}
-
-/// Such as `812 > 494`, `12.1 (not judged)` or `skipped`, without the unit.
-impl fmt::Display for Rate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = |figure: f64| format!("{figure:.*}", usize::from(figure < 99.95));
-        match (self.value, self.floor) {
-            (None, _) if self.skipped.is_some() => f.write_str("skipped"),
-            (None, _) => f.write_str("no result"),
-            (Some(value), None) => write!(f, "{} (not judged)", shown(value)),
-            (Some(value), Some(floor)) if value < floor => {
-                write!(f, "{} < {} LOW", shown(value), shown(floor))
-            }
-            (Some(value), Some(floor)) => write!(f, "{} > {}", shown(value), shown(floor)),
-        }
     }
 }
 

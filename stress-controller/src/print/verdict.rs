@@ -3,11 +3,7 @@
 use std::fmt;
 
 use crate::{
-    report::{
-        GpuStatus, Summary, Verdict,
-        finding::{Check, Coverage, Severity},
-        kind::Kind,
-    },
+    report::{Check, Coverage, GpuStatus, Kind, Severity, Summary, Verdict},
     types::{Count, counting, printable},
 };
 
@@ -23,7 +19,7 @@ impl Summary {
         let mut line = match self.verdict {
             Verdict::Pass => "PASS",
             Verdict::Fail => "FAIL",
-            Verdict::Incomplete => "INCOMPLETE",
+            _ => "INCOMPLETE",
         }
         .to_owned();
         match self.verdict {
@@ -64,7 +60,7 @@ pub(super) fn untested(f: &mut fmt::Formatter<'_>, summary: &Summary) -> fmt::Re
     }
     for (coverage, kinds) in reasons {
         write!(f, "\nnot tested: {}", kinds.join(", "))?;
-        if let Some(Coverage { tested, of, why: Some(why) }) = coverage {
+        if let Some(Coverage { tested, of, why: Some(why), .. }) = coverage {
             if *tested > 0 {
                 write!(f, " on {} of {} GPUs", Count(of - tested), Count(*of))?;
             }

@@ -32,7 +32,6 @@ pub trait Observer: Send + 'static {
     /// The run is over. Not called if it could not start.
     fn finished(&mut self, summary: &Summary) {}
 
-    #[doc(hidden)]
     /// The run could not start without these workers, each given with its last failure.
     fn unreachable(&mut self, workers: &[(String, String)]) {}
 

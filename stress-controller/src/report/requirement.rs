@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{GpuSummary, ModelSummary, Summary, finding::Finding};
+use super::{Finding, GpuSummary, ModelSummary, Summary};
 use crate::types::{ConfigError, Count, Nanos};
 
 const PERCENTILES: [&str; 7] = ["min", "mean", "p50", "p90", "p99", "p999", "max"];
@@ -157,10 +157,8 @@ impl Requirement {
     /// For each place where it does not hold, a finding that lacks its kind.
     pub(crate) fn breaches(&self, summary: &Summary) -> Vec<Finding> {
         if let Some(path) = self.figure.strip_prefix("gpu.").filter(|_| !summary.gpus.is_empty()) {
-            let failed = |gpu: &GpuSummary| {
-                let (worker, number) = (Some(gpu.worker.clone()), Some(gpu.gpu));
-                Some(Finding { worker, gpu: number, ..self.check(gpu, path)? })
-            };
+            let failed =
+                |gpu: &GpuSummary| Some(self.check(gpu, path)?.at(&gpu.worker, Some(gpu.gpu)));
             summary.gpus.iter().filter_map(failed).collect()
         } else if let Some(path) = self.figure.strip_prefix("model.") {
             let failed = |model: &ModelSummary| Some(self.check(model, path)?.model(&model.name));

@@ -1,4 +1,4 @@
-//! What a metrics exporter needs of an interval, and its JSON leaves out. Not a stable API.
+//! What a metrics exporter needs of an interval, and its JSON leaves out.
 
 #![allow(missing_docs)]
 

@@ -15,7 +15,7 @@ use crate::{
     engine::{Coordinator, Engine, Reader, Setup},
     links::clockwork::tcp::Access,
     policies::HealthCheck,
-    report::{finding::Severity, kind::Kind, observer::Observer, requirement::Requirement},
+    report::{Kind, Severity, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
     types::{Capabilities, ConfigError, Endpoint},
 };
@@ -35,7 +35,7 @@ pub struct Builder {
     pub(super) observers: Vec<SharedObserver>,
     detectors: Vec<Arc<dyn Fn() -> Box<dyn Detector> + Send + Sync>>,
     #[cfg(feature = "http")]
-    pub(super) servers: crate::links::http::Servers,
+    pub(super) servers: crate::links::servers::http::Servers,
 }
 
 impl Builder {
@@ -203,7 +203,7 @@ impl Builder {
 
     /// Says how to treat workers that are inference servers.
     #[cfg(feature = "http")]
-    pub fn servers(mut self, servers: crate::links::http::Servers) -> Self {
+    pub fn servers(mut self, servers: crate::links::servers::http::Servers) -> Self {
         self.settings.watches_memory = servers.asks_for_memory();
         self.servers = servers;
         self
@@ -224,7 +224,8 @@ impl Builder {
     /// Adds to the floors for `below-spec`, or replaces some, from JSON such as
     /// `[{"names": ["NVIDIA L4"], "floors": {"bf16": 45, "memory": 200}, "source": "our rack"}]`.
     pub fn floors(mut self, json: &str) -> Result<Self, ConfigError> {
-        self.settings.floors.extend(json).map(|()| self)
+        let added = self.settings.floors.extend(json);
+        added.map(|()| self).map_err(|error| ConfigError::new("floors", error.to_string()))
     }
 
     /// Sets how far a GPU may stray before it is a finding.
@@ -269,7 +270,7 @@ impl Builder {
             return Err(ConfigError::new("workers", format!("worker {twice} is listed twice")));
         }
         let capabilities = self.capabilities()?;
-        if capabilities.has_profile {
+        if !capabilities.is_server() {
             self.settings.watches_memory = false;
         }
         self.check(&capabilities)?;
@@ -297,13 +298,13 @@ impl Builder {
 
     /// Only workers with profiles take copies of a model, and only the others can list their own.
     pub(super) fn check(&mut self, capabilities: &Capabilities) -> Result<(), ConfigError> {
-        if self.settings.level.is_some() && !capabilities.has_lanes {
+        if self.settings.level.is_some() && capabilities.is_server() {
             return Err(ConfigError::new(
                 "workers",
                 "an inference server cannot run a health check",
             ));
         }
-        if !capabilities.has_profile {
+        if capabilities.is_server() {
             self.settings.models.iter_mut().for_each(|model| model.copies = 1);
         } else if self.settings.models.is_empty() {
             return Err(ConfigError::new("model", "there must be at least one model"));
@@ -328,15 +329,15 @@ impl Builder {
         let reports_completions = !self.detectors.is_empty();
         let setup =
             Setup { settings, workers, capabilities, wanted, reports_completions, epoch_ns };
-        let engine = |(share, seat): (&Range<usize>, _)| {
+        let engine = |(share, membership): (&Range<usize>, _)| {
             let own = collector.take_if(|_| shares.len() == 1);
             let reader = own.map_or_else(Reader::elsewhere, |own| Reader::Here(Box::new(own)));
-            Engine::new(&setup, share.clone(), seat, reader)
+            Engine::new(&setup, share.clone(), membership, reader)
         };
         let mut engines: Vec<_> =
-            shares.iter().zip(Coordinator::seats(shares.len())).map(engine).collect();
+            shares.iter().zip(Coordinator::members(shares.len())).map(engine).collect();
         if let (Threads::Count(2..), 1, 2..) = (self.threads, shares.len(), setup.workers.len()) {
-            engines[0].note("the policy does not fork, so the run is on one thread");
+            engines[0].journal.note("the policy does not fork, so the run is on one thread");
         }
         (engines, collector)
     }

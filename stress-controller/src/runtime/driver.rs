@@ -13,7 +13,7 @@ use crossbeam_channel::Sender;
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{controller::Signal, observer::Audience};
+use super::{controller::Signal, observer::Observers};
 use crate::{
     collector::Entry,
     engine::{Engine, Reader, Session},
@@ -25,7 +25,7 @@ use crate::{
 /// Where what the engine has to tell goes.
 pub(super) enum Outlet {
     /// It has the collector, and so makes reports.
-    Audience(Audience),
+    Observers(Observers),
     /// Sending blocks while the collector is far behind, which counts as the engine's being busy.
     Collector(Sender<Vec<(Time, Entry)>>),
 }
@@ -71,7 +71,7 @@ impl Driver {
         let began = session.engine.now;
         let is_signalled = signal.register(cx.waker());
         if is_signalled {
-            session.engine.seat.wake_for_news(cx.waker());
+            session.engine.membership.wake_on_change(cx.waker());
         }
         if self.stopped.as_mut().poll(cx).is_ready() {
             session.engine.stop();
@@ -89,15 +89,16 @@ impl Driver {
         let engine = &mut session.engine;
         self.outlet.take_from(engine, false);
         let now = Time(clock.now_ns() - clock.started_ns());
-        engine.time_spent.worked(began, now);
-        if is_flushed && engine.wants_flushed {
-            engine.flushed();
+        engine.journal.time_spent.worked(began, now);
+        if is_flushed && engine.out.wants_flushed {
+            engine.out.flushed();
         }
         if engine.schedule.is_over() || is_enough(engine) {
             return true;
         }
         let deadline = engine.next_deadline();
-        if deadline <= now || !engine.events.is_empty() || !engine.link_commands.is_empty() {
+        if deadline <= now || !engine.out.events.is_empty() || !engine.out.link_commands.is_empty()
+        {
             cx.waker().wake_by_ref();
         } else if let Err(error) = self.timer.wake_by(cx, deadline.0, now.0) {
             engine.abort(format!("its timer failed: {error}"));
@@ -111,7 +112,7 @@ impl Driver {
     pub async fn wind_up(&mut self) {
         let Part { session, links, .. } = &mut self.part;
         if let Some(restoring) = links.restore() {
-            session.lock().engine.tell_in_passing("putting the models back as they were found");
+            session.lock().engine.journal.progress("putting the models back as they were found");
             self.outlet.take_from(&mut session.lock().engine, true);
             for (worker, problem) in restoring.await {
                 session.lock().engine.not_restored(worker, problem);
@@ -126,11 +127,11 @@ impl Driver {
     pub async fn conclude(mut self) -> Result<Summary, StartError> {
         self.wind_up().await;
         let outcome = self.part.session.lock().engine.outcome();
-        let Outlet::Audience(mut audience) = self.outlet else { return outcome };
-        let outcome = audience.finish(outcome);
-        if !audience.is_empty() {
+        let Outlet::Observers(mut observers) = self.outlet else { return outcome };
+        let outcome = observers.finish(outcome);
+        if !observers.is_empty() {
             // It fails only if the runtime is shutting down, and then nobody waits for us either.
-            let _ = tokio::task::spawn_blocking(|| audience.join()).await;
+            let _ = tokio::task::spawn_blocking(|| observers.join()).await;
         }
         outcome.map(Arc::unwrap_or_clone)
     }
@@ -139,8 +140,8 @@ impl Driver {
 impl Outlet {
     fn take_from(&mut self, engine: &mut Engine, takes_all: bool) {
         match (self, &mut engine.journal.reader) {
-            (Self::Audience(audience), Reader::Here(collector)) => {
-                collector.reports.drain(..).for_each(|report| audience.publish(report))
+            (Self::Observers(observers), Reader::Here(collector)) => {
+                collector.reports.drain(..).for_each(|report| observers.publish(report))
             }
             (Self::Collector(collector), _) => {
                 // It fails only once the run has been abandoned.

@@ -1,4 +1,4 @@
-//! Tells async code what a policy's hooks would hear of GPUs.
+//! Tells async code what a policy's hooks would be told of GPUs.
 
 use tokio::sync::broadcast;
 

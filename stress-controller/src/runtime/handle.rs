@@ -114,7 +114,7 @@ impl Handle {
 
     /// See [`Context::set_figure`](crate::Context::set_figure).
     pub fn set_figure(&self, name: &str, value: f64) {
-        self.0.session.lock().engine.set_figure(name, value);
+        self.0.session.lock().engine.journal.set_figure(name, value);
     }
 
     /// Waits on the controller's clock, real or virtual. It is refused if the run ends first.

@@ -9,7 +9,7 @@ use super::{
     builder::Builder,
     controller::Controller,
     driver::{Driver, Outlet, Part},
-    observer::Audience,
+    observer::Observers,
     threads,
 };
 use crate::{
@@ -32,7 +32,7 @@ pub(super) struct Launch {
     controller: Controller,
     links: Vec<Box<dyn Links>>,
     pub clock: Clock,
-    audience: Audience,
+    observers: Observers,
     /// `None` if the only engine has it.
     collector: Option<Collector>,
 }
@@ -43,12 +43,12 @@ impl Launch {
             let Controller { builder, capabilities, stop, .. } = &mut controller;
             reserve_open_files(builder.workers.len() + FILES_PER_THREAD * (threads - 1))
                 .map_err(StartError::System)?;
-            let (clock, mut audience) = (Clock::start(), Audience::new());
+            let (clock, mut observers) = (Clock::start(), Observers::new());
             let names: Vec<_> = builder.workers.iter().map(ToString::to_string).collect();
             let shares = threads::shares(names.len(), threads);
             // Only servers are asked anything before the engine runs. Other runs end with a summary.
             let interrupt =
-                if capabilities.has_profile { Default::default() } else { stop.clone() };
+                if !capabilities.is_server() { Default::default() } else { stop.clone() };
             let opened = interrupt.run_until_cancelled(open_links(builder, &shares, clock)).await;
             let (links, notes) = opened.unwrap_or_else(|| {
                 let stopped = |name: &String| (name.clone(), "the run was told to stop".into());
@@ -56,9 +56,9 @@ impl Launch {
             })?;
             let (mut engines, collector) =
                 builder.engines(names, &shares, *capabilities, clock.started_ns());
-            notes.iter().for_each(|note| engines[0].note(note));
-            audience.seat(std::mem::take(&mut builder.observers)).map_err(StartError::System)?;
-            Ok((Self { controller, links, clock, audience, collector }, engines))
+            notes.iter().for_each(|note| engines[0].journal.note(note));
+            observers.start(std::mem::take(&mut builder.observers)).map_err(StartError::System)?;
+            Ok((Self { controller, links, clock, observers, collector }, engines))
         })
     }
 
@@ -66,11 +66,11 @@ impl Launch {
     pub fn run(self, sessions: Sessions) -> Starting<Summary> {
         Box::pin(async move {
             match self.into_parts(sessions) {
-                (parts, audience, Some(collector)) => {
-                    threads::run(parts, collector, audience).await
+                (parts, observers, Some(collector)) => {
+                    threads::run(parts, collector, observers).await
                 }
-                (mut parts, audience, None) => {
-                    let mut driver = Self::alone(parts.remove(0), audience)?;
+                (mut parts, observers, None) => {
+                    let mut driver = Self::alone(parts.remove(0), observers)?;
                     driver.run_until(|_| false).await;
                     driver.conclude().await
                 }
@@ -80,15 +80,15 @@ impl Launch {
 
     /// The driver of a run that was prepared for one thread.
     pub fn into_driver(self, session: Arc<Mutex<Session>>) -> Result<Driver, StartError> {
-        let (mut parts, audience, _) = self.into_parts(vec![session]);
-        Self::alone(parts.remove(0), audience)
+        let (mut parts, observers, _) = self.into_parts(vec![session]);
+        Self::alone(parts.remove(0), observers)
     }
 
-    fn alone(part: Part, audience: Audience) -> Result<Driver, StartError> {
-        Driver::new(part, Outlet::Audience(audience)).map_err(StartError::System)
+    fn alone(part: Part, observers: Observers) -> Result<Driver, StartError> {
+        Driver::new(part, Outlet::Observers(observers)).map_err(StartError::System)
     }
 
-    fn into_parts(self, sessions: Sessions) -> (Vec<Part>, Audience, Option<Collector>) {
+    fn into_parts(self, sessions: Sessions) -> (Vec<Part>, Observers, Option<Collector>) {
         let Self { controller: Controller { stop, mut signal, .. }, links, clock, .. } = self;
         // Messages are for the first policy.
         let part = |(session, links)| Part {
@@ -98,7 +98,7 @@ impl Launch {
             signal: std::mem::take(&mut signal),
             stop: stop.clone(),
         };
-        (sessions.into_iter().zip(links).map(part).collect(), self.audience, self.collector)
+        (sessions.into_iter().zip(links).map(part).collect(), self.observers, self.collector)
     }
 }
 

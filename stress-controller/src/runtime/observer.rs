@@ -40,17 +40,17 @@ pub(crate) fn wanted_by(observers: &[SharedObserver]) -> Wanted {
 }
 
 /// A run's observers. Summaries gain the controller's use of CPU and memory on their way to them.
-pub(super) struct Audience {
+pub(super) struct Observers {
     observers: Vec<ObserverThread>,
     usage_before: Option<Usage>,
 }
 
-impl Audience {
+impl Observers {
     pub fn new() -> Self {
         Self { observers: Vec::new(), usage_before: usage_since(Some(&Usage::default())) }
     }
 
-    pub fn seat(&mut self, observers: Vec<SharedObserver>) -> io::Result<()> {
+    pub fn start(&mut self, observers: Vec<SharedObserver>) -> io::Result<()> {
         self.observers =
             observers.into_iter().map(ObserverThread::spawn).collect::<Result<_, _>>()?;
         Ok(())

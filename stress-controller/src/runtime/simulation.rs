@@ -60,7 +60,6 @@ impl Builder {
     }
 
     /// The same for inference servers. For our own tests: not a stable API.
-    #[doc(hidden)]
     pub fn server_simulation(
         mut self,
         servers: Vec<SimulatedServer>,
@@ -91,7 +90,6 @@ impl Simulation {
     }
 
     /// Limits the way to each worker. For our own tests: not a stable API.
-    #[doc(hidden)]
     pub fn bandwidth(self, bytes_per_second: f64) -> Self {
         Self { bytes_per_second, ..self }
     }
@@ -125,7 +123,7 @@ impl Simulation {
         while !session.engine.schedule.has_started() && !session.engine.schedule.is_over() {
             driver.turn(&mut [&mut session]);
         }
-        if let Some(error) = session.engine.seat.coordinator.take_start_error() {
+        if let Some(error) = session.engine.membership.coordinator.take_start_error() {
             return Err(error);
         }
         let (session, (publish, summary)) = (Arc::new(Mutex::new(session)), watch::channel(None));
@@ -216,7 +214,9 @@ impl VirtualDriver {
         }
         let engines = || sessions.iter().map(|session| &session.engine);
         let is_idle = |engine: &Engine| {
-            engine.events.is_empty() && engine.outbox.is_empty() && engine.link_commands.is_empty()
+            engine.out.events.is_empty()
+                && engine.out.orders.is_empty()
+                && engine.out.link_commands.is_empty()
         };
         if engines().all(is_idle) {
             let running = engines().filter(|engine| !engine.schedule.is_over());
@@ -253,17 +253,17 @@ impl VirtualDriver {
         session.tick();
 
         let engine = &mut session.engine;
-        let mut outbox = std::mem::take(&mut engine.outbox);
+        let mut outbox = std::mem::take(&mut engine.out.orders);
         for (index, order) in outbox.drain(..) {
             if let Err(failure) = links[index as usize].send(index, order, engine) {
                 engine.drop_link(index, failure);
             }
         }
-        engine.outbox = outbox;
-        for (index, command) in std::mem::take(&mut engine.link_commands) {
+        engine.out.orders = outbox;
+        for (index, command) in std::mem::take(&mut engine.out.link_commands) {
             links[index as usize].command(index, command, engine);
         }
-        engine.flushed();
+        engine.out.flushed();
     }
 
     /// Gives the collector what the engines wrote, and the observers what it makes of that.
@@ -272,7 +272,7 @@ impl VirtualDriver {
             (Some(in_step), _) => {
                 for (index, Session { engine, .. }) in sessions.iter_mut().enumerate() {
                     if let entries @ Some(_) = engine.journal.take_batch(true) {
-                        threads::read(in_step, index, entries, &engine.seat.coordinator);
+                        threads::read(in_step, index, entries, &engine.membership.coordinator);
                     }
                 }
                 std::mem::take(&mut in_step.collector.reports)
@@ -292,7 +292,7 @@ impl VirtualDriver {
     }
 
     fn conclude(&mut self, sessions: &mut [&mut Session]) -> Result<Summary, StartError> {
-        if let Some(error) = sessions[0].engine.seat.coordinator.take_start_error() {
+        if let Some(error) = sessions[0].engine.membership.coordinator.take_start_error() {
             return Err(error);
         }
         sessions.iter_mut().for_each(|session| session.engine.hand_over(true));
@@ -315,7 +315,7 @@ mod tests {
     use super::*;
     use crate::{
         policies::{HealthCheck, Level},
-        report::kind::Kind,
+        report::Kind,
         runtime::controller::Controller,
     };
 

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     driver::{Driver, Outlet, Part},
-    observer::Audience,
+    observer::Observers,
 };
 use crate::{
     collector::{Collector, Entry, InStep},
@@ -54,7 +54,7 @@ impl Threads {
     }
 
     fn count(self, workers: usize, capabilities: &Capabilities, cores: usize) -> usize {
-        let each = if capabilities.has_lanes { WORKERS_PER_THREAD } else { SERVERS_PER_THREAD };
+        let each = if !capabilities.is_server() { WORKERS_PER_THREAD } else { SERVERS_PER_THREAD };
         match self {
             Self::Auto => workers.div_ceil(each).min(cores).min(MAX_THREADS),
             Self::Count(count) => count.min(workers),
@@ -118,18 +118,18 @@ pub(super) fn shares(workers: usize, threads: usize) -> Vec<Range<usize>> {
 pub(super) async fn run(
     parts: Vec<Part>,
     collector: Collector,
-    mut audience: Audience,
+    mut observers: Observers,
 ) -> Result<Summary, StartError> {
     let abandoned = CancellationToken::new();
     let _abandon_on_drop = abandoned.clone().drop_guard();
-    let coordinator = parts[0].session.lock().engine.seat.coordinator.clone();
+    let coordinator = parts[0].session.lock().engine.membership.coordinator.clone();
     let running = tokio::task::spawn_blocking(move || {
         let collector = thread::scope(|scope| {
             let engines = abandoned.child_token();
             let _end_engines = engines.clone().drop_guard();
             let spawned = parts.into_iter().map(|part| spawn(scope, part, engines.clone()));
             let (threads, batches): (Vec<_>, Vec<_>) = spawned.collect::<io::Result<_>>()?;
-            let collector = collect(&batches, collector, &coordinator, &mut audience);
+            let collector = collect(&batches, collector, &coordinator, &mut observers);
             threads
                 .into_iter()
                 .for_each(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
@@ -141,8 +141,8 @@ pub(super) async fn run(
         }
         let outcome =
             coordinator.take_start_error().map_or_else(|| Ok(collector.summary(true)), Err);
-        let outcome = audience.finish(outcome);
-        audience.join();
+        let outcome = observers.finish(outcome);
+        observers.join();
         outcome.map(Arc::unwrap_or_clone)
     });
     running.await.unwrap_or_else(|error| match error.try_into_panic() {
@@ -187,7 +187,7 @@ fn collect(
     engines: &[Batches],
     collector: Collector,
     coordinator: &Coordinator,
-    audience: &mut Audience,
+    observers: &mut Observers,
 ) -> Collector {
     let mut in_step = InStep::new(collector, engines.len());
     loop {
@@ -199,7 +199,7 @@ fn collect(
         let ready = select.select();
         let engine = awaited[ready.index()];
         read(&mut in_step, engine, ready.recv(&engines[engine]).ok(), coordinator);
-        in_step.collector.reports.drain(..).for_each(|report| audience.publish(report));
+        in_step.collector.reports.drain(..).for_each(|report| observers.publish(report));
     }
 }
 

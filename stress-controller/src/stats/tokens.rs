@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     report::{Pressure, Tokens},
-    types::{Answered, Count, Crowding, GpuId, Stream, Time, nanos},
+    types::{Answered, Count, GpuId, QueueReading, Stream, Time, nanos},
 };
 
 /// A prompt is only about as long as was asked, since tokenizers differ.
@@ -222,7 +222,7 @@ impl TokenRecorder {
     }
 
     /// A reading from before the measured period only tells where the preemptions stood.
-    pub fn crowding(&mut self, gpu: GpuId, reading: Crowding, is_measured: bool) {
+    pub fn queue_reading(&mut self, gpu: GpuId, reading: QueueReading, is_measured: bool) {
         let server = self.server(gpu);
         let before = server.last_preemptions;
         server.last_preemptions = reading.preemptions.or(before);

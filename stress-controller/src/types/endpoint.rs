@@ -69,7 +69,6 @@ impl Endpoint {
     }
 }
 
-#[cfg(feature = "http")]
 impl Endpoint {
     pub(crate) fn is_secure(&self) -> bool {
         self.url.as_ref().is_some_and(|url| url.is_secure)

@@ -35,8 +35,8 @@ impl Counted {
         let since = Self { count, parts_ns, busy_ns, cache_hits, ..*self };
         let is_sound = parts_ns.iter().chain([&since.busy_ns]).all(|ns| (0.0..1e18).contains(ns));
         // No real Infer takes under a nanosecond, and no real server runs this many between two looks.
-        let has_news = if count > 0 { since.device_mean_ns() >= 1.0 } else { cache_hits > 0 };
-        (is_sound && has_news && count.max(cache_hits) < 1 << 32).then_some(since)
+        let has_changes = if count > 0 { since.device_mean_ns() >= 1.0 } else { cache_hits > 0 };
+        (is_sound && has_changes && count.max(cache_hits) < 1 << 32).then_some(since)
     }
 
     pub fn device_mean_ns(&self) -> f64 {

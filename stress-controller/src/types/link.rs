@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use clockwork_proto::{ActionKind, Status};
+use gpu_health::WorkerKind;
 
 use super::{
     fleet::Profile,
@@ -18,14 +19,7 @@ use super::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
     pub can_load: bool,
-    /// It runs loads one at a time, and Infers likewise. Otherwise all run side by side.
-    pub has_lanes: bool,
-    /// It promises sizes and times. Otherwise outputs have any size, and a load may take minutes.
-    pub has_profile: bool,
-    /// It counts tokens. An answer may rightly take any time, so its link says what has timed out.
-    pub is_llm: bool,
-    /// Its answers come a token at a time.
-    pub streams: bool,
+    pub kind: WorkerKind,
     /// Words an error's status.
     pub status_name: fn(Status) -> String,
 }
@@ -33,18 +27,12 @@ pub(crate) struct Capabilities {
 impl Capabilities {
     pub const WORKER: Self = Self {
         can_load: true,
-        has_lanes: true,
-        has_profile: true,
-        is_llm: false,
-        streams: false,
+        kind: WorkerKind::Clockwork,
         status_name: |status| status.to_string(),
     };
     pub const SERVER: Self = Self {
         can_load: true,
-        has_lanes: false,
-        has_profile: false,
-        is_llm: false,
-        streams: false,
+        kind: WorkerKind::InferenceServer,
         // Lower numbers are the link's own, for requests that got no response.
         status_name: |Status(code)| match code {
             grpc_code::FIRST_STATUS.. => grpc_code::name((code - grpc_code::FIRST_STATUS) as u8),
@@ -52,6 +40,11 @@ impl Capabilities {
             _ => "no response".into(),
         },
     };
+
+    #[inline]
+    pub fn is_server(&self) -> bool {
+        self.kind.is_server()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +83,7 @@ pub(crate) enum Task {
     Describe {
         wants_residency: bool,
         /// An LLM server's loaded models are first asked the fixed prompts.
-        wants_quiz: bool,
+        wants_probe: bool,
     },
     Register(Box<Registration>),
     Run(Job),

@@ -96,7 +96,7 @@ pub(crate) struct Replies {
 
 /// One asking of the fixed prompts. `None` stands for a model that failed to answer.
 #[derive(Clone, Debug)]
-pub(crate) struct Quiz {
+pub(crate) struct Probed {
     pub entry: u32,
     pub replies: Option<Replies>,
     /// For an adapter: where its weights are, and what its base model answers.
@@ -105,7 +105,7 @@ pub(crate) struct Quiz {
 
 /// One reading of an LLM server's metrics.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Crowding {
+pub(crate) struct QueueReading {
     pub waiting: Option<f64>,
     /// From 0 to 1.
     pub kv_cache: Option<f64>,
@@ -115,8 +115,8 @@ pub(crate) struct Crowding {
 
 /// What a link learns apart from any order.
 #[derive(Clone, Debug)]
-pub(crate) enum Heard {
-    Quiz(Quiz),
-    Crowding(Crowding),
+pub(crate) enum Notice {
+    Probed(Probed),
+    QueueReading(QueueReading),
     Note(String),
 }

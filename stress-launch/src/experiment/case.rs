@@ -1,12 +1,11 @@
 //! A `[[cases]]` table: one run, search or sweep.
 
-use std::{collections::BTreeMap, iter::repeat_n};
+use std::iter::repeat_n;
 
-use clap::Command;
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
-use crate::{Failure, Program, document::Table, settings};
+use crate::{Failure, Program, document::Table, text::leading_key};
 
 const RUN: &str = "run";
 const EXPECT_GPUS: &str = "expect-gpus";
@@ -25,12 +24,12 @@ impl Case {
         table: &Table,
         groups: &[Group],
         controllers: u32,
-        program: &Program,
+        program: &dyn Program,
     ) -> Result<Self, Failure> {
-        let kinds = kinds(&program.command);
-        let names: Vec<_> = kinds.keys().map(String::as_str).collect();
+        let kinds = program.case_kinds();
+        let names: Vec<_> = kinds.iter().map(String::as_str).collect();
         let kind = table.choice("kind", &names)?.unwrap_or(RUN.into());
-        let flags = settings::to_flags(table, kinds[&kind], &["name", "kind"], |_| false)?;
+        let flags = program.flags(&kind, table, &["name", "kind"])?;
         let name = super::name(table)?.unwrap_or_else(|| kind.replace(' ', "-"));
         let case = Self { name, kind, flags };
         if let Some(key) = ["workers", "out", "route", "retest", "share"]
@@ -43,7 +42,6 @@ impl Case {
             return Err(table.error(key, format!("{problem}, so it needs controllers = 1")));
         }
 
-        let words = ["stressctl"].into_iter().chain(case.words());
         // What a command accepts depends on the number of workers, and on their protocol.
         let schemes = groups.iter().flat_map(|group| {
             repeat_n(if group.http { "http://" } else { "" }, group.count as usize)
@@ -52,13 +50,9 @@ impl Case {
             schemes.zip(0..).map(|(scheme, n)| format!("{scheme}w{n}")).collect();
         let stand_ins = format!("--workers={}", stand_ins.join(","));
         let share = (controllers > 1).then(|| format!("--share={}/{controllers}", controllers - 1));
-        let words = words.chain([&stand_ins, "--out=results"]).chain(share.as_deref());
-        let matches = program.command.clone().try_get_matches_from(words).map_err(|error| {
-            table.error(settings::blamed_key(&error).unwrap_or(""), settings::complaint(&error))
-        })?;
-        (program.check)(&matches).map_err(|Failure { message, .. }| {
-            table.error(settings::leading_key(&message).unwrap_or(""), &message)
-        })?;
+        let words = case.words().chain([&stand_ins, "--out=results"]).chain(share.as_deref());
+        let checked = program.check(&Vec::from_iter(words));
+        checked.map_err(|(key, failure)| table.error(&key, failure.message))?;
         Ok(case)
     }
 
@@ -107,13 +101,13 @@ impl Case {
 
     /// Every value of a setting, with lists split at their commas.
     fn values(&self, key: &str) -> impl Iterator<Item = &str> {
-        let flags = self.flags.iter().filter(move |flag| settings::leading_key(flag) == Some(key));
+        let flags = self.flags.iter().filter(move |flag| leading_key(flag) == Some(key));
         flags.filter_map(|flag| flag.split_once('=')).flat_map(|(_, list)| list.split(','))
     }
 
     /// Adds `--key=value` or `--key`, in place of any with that key.
     pub fn set(&mut self, flag: String) {
-        self.flags.retain(|other| settings::leading_key(other) != settings::leading_key(&flag));
+        self.flags.retain(|other| leading_key(other) != leading_key(&flag));
         self.flags.push(flag);
     }
 
@@ -126,29 +120,33 @@ impl Case {
     }
 }
 
-/// Every subcommand that can be a case, by its kind.
-fn kinds(command: &Command) -> BTreeMap<String, &Command> {
-    let mut found = BTreeMap::new();
-    for inner in command.get_subcommands().filter(|inner| !inner.is_hide_set()) {
-        let name = inner.get_name();
-        found.extend(settings::takes_settings(inner).then(|| (name.into(), inner)));
-        found.extend(kinds(inner).into_iter().map(|(kind, it)| (format!("{name} {kind}"), it)));
-    }
-    found
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::document::Document;
 
+    struct NoProgram;
+
+    impl Program for NoProgram {
+        fn case_kinds(&self) -> Vec<String> {
+            unreachable!()
+        }
+
+        fn flags(&self, _: &str, _: &Table, _: &[&str]) -> Result<Vec<String>, Failure> {
+            unreachable!()
+        }
+
+        fn check(&self, _: &[&str]) -> Result<(), (String, Failure)> {
+            unreachable!()
+        }
+    }
+
     #[test]
     fn expected_gpus_follow_the_workers_that_are_present() {
-        let program = Program { command: Command::new("none"), check: |_| Ok(()) };
         let flags = |groups: &[&str], kind: &str, own: &str, lost: Option<usize>| {
             let group = |keys: &&str| {
                 let text = format!("kind = 'command'\ncommand = 'serve'\n{keys}");
-                Group::parse(&Document { origin: String::new(), text }.root().unwrap(), &program)
+                Group::parse(&Document { origin: String::new(), text }.root().unwrap(), &NoProgram)
             };
             let groups: Vec<_> = groups.iter().map(group).map(Result::unwrap).collect();
             let flags = own.split_whitespace().map(Into::into).collect();

@@ -2,14 +2,13 @@
 
 use std::{collections::BTreeSet, path::Path};
 
-use clap::Args;
 use regex_lite::Regex;
 
 use super::Experiment;
 use crate::{
     Failure, Program, Status,
     document::{Document, nearest},
-    terminal::print,
+    messages::print,
     text::columns,
 };
 
@@ -18,15 +17,6 @@ const BUILT_IN: [(&str, &str); 2] = [
     ("burn-in", include_str!("../../experiments/burn-in.toml")),
     ("smoke", include_str!("../../experiments/smoke.toml")),
 ];
-
-#[derive(Args)]
-pub struct FindFlags {
-    /// Matched anywhere in an experiment's name [default: all]
-    regex: Option<Regex>,
-    /// Print the one matching experiment's file, to copy and edit
-    #[arg(long)]
-    show: bool,
-}
 
 /// What an experiment's trials are filed under, whether it is given by name or by path.
 pub fn name_of(experiment: &str) -> &str {
@@ -67,15 +57,15 @@ fn names() -> BTreeSet<String> {
         .collect()
 }
 
-pub fn find(flags: FindFlags, program: &Program) -> Result<Status, Failure> {
+/// Lists the experiments that match, or with `show` prints the file of the one that does.
+pub fn find(regex: Option<Regex>, show: bool, program: &dyn Program) -> Result<Status, Failure> {
     let mut names = Vec::from_iter(names());
-    names.retain(|name| flags.regex.as_ref().is_none_or(|regex| regex.is_match(name)));
+    names.retain(|name| regex.as_ref().is_none_or(|regex| regex.is_match(name)));
     if names.is_empty() {
         return Err(Failure::failed(format!("no experiment in {FOLDER}/ or built in matches")));
     }
-    if flags.show {
-        let exact =
-            names.iter().find(|name| flags.regex.iter().any(|regex| regex.as_str() == *name));
+    if show {
+        let exact = names.iter().find(|name| regex.iter().any(|regex| regex.as_str() == *name));
         let name = exact.or(names.first().filter(|_| names.len() == 1)).ok_or_else(|| {
             Failure::bad_input(format!("--show needs one experiment, and these match: {names:?}"))
         })?;

@@ -8,7 +8,7 @@ use super::{
     MAX_WORKERS,
     resources::{self, Resources},
 };
-use crate::{Failure, Program, document::Table, settings};
+use crate::{Failure, Program, document::Table};
 
 const KEYS: [&str; 12] = [
     "name", "kind", "count", "gpus", "gpu-type", "args", "command", "port", "protocol", "env",
@@ -50,7 +50,7 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn parse(table: &Table, program: &Program) -> Result<Self, Failure> {
+    pub fn parse(table: &Table, program: &dyn Program) -> Result<Self, Failure> {
         table.refuse_other_keys(&[&KEYS[..], &resources::KEYS].concat())?;
         // No default: a forgotten kind would pass a fleet of real GPUs on simulated ones.
         let Some(kind_name) = table.choice("kind", &["simulated", "cuda", "command"])? else {
@@ -111,7 +111,7 @@ impl Group {
         }
     }
 
-    fn check_args(&self, program: &Program) -> Result<(), Failure> {
+    fn check_args(&self, program: &dyn Program) -> Result<(), Failure> {
         for word in &self.args {
             let flag = word.split('=').next().unwrap_or_default();
             let reason = match flag {
@@ -123,10 +123,9 @@ impl Group {
             return Err(Failure::bad_input(format!("args cannot hold {flag}: {reason}")));
         }
         if self.kind == WorkerKind::Simulated {
-            let args = self.args.iter().map(|word| word.replace("{index}", "0"));
-            let words = ["stressctl".into(), "worker-sim".into()].into_iter().chain(args);
-            let parsed = program.command.clone().try_get_matches_from(words);
-            parsed.map_err(|error| Failure::bad_input(settings::complaint(&error)))?;
+            let args = Vec::from_iter(self.args.iter().map(|word| word.replace("{index}", "0")));
+            let words = ["worker-sim"].into_iter().chain(args.iter().map(String::as_str));
+            program.check(&Vec::from_iter(words)).map_err(|(_, failure)| failure)?;
         }
         Ok(())
     }

@@ -6,20 +6,20 @@ use std::{
 };
 
 use humantime::format_duration;
-use nix::sys::signal::Signal;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     assignment::{Assignment, Ending},
-    deputy::Record,
     logs,
     process::{self, TICK},
     roster::{Live, Roster, SHARED_FILES_CHECK},
+    secondary::Record,
     shares::Shares,
     slurm::{self, Role},
     stop::STOPPED,
     store::{self, Lost, Mode, Phase, RunStatus, State, Trial},
 };
-use crate::{Failure, Status, signals::SignalFlag, terminal::print};
+use crate::{Failure, Status, messages::print};
 
 /// How long a case may take to drain before it is killed.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(60);
@@ -42,13 +42,16 @@ struct Controller<'a> {
     began: Instant,
     /// Since when the time limit counts. Waiting for other machines is not held against it.
     limited_from: Option<Instant>,
-    stop: SignalFlag,
-    terminate: SignalFlag,
+    stop: CancellationToken,
+    terminate: CancellationToken,
 }
 
-pub fn run(trial: &Trial) -> Result<Status, Failure> {
-    let stop = SignalFlag::listen(&[Signal::SIGUSR1, Signal::SIGINT, Signal::SIGHUP])?;
-    let terminate = SignalFlag::listen(&[Signal::SIGTERM])?;
+/// `stop` lets the case drain, and `terminate` says that the job itself is being ended.
+pub fn run(
+    trial: &Trial,
+    stop: CancellationToken,
+    terminate: CancellationToken,
+) -> Result<Status, Failure> {
     let state = trial.state()?;
     if state.phase != Phase::Submitted {
         return Err(Failure::bad_input("this trial has run already"));
@@ -76,7 +79,7 @@ impl<'a> Controller<'a> {
         let (expected, limit) = (self.roster.awaited(), self.trial.start_timeout());
         print(format!("waiting up to {} for {expected} worker(s)", format_duration(limit)));
         if self.trial.plan.mode != Mode::Slurm {
-            let is_stopped = || self.stop.get() || self.terminate.get();
+            let is_stopped = || self.stop.is_cancelled() || self.terminate.is_cancelled();
             self.roster.start_locally(is_stopped).map_err(Halt::Failed)?;
         }
         while self.roster.awaited() > 0 {
@@ -101,7 +104,7 @@ impl<'a> Controller<'a> {
 
     fn gather_deputies(&mut self) -> Result<(), Halt> {
         let limit = self.trial.start_timeout();
-        for share in self.trial.deputies() {
+        for share in self.trial.secondaries() {
             while Record::read(self.trial, share).is_none() {
                 self.outside_halt()
                     .map_or_else(|| self.check_deputies(Status::CouldNotStart), Err)?;
@@ -132,7 +135,7 @@ impl<'a> Controller<'a> {
             self.outside_halt().map_or_else(|| self.note_losses(lost, Status::Failed), Err)?;
             self.check_deputies(Status::Failed)?;
             let shares = self.spawn_case(number).map_err(Halt::Failed)?;
-            // The case never hears of these workers, so it cannot find them missing.
+            // The case is not given these workers, so it cannot find them missing.
             if !self.state.lost.is_empty() && !case.allows_missing_workers() {
                 self.state.reason = Some("cases ran without lost workers".into());
             }
@@ -197,9 +200,9 @@ impl<'a> Controller<'a> {
     }
 
     fn outside_halt(&self) -> Option<Halt> {
-        if self.terminate.get() && self.trial.plan.mode == Mode::Slurm {
+        if self.terminate.is_cancelled() && self.trial.plan.mode == Mode::Slurm {
             Some(Halt::Terminated)
-        } else if self.stop.get() || self.terminate.get() {
+        } else if self.stop.is_cancelled() || self.terminate.is_cancelled() {
             Some(Halt::Stopped)
         } else {
             (self.limited_from?.elapsed() >= self.trial.plan.experiment.time_limit())
@@ -251,8 +254,9 @@ impl<'a> Controller<'a> {
 
     fn keep_workers(&mut self) {
         process::outlive_parent();
-        if !self.trial.deputies().is_empty()
-            && let Err(failure) = slurm::cancel_and_wait(self.trial, |it| it.role == Role::Deputies)
+        if !self.trial.secondaries().is_empty()
+            && let Err(failure) =
+                slurm::cancel_and_wait(self.trial, |it| it.role == Role::Secondaries)
         {
             tracing::warn!("{failure}");
         }

@@ -21,7 +21,7 @@ use super::{
     store::{self, Mode},
     worker_command::SECRET_ON_STDIN,
 };
-use crate::{Failure, terminal::say, text::printable, worker_list::node_name};
+use crate::{Failure, messages::say, text::printable, worker_list::node_name};
 
 /// For registering models and draining, beyond the check's own length.
 const SLURM_MARGIN: Duration = Duration::from_secs(15 * 60);
@@ -57,16 +57,16 @@ pub struct Fleet {
     pub nodes: Vec<Node>,
     pub secret: Option<Secret>,
     stop: CancellationToken,
-    keepers: Vec<JoinHandle<()>>,
+    supervisors: Vec<JoinHandle<()>>,
 }
 
 /// By the node's place in the list.
 type News = (usize, Result<Endpoint, String>);
 
-struct Keeper {
+struct Supervisor {
     place: usize,
     /// Until its worker listens.
-    news: Option<mpsc::Sender<News>>,
+    update: Option<mpsc::Sender<News>>,
     stop: CancellationToken,
 }
 
@@ -94,8 +94,8 @@ impl Fleet {
         let shared = Arc::new((Binary::own()?, request.order(source.or(text.map(Source::Text)))));
 
         let stop = CancellationToken::new();
-        let mut fleet = Self { nodes: Vec::new(), secret, stop, keepers: Vec::new() };
-        let (news, heard) = mpsc::channel();
+        let mut fleet = Self { nodes: Vec::new(), secret, stop, supervisors: Vec::new() };
+        let (update, heard) = mpsc::channel();
         let mut awaited = BTreeMap::new();
         say(format!("starting a worker on {} node(s)", names.len()));
         for (place, (node, &name)) in request.nodes.iter().zip(&names).enumerate() {
@@ -106,16 +106,18 @@ impl Fleet {
                     node.obstacle.clone().map_or(Ok(Transport::Srun(jobs.options(name, node))), Err)
                 }
             };
-            let keeper = Keeper { place, news: Some(news.clone()), stop: fleet.stop.child_token() };
-            awaited.insert(place, keeper.stop.clone());
-            match transport.and_then(|transport| keeper.spawn(name, transport, shared.clone())) {
-                Ok(thread) => fleet.keepers.push(thread),
-                Err(cause) => drop(news.send((place, Err(cause)))),
+            let supervisor =
+                Supervisor { place, update: Some(update.clone()), stop: fleet.stop.child_token() };
+            awaited.insert(place, supervisor.stop.clone());
+            match transport.and_then(|transport| supervisor.spawn(name, transport, shared.clone()))
+            {
+                Ok(thread) => fleet.supervisors.push(thread),
+                Err(cause) => drop(update.send((place, Err(cause)))),
             }
             let gpus = known.get(name).and_then(|node| node.gpus);
-            fleet.nodes.push(Node { route: Err("its keeper failed".into()), gpus });
+            fleet.nodes.push(Node { route: Err("its supervisor failed".into()), gpus });
         }
-        drop(news);
+        drop(update);
         let wait = Wait { names, awaited, jobs, limit: request.start_timeout };
         wait.gather(&heard, &mut fleet.nodes, interrupt)?;
         match fleet.nodes.iter().any(|node| node.route.is_ok()) {
@@ -128,7 +130,7 @@ impl Fleet {
 impl Drop for Fleet {
     fn drop(&mut self) {
         self.stop.cancel();
-        self.keepers.drain(..).for_each(|keeper| drop(keeper.join()));
+        self.supervisors.drain(..).for_each(|supervisor| drop(supervisor.join()));
     }
 }
 
@@ -160,7 +162,7 @@ fn shared_file(secret: &str) -> Result<NamedTempFile, Failure> {
     written.map_err(|error| Failure::could_not_start(format!("cannot store the secret: {error}")))
 }
 
-impl Keeper {
+impl Supervisor {
     fn spawn(
         mut self,
         name: &str,
@@ -171,8 +173,8 @@ impl Keeper {
         let keep = move || {
             let remote = Remote { transport, binary: &shared.0, order: &shared.1, log: None };
             let cause = remote.run(&mut self).unwrap_or_else(|failure| failure.message);
-            match self.news {
-                Some(news) => drop(news.send((self.place, Err(format!("its worker {cause}"))))),
+            match self.update {
+                Some(update) => drop(update.send((self.place, Err(format!("its worker {cause}"))))),
                 None if self.stop.is_cancelled() => {}
                 None => say(printable(&format!("{name}: its worker {cause}"))),
             }
@@ -181,7 +183,7 @@ impl Keeper {
     }
 }
 
-impl Owner for Keeper {
+impl Owner for Supervisor {
     fn wants_it_stopped(&mut self) -> bool {
         self.stop.is_cancelled()
     }
@@ -189,7 +191,7 @@ impl Owner for Keeper {
     fn listening(&mut self, address: String, _: u32) -> Result<(), Failure> {
         let address = address.parse().map_err(Failure::failed)?;
         if !self.stop.is_cancelled() {
-            let _ = self.news.take().map(|news| news.send((self.place, Ok(address))));
+            let _ = self.update.take().map(|update| update.send((self.place, Ok(address))));
         }
         Ok(())
     }
@@ -224,7 +226,7 @@ impl Wait<'_> {
                 next_news += next_news.min(SLOWEST_NEWS);
             }
             let (place, mut route) = match heard.recv_timeout(IDLE_TICK) {
-                Ok(news) => news,
+                Ok(update) => update,
                 Err(mpsc::RecvTimeoutError::Timeout) => continue,
                 Err(mpsc::RecvTimeoutError::Disconnected) => break,
             };

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Failure, Status,
-    terminal::{print, say},
+    messages::{print, say},
     text::{columns, ranges},
 };
 
@@ -48,8 +48,9 @@ pub fn status(trial: &Trial) -> Result<Status, Failure> {
         vec!["trial".into(), format!("{} of {}: {phase}", trial.name(), trial.plan.name)],
         vec!["controller".into(), controller.unwrap_or("not running".into())],
     ];
-    let deputy = |share| Some(vec![format!("controller/{share}"), job_line(queue.deputy(share)?)]);
-    rows.extend(trial.deputies().filter_map(deputy));
+    let secondary =
+        |share| Some(vec![format!("controller/{share}"), job_line(queue.secondary(share)?)]);
+    rows.extend(trial.secondaries().filter_map(secondary));
     rows.extend(worker_rows(trial, &state, &queue));
     print(columns(rows));
     print(outcome(trial, &state));
@@ -70,7 +71,7 @@ fn worker_rows(trial: &Trial, state: &State, queue: &Queue) -> Vec<Vec<String>> 
         let (ready, job) = (trial.ready(group, index), queue.worker(group, index));
         let is_alive = match trial.plan.mode {
             Mode::Local | Mode::Ssh => {
-                ready.as_ref().map_or(state.phase != Phase::Ended, |r| r.keeper.is_alive())
+                ready.as_ref().map_or(state.phase != Phase::Ended, |r| r.supervisor.is_alive())
             }
             Mode::Slurm => job.is_some_and(|job| job.stage() < Stage::Ending),
         };
@@ -98,7 +99,7 @@ pub fn waiting_jobs(queue: &Queue) -> String {
     for job in queue.jobs.iter().filter(is_waiting) {
         let whose = match job.role {
             Role::Controller => None,
-            Role::Deputies => Some("more controller(s)"),
+            Role::Secondaries => Some("more controller(s)"),
             Role::Workers { .. } => Some("worker(s)"),
         };
         *counts.entry((whose, job.describe())).or_default() += 1;

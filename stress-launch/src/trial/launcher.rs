@@ -6,7 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::sys::signal::Signal;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -18,8 +17,8 @@ use super::{
     store::{Mode, Phase, RunStatus, State, Trial},
 };
 use crate::{
-    Failure, Status, signals,
-    terminal::{print, say},
+    Failure, Status,
+    messages::{print, say},
     text::{columns, printable},
 };
 
@@ -28,14 +27,15 @@ const FOLLOW_PAUSE: Duration = TICK.saturating_mul(2);
 const FIRST_QUEUE_CHECK: Duration = Duration::from_secs(1);
 const SLOWEST_QUEUE_CHECK: Duration = Duration::from_secs(15);
 
-pub fn launch(trial: &Trial, is_detached: bool) -> Result<Status, Failure> {
-    let (interrupt, repeated) = (CancellationToken::new(), CancellationToken::new());
-    let (first, again) = (interrupt.clone(), repeated.clone());
-    signals::on_interrupts(
-        [Signal::SIGINT, Signal::SIGTERM],
-        move || first.cancel(),
-        move || again.cancel(),
-    )?;
+/// The user's first request to stop, and the second.
+#[derive(Clone, Default)]
+pub struct Interrupts {
+    pub first: CancellationToken,
+    pub repeated: CancellationToken,
+}
+
+pub fn launch(trial: &Trial, is_detached: bool, interrupts: Interrupts) -> Result<Status, Failure> {
+    let Interrupts { first: interrupt, repeated } = interrupts;
     let started = match trial.plan.mode {
         // The controller ends the trial itself, so nothing here needs to wait on it.
         Mode::Local | Mode::Ssh => local::spawn_controller(trial, is_detached).map(|_| Vec::new()),
@@ -58,9 +58,9 @@ pub fn launch(trial: &Trial, is_detached: bool) -> Result<Status, Failure> {
         scope.spawn(move || {
             let mut log = Follower { path: trial.controller_log(), offset: 0 };
             while ended.recv_timeout(FOLLOW_PAUSE) == Err(RecvTimeoutError::Timeout) {
-                let _ = log.print_news(false, || ());
+                let _ = log.print_new_lines(false, || ());
             }
-            let _ = log.print_news(true, || ());
+            let _ = log.print_new_lines(true, || ());
         });
         let state = attend(trial, &interrupt, &repeated);
         drop(following);
@@ -166,12 +166,12 @@ impl QueueWatch {
         if !is_ending {
             self.pause = (self.pause * 5 / 4).min(SLOWEST_QUEUE_CHECK);
         }
-        let news =
+        let update =
             queue.as_ref().map_or_else(|failure| failure.message.clone(), inspect::waiting_jobs);
-        if !news.is_empty() && news != self.said {
-            say(printable(&format!("waiting for Slurm: {news}")));
+        if !update.is_empty() && update != self.said {
+            say(printable(&format!("waiting for Slurm: {update}")));
         }
-        self.said = news;
+        self.said = update;
         queue.map_or(!is_ending, |queue| queue.has_controller())
     }
 }

@@ -1,4 +1,4 @@
-//! A local trial's processes. Each is tied to its parent: launcher, controller, keeper, worker.
+//! A local trial's processes. Each is tied to its parent: launcher, controller, supervisor, worker.
 
 use std::{
     process::{Child, Command},
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::Failure;
 
-/// Time for keepers to take their workers down.
+/// Time for supervisors to take their workers down.
 pub const STOP_LIMIT: Duration = order::GRACE.saturating_mul(4);
 
 pub fn spawn_controller(trial: &Trial, is_detached: bool) -> Result<Child, Failure> {
@@ -51,17 +51,17 @@ pub fn spawn_keeper(trial: &Trial, group: usize, index: u32) -> std::io::Result<
     command.spawn()
 }
 
-/// Waits out the keepers of a controller that has gone, which the kernel has told to stop.
+/// Waits out the supervisors of a controller that has gone, which the kernel has told to stop.
 pub fn await_keepers(trial: &Trial) -> Result<(), Failure> {
     let ready = trial.workers().filter_map(|(group, index)| trial.ready(group, index));
     let mut left: Vec<_> = ready.collect();
     let are_gone = || {
-        left.retain(|ready| ready.keeper.is_alive());
+        left.retain(|ready| ready.supervisor.is_alive());
         left.is_empty()
     };
     process::wait_until(STOP_LIMIT, TICK, are_gone);
     left.iter().try_for_each(|ready| {
         process::signal_group(ready.pid, Signal::SIGKILL);
-        ready.keeper.signal(Signal::SIGKILL)
+        ready.supervisor.signal(Signal::SIGKILL)
     })
 }

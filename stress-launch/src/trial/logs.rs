@@ -2,19 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
 
-use clap::Args;
-
-use super::{TrialFlags, stop, store::Trial};
+use super::{stop, store::Trial};
 use crate::{
     Failure, Status,
-    terminal::{Stdout, print},
-    text::printable,
+    messages::{print, try_print},
 };
 
 const LONGEST_LINE: u64 = 1 << 16;
@@ -23,31 +20,21 @@ const QUOTED_LINES: usize = 10;
 const QUOTED_WIDTH: usize = 400;
 const CONTROLLER_CHECK: Duration = Duration::from_secs(3);
 
-#[derive(Args)]
-pub struct LogsFlags {
-    #[command(flatten)]
-    trial: TrialFlags,
-    /// Only this log: controller, controller/INDEX, GROUP or GROUP/INDEX [default: all]
-    #[arg(long, value_name = "WHOSE")]
-    only: Option<String>,
-    /// Only the last N lines of each
-    #[arg(short = 'n', long, value_name = "N")]
+/// Prints the logs that `only` names, from their last `tail` lines, and with `follow` until the end.
+pub fn logs(
+    trial: &Trial,
+    only: Option<&str>,
     tail: Option<usize>,
-    /// Go on printing until the trial ends
-    #[arg(short, long)]
     follow: bool,
-}
-
-pub fn logs(flags: &LogsFlags) -> Result<Status, Failure> {
-    let trial = flags.trial.open()?;
+) -> Result<Status, Failure> {
     let mut logs = Vec::new();
-    for (name, path) in chosen(&trial, flags.only.as_deref())? {
-        let offset = flags.tail.and_then(|lines| tail_offset(&path, lines).ok()).unwrap_or(0);
+    for (name, path) in chosen(trial, only)? {
+        let offset = tail.and_then(|lines| tail_offset(&path, lines).ok()).unwrap_or(0);
         logs.push((name, Follower { path, offset }));
     }
     let (is_alone, mut last_shown) = (logs.len() == 1, None);
     let mut checked = Instant::now();
-    let mut is_last_round = !flags.follow || !stop::has_controller(&trial)?;
+    let mut is_last_round = !follow || !stop::has_controller(trial)?;
     loop {
         for (number, (name, log)) in logs.iter_mut().enumerate() {
             let heading = || {
@@ -55,7 +42,7 @@ pub fn logs(flags: &LogsFlags) -> Result<Status, Failure> {
                     print(format!("==> {name} <=="));
                 }
             };
-            if log.print_news(is_last_round, heading).is_err() {
+            if log.print_new_lines(is_last_round, heading).is_err() {
                 return Ok(Status::Passed);
             }
         }
@@ -64,7 +51,7 @@ pub fn logs(flags: &LogsFlags) -> Result<Status, Failure> {
         }
         thread::sleep(Duration::from_millis(500));
         if checked.elapsed() >= CONTROLLER_CHECK {
-            (is_last_round, checked) = (!stop::has_controller(&trial)?, Instant::now());
+            (is_last_round, checked) = (!stop::has_controller(trial)?, Instant::now());
         }
     }
 }
@@ -101,7 +88,7 @@ pub struct Follower {
 
 impl Follower {
     /// Prints the lines added since the last call. Fails only if stdout does.
-    pub fn print_news(&mut self, is_final: bool, mut before: impl FnMut()) -> io::Result<()> {
+    pub fn print_new_lines(&mut self, is_final: bool, mut before: impl FnMut()) -> io::Result<()> {
         // Opened anew each time, since NFS shows another node's writes only on open.
         let Ok(mut file) = File::open(&self.path) else { return Ok(()) };
         let length = file.metadata().map_or(0, |metadata| metadata.len());
@@ -115,7 +102,7 @@ impl Follower {
             before();
             self.offset += size as u64;
             let text = String::from_utf8_lossy(&line);
-            Stdout.write_all((printable(text.trim_end_matches(['\r', '\n'])) + "\n").as_bytes())?;
+            try_print(text.trim_end_matches(['\r', '\n']))?;
             line.clear();
         }
         Ok(())

@@ -23,7 +23,7 @@ use crate::{Failure, text::shell_line};
 
 /// Between SIGTERM and SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(5);
-/// A thousand keepers on one machine should not disturb what is being measured.
+/// A thousand supervisors on one machine should not disturb what is being measured.
 pub const IDLE_TICK: Duration = Duration::from_millis(250);
 pub const TOLD_TO_STOP: &str = "was told to stop";
 const LONGEST_LINE: u64 = 4096;
@@ -153,7 +153,7 @@ fn watch(
     let mut is_listening = false;
     while !owner.wants_it_stopped() {
         if let Some(status) = worker.try_wait().map_err(Failure::failed)? {
-            // Slurm signals the worker and its keeper in no fixed order.
+            // Slurm signals the worker and its supervisor in no fixed order.
             if process::wait_until(TICK, TICK, || owner.wants_it_stopped()) {
                 break;
             }

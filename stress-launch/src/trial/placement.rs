@@ -6,7 +6,7 @@ use super::store::Mode;
 use crate::{
     Failure,
     experiment::{Experiment, group::Group},
-    terminal::say,
+    messages::say,
     worker_list,
 };
 

@@ -51,7 +51,7 @@ pub struct Remote<'a> {
 }
 
 /// What a node is sent, besides heartbeats.
-enum Parcel {
+enum Message {
     Program(File),
     Order(Vec<u8>),
 }
@@ -62,7 +62,7 @@ struct Session {
     /// Standard output and standard error together.
     lines: Receiver<String>,
     /// Dropping it closes standard input.
-    parcels: Option<SyncSender<Parcel>>,
+    messages: Option<SyncSender<Message>>,
     has_order: bool,
     is_listening: bool,
     ended: Option<String>,
@@ -114,10 +114,10 @@ impl Remote<'_> {
             };
             let Some(message) = session.hear(&line, self.log) else { continue };
             if message == WANTS_PROGRAM {
-                session.send(Parcel::Program(self.binary.open().map_err(order::cannot_start)?));
+                session.send(Message::Program(self.binary.open().map_err(order::cannot_start)?));
             } else if message == WANTS_ORDER {
                 let order = serde_json::to_vec(self.order).map_err(order::cannot_start)?;
-                session.send(Parcel::Order(order));
+                session.send(Message::Order(order));
                 session.has_order = true;
             } else if let Some(mut address) = message.strip_prefix(LISTENING).map(String::from) {
                 // A look could use up the one connection that some other program takes.
@@ -150,13 +150,13 @@ impl Session {
         order::read_lines(output, move |line| {
             drop(heard.send(String::from_utf8_lossy(line).into()))
         });
-        let (parcels, unsent) = mpsc::sync_channel(2);
+        let (messages, unsent) = mpsc::sync_channel(2);
         let stdin = child.stdin.take().expect("it is piped");
         thread::Builder::new().spawn(move || feed(stdin, &unsent)).map_err(cannot)?;
         Ok(Self {
             child,
             lines,
-            parcels: Some(parcels),
+            messages: Some(messages),
             has_order: false,
             is_listening: false,
             ended: None,
@@ -164,8 +164,8 @@ impl Session {
         })
     }
 
-    fn send(&self, parcel: Parcel) {
-        let _ = self.parcels.as_ref().map(|parcels| parcels.try_send(parcel));
+    fn send(&self, message: Message) {
+        let _ = self.messages.as_ref().map(|messages| messages.try_send(message));
     }
 
     /// Returns what the node itself says. Anything else goes to the log.
@@ -186,9 +186,9 @@ impl Session {
     /// Returns how the worker ended.
     fn close(&mut self, was_stopped: bool, log: Option<&File>) -> String {
         let waited_at = self.last_words.clone();
-        self.parcels = None;
-        let patience = if self.has_order || !was_stopped { PARTING } else { Duration::ZERO };
-        process::wait_until(patience, TICK, || {
+        self.messages = None;
+        let time_limit = if self.has_order || !was_stopped { PARTING } else { Duration::ZERO };
+        process::wait_until(time_limit, TICK, || {
             while let Ok(line) = self.lines.try_recv() {
                 self.hear(&line, log);
             }
@@ -219,12 +219,12 @@ impl Session {
 }
 
 /// On a thread of its own, since a node may stop reading. Heartbeats begin after the order.
-fn feed(mut stdin: ChildStdin, parcels: &Receiver<Parcel>) -> io::Result<()> {
+fn feed(mut stdin: ChildStdin, messages: &Receiver<Message>) -> io::Result<()> {
     let mut beat = &b""[..];
     loop {
-        match parcels.recv_timeout(HEARTBEAT) {
-            Ok(Parcel::Program(mut file)) => drop(io::copy(&mut file, &mut stdin)?),
-            Ok(Parcel::Order(json)) => {
+        match messages.recv_timeout(HEARTBEAT) {
+            Ok(Message::Program(mut file)) => drop(io::copy(&mut file, &mut stdin)?),
+            Ok(Message::Order(json)) => {
                 beat = b"\n";
                 stdin.write_all(&[&json, beat].concat())?;
             }

@@ -29,7 +29,7 @@ struct Worker {
     ready: Option<Ready>,
     is_lost: bool,
     /// Except on Slurm.
-    keeper: Option<Child>,
+    supervisor: Option<Child>,
     was_in_queue: bool,
 }
 
@@ -63,13 +63,14 @@ impl<'a> Roster<'a> {
     pub fn start_locally(&mut self, is_stopped: impl Fn() -> bool) -> Result<(), Failure> {
         for (&(group, index), worker) in self.workers.iter_mut().take_while(|_| !is_stopped()) {
             let cannot = format!("cannot start worker {}", self.trial.worker_name(group, index));
-            let keeper = local::spawn_keeper(self.trial, group, index);
-            worker.keeper = Some(keeper.map_err(|e| Failure::could_not_start(e).about(cannot))?);
+            let supervisor = local::spawn_keeper(self.trial, group, index);
+            worker.supervisor =
+                Some(supervisor.map_err(|e| Failure::could_not_start(e).about(cannot))?);
         }
         Ok(())
     }
 
-    /// Looks for news if it is time to, and returns the workers that are newly lost.
+    /// Looks for update if it is time to, and returns the workers that are newly lost.
     pub fn poll(&mut self) -> Vec<Lost> {
         let pause = match self.trial.plan.mode {
             Mode::Slurm => SHARED_FILES_CHECK,
@@ -90,7 +91,8 @@ impl<'a> Roster<'a> {
             if worker.ready.is_none() && has(READY) {
                 worker.ready = trial.ready(group, index);
             }
-            let exit = worker.keeper.as_mut().and_then(|keeper| keeper.try_wait().ok()?);
+            let exit =
+                worker.supervisor.as_mut().and_then(|supervisor| supervisor.try_wait().ok()?);
             let job = self.queue.worker(group, index);
             worker.was_in_queue |= job.is_some();
             let is_job_over = job.map_or(worker.was_in_queue, |job| job.stage() > Stage::Running);
@@ -113,12 +115,12 @@ impl<'a> Roster<'a> {
         self.lose(causes)
     }
 
-    /// Each deputy whose job is over, and what became of it.
+    /// Each secondary whose job is over, and what became of it.
     pub fn lost_deputies(&mut self) -> Vec<(usize, String)> {
-        if !self.trial.deputies().is_empty() && self.queue_checked.elapsed() >= QUEUE_CHECK {
+        if !self.trial.secondaries().is_empty() && self.queue_checked.elapsed() >= QUEUE_CHECK {
             self.read_queue();
         }
-        let lost = |share| match self.queue.deputy(share) {
+        let lost = |share| match self.queue.secondary(share) {
             Some(job) => {
                 self.deputies_in_queue.insert(share);
                 let is_over = job.stage() > Stage::Running;
@@ -126,12 +128,12 @@ impl<'a> Roster<'a> {
             }
             None => self.deputies_in_queue.contains(&share).then(|| (share, "lost its job".into())),
         };
-        self.trial.deputies().filter_map(lost).collect()
+        self.trial.secondaries().filter_map(lost).collect()
     }
 
     /// Such as `; its job is PENDING (Resources)`.
     pub fn deputys_job(&self, share: usize) -> String {
-        let job = self.queue.deputy(share);
+        let job = self.queue.secondary(share);
         job.map(|job| format!("; its job is {}", job.describe())).unwrap_or_default()
     }
 
@@ -165,7 +167,7 @@ impl<'a> Roster<'a> {
                 })
             });
             let name = self.trial.worker_name(group, index);
-            let whose = format!("{name} on {}", node.unwrap_or(&ready.keeper.host));
+            let whose = format!("{name} on {}", node.unwrap_or(&ready.supervisor.host));
             Some(Live { address: ready.address.clone(), alias, whose })
         };
         self.workers.iter().map(live).collect()
@@ -175,13 +177,14 @@ impl<'a> Roster<'a> {
         if self.trial.plan.mode == Mode::Slurm {
             return slurm::cancel_and_wait(self.trial, |job| job.role != Role::Controller);
         }
-        let mut left: Vec<_> = self.workers.values_mut().filter_map(|w| w.keeper.take()).collect();
+        let mut left: Vec<_> =
+            self.workers.values_mut().filter_map(|w| w.supervisor.take()).collect();
         let reap = |left: &mut Vec<Child>| {
-            left.retain_mut(|keeper| matches!(keeper.try_wait(), Ok(None)));
+            left.retain_mut(|supervisor| matches!(supervisor.try_wait(), Ok(None)));
             left.is_empty()
         };
         reap(&mut left);
-        left.iter().for_each(|keeper| process::signal_child(keeper.id(), Signal::SIGTERM));
+        left.iter().for_each(|supervisor| process::signal_child(supervisor.id(), Signal::SIGTERM));
         process::wait_until(local::STOP_LIMIT, TICK, || reap(&mut left));
         left.iter_mut().try_for_each(Child::kill).map_err(Failure::failed)
     }
@@ -198,7 +201,7 @@ impl<'a> Roster<'a> {
             let worker = self.workers.entry((group, index)).or_default();
             worker.is_lost = true;
             let job = self.queue.worker(group, index);
-            let host = worker.ready.as_ref().map(|ready| ready.keeper.host.as_str());
+            let host = worker.ready.as_ref().map(|ready| ready.supervisor.host.as_str());
             let jobs_node = job.map(|job| job.node.as_str()).filter(|node| !node.is_empty());
             match self.trial.plan.node_of(group, index) {
                 Some(node) => cause = format!("on {} {cause}", node_name(node)),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::store;
 use crate::Failure;
 
-/// Where a keeper finds the secret, which it hands to its worker on standard input.
+/// Where a supervisor finds the secret, which it hands to its worker on standard input.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Source {
     /// Only ever sent through ssh.

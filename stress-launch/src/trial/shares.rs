@@ -1,6 +1,6 @@
 //! A case that is under way: a share for each controller, and then their merge.
 //!
-//! On Slurm the deputies run all shares but the first. Elsewhere all are this process's children.
+//! On Slurm the secondaries run all shares but the first. Elsewhere all are this process's children.
 
 use std::{
     path::{Path, PathBuf},
@@ -15,13 +15,13 @@ use stress_controller::report::Verdict;
 use super::{
     assignment::{self, Assignment, Ending},
     controller::DRAIN_LIMIT,
-    deputy::Record,
     logs,
     process::{self, TICK},
     roster::Roster,
+    secondary::Record,
     store::{self, Mode, Trial},
 };
-use crate::{Failure, terminal::print};
+use crate::{Failure, messages::print};
 
 const RECORD_CHECK: Duration = Duration::from_millis(500);
 
@@ -64,7 +64,7 @@ impl<'a> Shares<'a> {
         }
     }
 
-    /// Looks for news, and returns whether all have ended.
+    /// Looks for update, and returns whether all have ended.
     pub fn poll(&mut self) -> bool {
         for (child, ending) in self.children.iter_mut().zip(&mut self.endings) {
             if ending.is_none() && process::has_exited(child) {
@@ -78,8 +78,8 @@ impl<'a> Shares<'a> {
     }
 
     fn read_records(&mut self) {
-        let deputies = self.endings.iter_mut().enumerate().skip(self.children.len());
-        for (share, ending) in deputies.filter(|(_, ending)| ending.is_none()) {
+        let secondaries = self.endings.iter_mut().enumerate().skip(self.children.len());
+        for (share, ending) in secondaries.filter(|(_, ending)| ending.is_none()) {
             let done = Record::read(self.trial, share).and_then(|record| record.done);
             *ending = done.filter(|&(case, _)| case == self.assignment.case).map(|(_, it)| it);
         }

@@ -51,7 +51,7 @@ fn array_size(trial: &Trial) -> u32 {
 pub enum Role {
     Controller,
     /// One array, whose tasks are numbered as their shares are.
-    Deputies,
+    Secondaries,
     /// One array: up to [`array_size`] of a group's workers.
     Workers {
         group: usize,
@@ -63,14 +63,14 @@ impl Role {
     pub fn all(trial: &Trial) -> impl Iterator<Item = Self> {
         let firsts = trial.workers().filter(|(_, index)| index % array_size(trial) == 0);
         let arrays = firsts.map(|(group, first)| Self::Workers { group, first });
-        let deputies = trial.deputies().next().map(|_| Self::Deputies);
-        std::iter::once(Self::Controller).chain(deputies).chain(arrays)
+        let secondaries = trial.secondaries().next().map(|_| Self::Secondaries);
+        std::iter::once(Self::Controller).chain(secondaries).chain(arrays)
     }
 
     fn job_name(self, trial: &Trial) -> String {
         let role = match self {
             Self::Controller => "controller".into(),
-            Self::Deputies => "controllers".into(),
+            Self::Secondaries => "controllers".into(),
             Self::Workers { group, first } => {
                 format!("{}.{first}", slug(&trial.plan.experiment.groups[group].name))
             }
@@ -154,8 +154,8 @@ impl Queue {
         self.task(Role::Workers { group, first: index - task }, task)
     }
 
-    pub fn deputy(&self, share: usize) -> Option<&Job> {
-        self.task(Role::Deputies, share as u32)
+    pub fn secondary(&self, share: usize) -> Option<&Job> {
+        self.task(Role::Secondaries, share as u32)
     }
 
     fn task(&self, role: Role, task: u32) -> Option<&Job> {

@@ -2,11 +2,11 @@
 
 use std::{fs, io, path::PathBuf, time::SystemTime};
 
-use clap::{Args, value_parser};
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    launcher, placement, process,
+    launcher::{self, Interrupts},
+    placement, process,
     remote::binary::Binary,
     slurm::{Role, submit},
     store::{self, Mode, Plan, Trial},
@@ -14,69 +14,44 @@ use super::{
 };
 use crate::{
     Failure, Program, Status,
-    experiment::{Experiment, MAX_WORKERS, catalog, group::Group},
-    terminal::{print, say},
+    experiment::{Experiment, catalog, group::Group},
+    messages::{print, say},
     text::shell_line,
     worker_list,
 };
 
-#[derive(Args)]
-pub struct StartFlags {
-    /// An experiment in experiments/ or built in (see `find`), or the path of its file
-    #[arg(value_name = "NAME")]
-    experiment: String,
-    /// Where to run
-    #[arg(long, default_value = "local")]
-    mode: Mode,
-    /// With ssh or slurm, a worker on each of these, such as gpu[01-32] or @file
-    #[arg(long, value_name = "LIST")]
-    nodes: Vec<String>,
-    /// Make no secret, so that anyone who can reach the workers can use them
-    #[arg(long)]
-    no_secret: bool,
-    /// This trial's name [default: user and time]
-    #[arg(long, value_name = "NAME", value_parser = folder_name)]
-    trial: Option<String>,
-    /// Keep the trial in DIR/EXPERIMENT/TRIAL; on Slurm, every node must see it
-    #[arg(long, value_name = "DIR", default_value = "runs")]
-    out: PathBuf,
-    /// The Slurm partition of every worker, and of a controller that names none
-    #[arg(long, value_name = "NAME")]
-    partition: Option<String>,
-    /// The container image of every worker, on Slurm with Pyxis
-    #[arg(long)]
-    image: Option<String>,
-    /// The number of workers, if the experiment has one group
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_WORKERS.into()))]
-    count: Option<u32>,
-    /// Leave out these cases, counted from 0
-    #[arg(long, value_name = "I,J,...", value_delimiter = ',')]
-    skip: Vec<usize>,
-    /// Go on without a worker that fails; it still fails the verdict
-    #[arg(long)]
-    ignore_worker_errors: bool,
-    /// After a failure, leave the workers up until `stop` or the time limit
-    #[arg(long)]
-    keep_on_failure: bool,
-    /// off, error, warn, info or debug, for the launcher and every case [default: warn, or $RUST_LOG]
-    #[arg(long, value_name = "LEVEL")]
+/// The flags of `stressctl start`, whose help says what each means.
+pub struct Start {
+    pub experiment: String,
+    pub mode: Mode,
+    pub nodes: Vec<String>,
+    pub no_secret: bool,
+    pub trial: Option<String>,
+    pub out: PathBuf,
+    pub partition: Option<String>,
+    pub image: Option<String>,
+    pub count: Option<u32>,
+    pub skip: Vec<usize>,
+    pub ignore_worker_errors: bool,
+    pub keep_on_failure: bool,
     pub log_level: Option<LevelFilter>,
-    /// Return once the trial is started
-    #[arg(long)]
-    detach: bool,
-    /// Print what would be submitted, and start nothing
-    #[arg(long)]
-    dry_run: bool,
+    pub detach: bool,
+    pub dry_run: bool,
 }
 
-fn folder_name(text: &str) -> Result<String, &'static str> {
+pub fn folder_name(text: &str) -> Result<String, &'static str> {
     match matches!(text, "" | "." | "..") || text.contains(|c: char| c == '/' || c.is_control()) {
         true => Err("it must be able to name a folder, without / or control characters"),
         false => Ok(text.into()),
     }
 }
 
-pub fn start(flags: StartFlags, program: &Program) -> Result<Status, Failure> {
+/// `listen` is called just before anything is started, and gives the user's requests to stop.
+pub fn start(
+    flags: Start,
+    program: &dyn Program,
+    listen: impl FnOnce() -> Result<Interrupts, Failure>,
+) -> Result<Status, Failure> {
     let document = catalog::load(&flags.experiment)?;
     let nodes = worker_list::nodes(&flags.nodes).map_err(|failure| failure.about("--nodes"))?;
     let count = flags.count.or((!nodes.is_empty()).then_some(nodes.len() as u32));
@@ -96,10 +71,10 @@ pub fn start(flags: StartFlags, program: &Program) -> Result<Status, Failure> {
     }
     claim_folder(&mut trial, flags.trial.is_some())?;
     trial.create(&document.text)?;
-    launcher::launch(&trial, flags.detach)
+    launcher::launch(&trial, flags.detach, listen()?)
 }
 
-impl StartFlags {
+impl Start {
     fn plan(&self, experiment: Experiment) -> Result<Trial, Failure> {
         let name = folder_name(catalog::name_of(&self.experiment))
             .map_err(|problem| Failure::bad_input(format!("the experiment's name: {problem}")))?;

@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     Failure, Status,
-    terminal::{print, say},
+    messages::{print, say},
 };
 
 pub const STOPPED: &str = "it was stopped";
 /// Time for the controller to drain its case and stop its workers.
-const PATIENCE: Duration = DRAIN_LIMIT.saturating_mul(2);
+const TIMEOUT: Duration = DRAIN_LIMIT.saturating_mul(2);
 
 pub fn stop(trial: &Trial) -> Result<Status, Failure> {
     let is_running = has_controller(trial)?;
@@ -57,7 +57,7 @@ pub fn drain(trial: &Trial, mut is_impatient: impl FnMut() -> bool) -> Result<()
             }
         }
     };
-    process::wait_until(PATIENCE, pause, || {
+    process::wait_until(TIMEOUT, pause, || {
         is_impatient() || matches!(has_controller(trial), Ok(false))
     });
     Ok(())

@@ -9,7 +9,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use stress_report::json;
 
@@ -24,11 +23,22 @@ pub const READY: &str = "ready.json";
 pub const ENDED: &str = "ended.json";
 pub const PLAN: &str = "trial.json";
 const STATE: &str = "state.json";
-const DEPUTIES: &str = "controllers";
+const SECONDARIES: &str = "controllers";
 const LOCAL_CONTROLLER: &str = "controller.json";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::EnumString,
+    strum::VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     Local,
     Slurm,
@@ -140,7 +150,8 @@ pub struct Ready {
     pub address: String,
     /// The worker's own, which also leads its process group.
     pub pid: u32,
-    pub keeper: Process,
+    #[serde(rename = "keeper")]
+    pub supervisor: Process,
 }
 
 /// A worker has exited.
@@ -163,7 +174,7 @@ impl Trial {
         let groups = 0..self.plan.experiment.groups.len();
         groups
             .flat_map(|group| [self.group_logs(group), self.group_records(group)])
-            .chain(self.deputies().next().map(|_| self.folder.join(DEPUTIES)))
+            .chain(self.secondaries().next().map(|_| self.folder.join(SECONDARIES)))
             .try_for_each(fs::create_dir_all)
             .and_then(|()| fs::write(self.folder.join("experiment.toml"), experiment_text))
             .map_err(|error| cannot("write in", &self.folder, error))?;
@@ -243,16 +254,16 @@ impl Trial {
     }
 
     /// The controllers that have a job of their own, apart from the first.
-    pub fn deputies(&self) -> Range<usize> {
+    pub fn secondaries(&self) -> Range<usize> {
         1..if self.plan.mode == Mode::Slurm { self.controllers() } else { 1 }
     }
 
-    pub fn deputy_record(&self, share: usize) -> PathBuf {
-        self.folder.join(DEPUTIES).join(format!("{share}.json"))
+    pub fn secondary_record(&self, share: usize) -> PathBuf {
+        self.folder.join(SECONDARIES).join(format!("{share}.json"))
     }
 
     pub fn assignment(&self) -> PathBuf {
-        self.folder.join(DEPUTIES).join("assignment.json")
+        self.folder.join(SECONDARIES).join("assignment.json")
     }
 
     pub fn share_log(&self, share: usize) -> PathBuf {

@@ -1,6 +1,6 @@
 //! The files that list hosts: plain lists, MPI hostfiles and sheets.
 
-use crate::{Failure, host_range, terminal::say};
+use crate::{Failure, host_range, messages::say};
 
 const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
 /// In lower case and letters alone. Of several such columns, the one that is first here counts.

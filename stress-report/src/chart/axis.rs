@@ -23,6 +23,7 @@ impl Axis {
         Self { label: label.into(), is_log: false, ticks: Vec::new() }
     }
 
+    /// The same on a logarithmic scale.
     pub fn log(self) -> Self {
         Self { is_log: true, ..self }
     }

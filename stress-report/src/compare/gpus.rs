@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use gpu_health::facts::key;
 use stress_controller::{
     findings::{Check, Finding, Kind},
     print::Count,
@@ -11,7 +12,7 @@ use stress_controller::{
 use super::{
     Comparison,
     matching::{Matching, identity},
-    speed::Yardstick,
+    speed::Tolerance,
 };
 use crate::{
     StoredRun,
@@ -80,7 +81,7 @@ fn trouble(card: &Card) -> String {
 
 fn is_replaced([before, after]: [&Card; 2]) -> bool {
     let known =
-        ["uuid", "serial"].into_iter().find_map(|key| before.fact(key).zip(after.fact(key)));
+        [key::UUID, key::SERIAL].into_iter().find_map(|key| before.fact(key).zip(after.fact(key)));
     known.is_some_and(|(before, after)| before != after)
 }
 
@@ -110,9 +111,9 @@ impl<'a> Fleets<'a> {
         self.pairs().filter_map(|[before, after]| Some([before.gpu?, after.gpu?])).collect()
     }
 
-    pub fn add_to(&self, comparison: &mut Comparison, yardstick: Yardstick) {
+    pub fn add_to(&self, comparison: &mut Comparison, limits: Tolerance) {
         let mut changes = Changes::default();
-        self.pairs().for_each(|pair| self.judge_pair(pair, yardstick, &mut changes));
+        self.pairs().for_each(|pair| self.judge_pair(pair, limits, &mut changes));
         for card in self.unpaired(1).filter(|card| !card.findings.is_empty()) {
             let change = if card.is_bad() { Change::NewlyBad } else { Change::NewWarning };
             changes.add(change, card, trouble(card));
@@ -144,14 +145,14 @@ impl<'a> Fleets<'a> {
     fn judge_pair(
         &self,
         pair @ [before, after]: [&Card; 2],
-        yardstick: Yardstick,
+        limits: Tolerance,
         changes: &mut Changes,
     ) {
         let had = gravest(before);
         let has_still = |old: &&Finding| after.findings.iter().any(|new| new.kind == old.kind);
         let is_new = |new: &&Finding| before.findings.iter().all(|old| old.kind != new.kind);
         if is_replaced(pair) {
-            let old = before.fact("serial").or(identity(before)).unwrap_or_default();
+            let old = before.fact(key::SERIAL).or(identity(before)).unwrap_or_default();
             let why =
                 if had.is_empty() { String::new() } else { format!(", which had {}", kinds(had)) };
             changes.add(Change::Replaced, after, format_args!("in place of {}{why}", text(old)));
@@ -173,7 +174,7 @@ impl<'a> Fleets<'a> {
         if !after.is_bad() && after.findings.iter().any(is_new) {
             changes.add(Change::NewWarning, after, trouble(after));
         }
-        let slowdowns = before.gpu.zip(after.gpu).map(|gpus| yardstick.slowdowns(gpus.into()));
+        let slowdowns = before.gpu.zip(after.gpu).map(|gpus| limits.slowdowns(gpus.into()));
         if let Some(slowdowns) = slowdowns.filter(|all| !all.is_empty()) {
             changes.add(Change::Slower, after, slowdowns.join(", "));
         }
@@ -209,8 +210,9 @@ impl<'a> Fleets<'a> {
             by_worker
         });
         // The same machine can answer at another address.
-        let is_same_host =
-            |[a, b]: &[&Card; 2]| a.fact("host").is_some() && a.fact("host") == b.fact("host");
+        let is_same_host = |[a, b]: &[&Card; 2]| {
+            a.fact(key::HOST).is_some() && a.fact(key::HOST) == b.fact(key::HOST)
+        };
         let moved: HashMap<_, _> =
             self.pairs().filter(is_same_host).map(|[a, b]| (a.worker, b.worker)).collect();
         let incomplete: HashSet<_> =

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::cards::Card;
+use gpu_health::facts::key;
 
 /// By their places in the two lists of cards.
 pub struct Matching {
@@ -20,7 +21,7 @@ struct Key<'a> {
 
 /// What a card is known by, wherever it sits.
 pub fn identity<'a>(card: &Card<'a>) -> Option<&'a str> {
-    card.fact("uuid").or(card.fact("serial"))
+    card.fact(key::UUID).or(card.fact(key::SERIAL))
 }
 
 /// From the surest. A trial's workers have other ports each time, so the last ones leave those out.

@@ -14,7 +14,7 @@ use super::{
     gpus::Fleets,
     noise::{self, Variation},
     row,
-    speed::Yardstick,
+    speed::Tolerance,
 };
 use crate::{
     Error, StoredRun,
@@ -175,7 +175,7 @@ impl Comparison {
         let is_mixed = sides.iter().any(|side| side.run.view().has_mixed_work());
         let new_failures = &after.failures() - &before.failures();
         self.worse.extend(new_failures.iter().map(|kind| format!("a new {kind} failure")));
-        fleets.add_to(self, Yardstick { tolerance, fleet_noise, is_mixed });
+        fleets.add_to(self, Tolerance { tolerance, fleet_noise, is_mixed });
         Ok(())
     }
 

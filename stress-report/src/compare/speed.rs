@@ -7,11 +7,9 @@ use crate::report::page::{text, time};
 /// Standard errors. It is strict because a comparison tests thousands of GPUs.
 const DEVIATIONS: f64 = 4.0;
 const FEWEST_ACTIONS: u64 = 10;
-/// Cards share these, and a run keeps a floor for them only if the card had its turn alone.
-const LINK_TESTS: [&str; 2] = ["pcie", "nvlink"];
 
 #[derive(Clone, Copy)]
-pub struct Yardstick {
+pub struct Tolerance {
     pub tolerance: f64,
     /// How far the fleet's Infer and load times differ by chance, as shares. `None` where mean
     /// times cannot be compared, as in a check, whose tests take turns.
@@ -20,12 +18,14 @@ pub struct Yardstick {
     pub is_mixed: bool,
 }
 
-impl Yardstick {
+impl Tolerance {
     /// Each way in which the second is slower.
     pub fn slowdowns(&self, [before, after]: [&GpuSummary; 2]) -> Vec<String> {
         let rates = after.rates.iter().filter_map(|(test, now)| {
             let then = before.rates.get(test)?;
-            let was_shared = LINK_TESTS.contains(&&**test) && then.floor.and(now.floor).is_none();
+            // A run keeps a link's floor only if the card had its turn alone.
+            let was_shared = test.parse().is_ok_and(gpu_health::Test::is_link)
+                && then.floor.and(now.floor).is_none();
             let (from, to) = (then.value?, now.value?);
             (to < from * (1.0 - self.tolerance) && !was_shared).then(|| {
                 let (test, unit, percent) =

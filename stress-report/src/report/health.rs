@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
+use gpu_health::{Test, facts::key};
 use maud::{Markup, html};
 use stress_controller::{
     findings::Finding,
@@ -11,21 +12,18 @@ use stress_controller::{
 use super::page::{counted, figure, text};
 use crate::chart::{Axis, Series, line_chart};
 
-/// In the order in which they run.
-pub(crate) const TESTS: [&str; 9] =
-    ["bf16", "fp8", "tf32", "fp32", "fp64", "int8", "memory", "pcie", "nvlink"];
 const LISTED_GPUS: usize = 64;
 /// As many as a chart has colours.
 const CHARTED_GPUS: usize = 8;
 const LISTED_FINDINGS: usize = 10;
 const IDENTITY: [(&str, &str); 7] = [
-    ("host", "host"),
-    ("name", "name"),
-    ("serial", "serial"),
-    ("uuid", "UUID"),
-    ("pci_address", "bus address"),
-    ("driver", "driver"),
-    ("vbios", "VBIOS"),
+    (key::HOST, "host"),
+    (key::NAME, "name"),
+    (key::SERIAL, "serial"),
+    (key::UUID, "UUID"),
+    (key::PCI_ADDRESS, "bus address"),
+    (key::DRIVER, "driver"),
+    (key::VBIOS, "VBIOS"),
 ];
 
 type Card<'a> = (&'a GpuSummary, Vec<&'a Finding>);
@@ -91,10 +89,10 @@ fn overview(summary: &Summary, cards: &[Card]) -> Markup {
                     GpuStatus::Fail => ("fail", "failure"),
                     _ => ("untested", "warning"),
                 };
-                @let is_busy = gpu.facts.get("other_processes").is_some_and(|count| count != "0");
+                @let is_busy = gpu.facts.get(key::OTHER_PROCESSES).is_some_and(|count| count != "0");
                 tr {
                     td { (name(summary, gpu)) }
-                    @for key in ["name", "serial", "pci_address", "driver", "vbios"] { td { (fact(gpu, key)) } }
+                    @for key in [key::NAME, key::SERIAL, key::PCI_ADDRESS, key::DRIVER, key::VBIOS] { td { (fact(gpu, key)) } }
                     td { (peak(gpu.peak_temperature_c, "°C")) }
                     td { (peak(gpu.peak_power_w, "W")) }
                     td.tone.(tone) { (verdict) @if is_busy { " (busy)" } }
@@ -107,7 +105,7 @@ fn overview(summary: &Summary, cards: &[Card]) -> Markup {
 
 fn rates(summary: &Summary, cards: &[Card]) -> Markup {
     let unit = |test| cards.iter().find_map(|(gpu, _)| Some((test, &gpu.rates.get(test)?.unit)));
-    let tests: Vec<_> = TESTS.into_iter().filter_map(unit).collect();
+    let tests: Vec<_> = Test::ALL.iter().map(|test| test.name()).filter_map(unit).collect();
     html! {
         @if !tests.is_empty() {
             h3 { "Each rate, against its floor" }

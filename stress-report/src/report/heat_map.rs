@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use gpu_health::facts::key;
 use maud::{Markup, html};
 use stress_controller::{
     print::{Count, printable},
@@ -51,7 +52,7 @@ pub(super) fn cells<'a>(run: View<'a>) -> Vec<GpuCell<'a>> {
     let cells = summary.gpus.iter().map(|gpu| {
         let mut cell = from_intervals(&gpu.worker, gpu.gpu);
         cell.has_finding |= gpu.status >= GpuStatus::Warning;
-        cell.card = gpu.facts.get("name").map(String::as_str);
+        cell.card = gpu.facts.get(key::NAME).map(String::as_str);
         GpuCell { infer: Some(&gpu.infer), load: Some(&gpu.load), ..cell }
     });
     cells.collect()

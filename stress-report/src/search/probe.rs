@@ -52,10 +52,10 @@ impl IntervalCounts {
 /// [`stop_with`](Self::stop_with) in order to end.
 #[derive(Debug)]
 #[must_use]
-pub struct Probe(Arc<Mutex<Progress>>);
+pub struct Probe(Arc<Mutex<ProbeState>>);
 
 #[derive(Debug)]
-struct Progress {
+struct ProbeState {
     plan: Plan,
     rate: f64,
     /// `None` once the probe has been told to stop.
@@ -67,7 +67,7 @@ struct Progress {
 impl Probe {
     pub(super) fn new(plan: Plan, rate: f64) -> Self {
         let (next_look, counts) = (Some(plan.shortest), IntervalCounts::default());
-        Self(Arc::new(Mutex::new(Progress { plan, rate, next_look, counts, stopper: None })))
+        Self(Arc::new(Mutex::new(ProbeState { plan, rate, next_look, counts, stopper: None })))
     }
 
     /// The requests a second to offer.
@@ -88,16 +88,16 @@ impl Probe {
     }
 
     pub(super) fn judge(self, summary: &Summary) -> ProbeResult {
-        let Progress { plan, rate, counts, .. } = &*self.0.lock();
+        let ProbeState { plan, rate, counts, .. } = &*self.0.lock();
         ProbeResult::judge(*rate, plan, summary, counts.backlog_grows())
     }
 }
 
-struct ProbeObserver(Arc<Mutex<Progress>>);
+struct ProbeObserver(Arc<Mutex<ProbeState>>);
 
 impl Observer for ProbeObserver {
     fn interval(&mut self, interval: &Interval) {
-        let Progress { plan, rate, next_look, counts, stopper } = &mut *self.0.lock();
+        let ProbeState { plan, rate, next_look, counts, stopper } = &mut *self.0.lock();
         let Some(look) = *next_look else { return };
         if let Some(requests) = &interval.requests {
             let misses = requests.offered - requests.met;

@@ -38,7 +38,8 @@ impl Intervals {
         if !file.read_line()? {
             return Ok(None);
         }
-        let header = json::parse(&file.line).map_err(|error| file.damaged(error))?;
+        let header = json::parse(&clockwork_io::text::decode(&file.line))
+            .map_err(|error| file.damaged(error))?;
         Ok(Some((header, file)))
     }
 
@@ -58,7 +59,8 @@ impl Intervals {
         loop {
             self.line.clear();
             self.number += 1;
-            let read = (&mut self.lines).take(json::MAX_BYTES).read_until(b'\n', &mut self.line);
+            let read =
+                (&mut self.lines).take(json::MAX_MIB << 20).read_until(b'\n', &mut self.line);
             let is_over = read.map_err(Error::reading(&self.path))? == 0;
             if is_over || !self.line.trim_ascii().is_empty() {
                 return Ok(!is_over);

@@ -27,7 +27,7 @@ const SLURM_START_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 #[serde(rename_all = "kebab-case")]
 pub struct NodeFlags {
     /// How to start a worker on each of --nodes [default: as --retest's run did, or local]
-    #[arg(long)]
+    #[arg(long, value_parser = crate::trial::modes())]
     #[serde(skip_serializing_if = "Option::is_none")]
     mode: Option<Mode>,
     /// The machines to test, such as gpu[01-32] or @file; nothing need be installed on them

@@ -13,11 +13,12 @@ use stress_controller::{
     print::printable,
     report::{Fleet, Interval, Summary},
 };
-use stress_launch::{Failure, terminal::Stdout};
+use stress_launch::Failure;
 
 use crate::{
     console::{closing, progress_bar},
     flags::WatchFlags,
+    terminal::Stdout,
     watch::{Plan, Watch},
 };
 

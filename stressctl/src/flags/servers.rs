@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde::Serialize;
 use stress_controller::http::{Api, Servers};
-use stress_launch::{Failure, small_file};
+use stress_launch::Failure;
 
 use super::{llm::LlmFlags, values::Spelled};
 
@@ -128,9 +128,7 @@ fn read(path: &Path) -> Result<String, Failure> {
 }
 
 pub(super) fn read_up_to(path: &Path, max_mib: u64) -> Result<String, Failure> {
-    let bytes = small_file::read(path, max_mib).map_err(Failure::bad_input)?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into()),
-        _ => Err(Failure::bad_input("it is not UTF-8 text")),
-    }
+    let text = clockwork_io::text::read(path, max_mib).map_err(Failure::bad_input)?;
+    let is_text = !text.contains(char::REPLACEMENT_CHARACTER);
+    is_text.then_some(text).ok_or_else(|| Failure::bad_input("it is not UTF-8 text"))
 }

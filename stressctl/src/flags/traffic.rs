@@ -8,17 +8,15 @@ use stress_controller::{
     policies::{Arrivals, OpenLoop, OpenLoopBuilder, Popularity},
     print::Count,
 };
-use stress_launch::{
-    Failure,
-    terminal::say,
-    trace::{self, Layout, Trace},
-};
+use stress_launch::Failure;
+use stress_trace::{self as trace, Layout, Trace};
 
 use super::{
     LoadFlags, RunFlags,
     share::Portion,
     values::{Span, Spelled},
 };
+use crate::terminal::say;
 
 /// So that a trace's last request falls within the measured period.
 const PAST_THE_LAST: Duration = Duration::from_millis(1);

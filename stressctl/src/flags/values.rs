@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Serialize, Serializer};
-use stress_controller::{ConfigError, findings::Kind};
+use stress_controller::findings::Kind;
 
 /// A duration with its unit: `500us`, `1.5s`, `1h 30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,9 +109,9 @@ stored_as_spelled!(Span, RunLength, Share);
 pub struct FailOn(pub Option<Kind>);
 
 impl FromStr for FailOn {
-    type Err = ConfigError;
+    type Err = gpu_health::ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_any = matches!(&*text.trim().to_lowercase(), "warning" | "warnings");
         (!is_any).then(|| text.parse()).transpose().map(Self)
     }

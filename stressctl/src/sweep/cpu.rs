@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use clap::Args;
-use stress_launch::{Failure, terminal::say};
+use stress_launch::Failure;
 use stress_report::chart::{Axis, Series, line_chart};
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
     steps::Steps,
     workers::Pool,
 };
-use crate::{flags::values::Span, interrupt};
+use crate::{flags::values::Span, interrupt, terminal::say};
 
 const USUAL_COUNTS: [u32; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12];
 const SIMULATED_GPUS: u32 = 128;

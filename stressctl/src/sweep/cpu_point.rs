@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use stress_controller::{
     Action, ActionKind, Completion, Context, Endpoint, GpuId, ModelId, Policy, Refused,
 };
-use stress_launch::{Failure, terminal};
+use stress_launch::Failure;
 use tokio_util::sync::CancellationToken;
 
 use super::steps::{failure, require_pass};
@@ -22,6 +22,7 @@ use crate::{
     flags::{FleetFlags, values::Span},
     interrupt,
     run::execute,
+    terminal,
 };
 
 #[derive(Args, Clone, Debug)]

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
-use stress_launch::{Failure, terminal};
+use stress_launch::Failure;
 use stress_report::{Error, files};
 
 use super::CommonFlags;
-use crate::{console, flags::unusable_output};
+use crate::{console, flags::unusable_output, terminal};
 
 pub struct Output {
     folder: Option<PathBuf>,

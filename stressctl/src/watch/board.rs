@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpu_health::facts::key;
 use parking_lot::{Mutex, MutexGuard};
 use stress_controller::{
     Observer,
@@ -20,7 +21,8 @@ use stress_report::cards::is_cut_short;
 use super::Plan;
 
 /// The facts that are kept of each card.
-pub const FACTS: [&str; 6] = ["name", "serial", "uuid", "pci_address", "temperature_c", "power_w"];
+pub const FACTS: [&str; 6] =
+    [key::NAME, key::SERIAL, key::UUID, key::PCI_ADDRESS, key::TEMPERATURE_C, key::POWER_W];
 
 /// From best to worst. No GPU passes before the run is over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -20,26 +20,27 @@ use signal_hook::{
     iterator::Signals,
     low_level::emulate_default_handler,
 };
-use stress_launch::{Failure, signals::hangup};
+use stress_launch::Failure;
 
 use super::{board::SharedBoard, view};
+use crate::signals::hangup;
 
 const ENTER: &str = "\x1b[?1049h";
 const LEAVE: &str = "\x1b[?1049l\x1b[?25h";
 const TICK: Duration = Duration::from_millis(50);
 const FRAME: Duration = Duration::from_millis(500);
 /// A terminal that takes no output must not hold up the exit.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Progress {
+struct Drawn {
     is_closing: AtomicBool,
     is_closed: AtomicBool,
 }
 
 /// The live view. It ends on [`close`](Self::close), or on a signal that ends the run.
 #[derive(Clone)]
-pub struct Screen(Arc<Progress>);
+pub struct Screen(Arc<Drawn>);
 
 impl Screen {
     pub fn open(board: SharedBoard) -> Result<Self, Failure> {
@@ -60,8 +61,7 @@ impl Screen {
 
     pub fn close(&self) {
         let (began, was_asked) = (Instant::now(), self.0.is_closing.swap(true, Ordering::AcqRel));
-        while !was_asked && !self.0.is_closed.load(Ordering::Acquire) && began.elapsed() < PATIENCE
-        {
+        while !was_asked && !self.0.is_closed.load(Ordering::Acquire) && began.elapsed() < TIMEOUT {
             thread::sleep(TICK / 5);
         }
     }
@@ -95,7 +95,7 @@ impl Screen {
     }
 }
 
-/// Stops or quits, if the signal is for that. The run itself hears the others.
+/// Stops or quits, if the signal is for that. The run itself handles the others.
 fn act_as_usual(signal: i32) -> bool {
     matches!(signal, SIGTSTP | SIGQUIT) && emulate_default_handler(signal).is_ok()
 }

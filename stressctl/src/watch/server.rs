@@ -24,14 +24,14 @@ use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
-use stress_launch::{Failure, terminal::say};
+use stress_launch::Failure;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
 };
 
 use super::{board::SharedBoard, metrics};
-use crate::console::progress_bar;
+use crate::{console::progress_bar, terminal::say};
 
 /// More wait their turn, so that clients cannot take the run's files or memory.
 const MAX_CONNECTIONS: usize = 32;

@@ -39,6 +39,41 @@ fn format_1_is_merged_into_a_run_that_opens_like_any_other() {
     assert!(!folder.path().join("again").exists());
 }
 
+/// `merged-checks` is what release 5367011 made of the same two runs.
+#[test]
+fn format_1_checks_merge_to_the_verdict_that_they_had() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |line: &str| stressctl(folder.path(), line);
+    run(&format!("merge {FIXTURES}/checks/0 {FIXTURES}/checks/1 --out all")).expect(1);
+    let judged = |path: &str| {
+        let summary = read_json(folder.path().join(path).join("summary.json"));
+        let pick = |list: &str, keys: [&str; 6]| {
+            let items = summary[list].as_array().unwrap().iter();
+            Vec::from_iter(items.map(|item| keys.map(|key| item[key].clone())))
+        };
+        let findings = pick("findings", ["kind", "severity", "worker", "gpu", "action", "message"]);
+        let gpus =
+            pick("gpus", ["worker", "gpu", "status", "not_tested", "rates", "outputs_checked"]);
+        (findings, gpus, ["verdict", "checks", "coverage"].map(|key| summary[key].clone()))
+    };
+    assert_eq!(judged("all"), judged(&format!("{FIXTURES}/merged-checks")));
+    assert_has(
+        &run(&format!("compare {FIXTURES}/merged-checks all")).expect(0).stdout,
+        &["still bad (3)"],
+    );
+}
+
+#[test]
+fn a_format_1_run_of_an_llm_server_merges_and_compares() {
+    let folder = tempfile::tempdir().unwrap();
+    stressctl(folder.path(), &format!("merge {FIXTURES}/llm --out all")).expect(0);
+    let [then, now] = [format!("{FIXTURES}/llm"), "all".into()]
+        .map(|run| read_json(folder.path().join(run).join("summary.json")));
+    assert_eq!(now["tokens"]["ttft_ns"]["p50"], then["tokens"]["ttft_ns"]["p50"]);
+    assert_eq!(now["checks"]["slow-gpu"], "passed");
+    stressctl(folder.path(), &format!("compare {FIXTURES}/llm all")).expect(0);
+}
+
 fn share(lab: &Lab, case: &str, share: usize) -> Value {
     lab.json(&format!("results/{case}/shares/{share}/summary.json"))
 }

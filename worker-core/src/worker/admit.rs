@@ -73,7 +73,7 @@ impl<D: Device> Worker<D> {
         };
         match placed {
             Ok((lane, work)) => {
-                // One that can never start should not wait for its `earliest` to hear so.
+                // One that can never start should not wait for its `earliest` to be refused.
                 let due_ns = if latest_ns < earliest_ns { 0 } else { earliest_ns };
                 let latest_ns = if latest_ns < earliest_ns { 0 } else { latest_ns };
                 let (state, action) =

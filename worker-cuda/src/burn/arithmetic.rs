@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytemuck::{NoUninit, Pod, Zeroable};
+use gpu_health::{Facts, facts::TensorPath};
 
 use super::{
     Action, Check, Stop,
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     card::Card,
-    driver::{self, Address, Arguments, Attributes, Function, Module, Pinned},
+    driver::{self, Address, Arguments, Attributes, Exchange, Function, Module},
     kernels::THREADS,
 };
 
@@ -69,10 +70,10 @@ impl Modules {
             if capability == (9, 0)
                 && let Ok(module) = compile(Ptx::Wgmma)?
             {
-                card.state_fact("tensor_path", "wgmma");
+                card.state(Facts { tensor_path: Some(TensorPath::Wgmma), ..Default::default() });
                 return Ok(module);
             }
-            card.state_fact("tensor_path", "mma");
+            card.state(Facts { tensor_path: Some(TensorPath::Mma), ..Default::default() });
         }
         let module = compile(portable)?;
         // A card that has failed makes every call fail, and that is no reason to skip.
@@ -113,7 +114,7 @@ pub struct Arithmetic {
     rounds: u32,
     /// Each problem's operands and digests.
     problems: Vec<[Address; 2]>,
-    reports: Pinned,
+    reports: Exchange,
     stopwatch: Stopwatch,
     /// A wrong result from before the first action, which fails that one.
     unreported: Option<Stop>,
@@ -134,7 +135,7 @@ impl Arithmetic {
             ])
         };
         let mut test = set_up(card, || {
-            let name = CString::new(format!("burn_{}", format.name())).unwrap_or_default();
+            let name = CString::new(format!("burn_{}", format.test())).unwrap_or_default();
             let function = module.function(&name)?;
             let blocks = card.attributes.sm_count * function.blocks_per_sm(THREADS)?.max(1);
             Ok(Self {
@@ -143,7 +144,7 @@ impl Arithmetic {
                 blocks,
                 rounds: 0,
                 problems: (0..PROBLEMS).map(problem).collect::<driver::Result<_>>()?,
-                reports: context.pin(&vec![0; blocks as usize * size_of::<BlockReport>()])?,
+                reports: context.exchange(&vec![0; blocks as usize * size_of::<BlockReport>()])?,
                 stopwatch: Stopwatch::new(context)?,
                 unreported: None,
             })
@@ -179,18 +180,20 @@ impl Arithmetic {
     ) -> Result<(u64, Result<(), Stop>), Stop> {
         let [lines, digests] = self.problems[(number % PROBLEMS) as usize];
         let planted_block = if plants_wrong_bit { self.blocks / 2 } else { u32::MAX };
-        let (reports, rounds) = (self.reports.address(), self.rounds);
-        let args = ArithmeticArgs { lines, digests, reports, rounds, planted_block };
-        // Or the last action's reports would pass for those of blocks that never ran.
+        let (stream, rounds) = (&card.stream, self.rounds);
         let mut reports = vec![BlockReport::zeroed(); self.blocks as usize];
-        self.reports.write(bytemuck::cast_slice(&reports));
-
         let device_ns = card.attempt(|| {
-            let launch = || card.stream.launch(self.function, [self.blocks, 1, 1], THREADS, &args);
-            self.stopwatch.around(&card.stream, launch)?;
+            let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut reports);
+            // Or the last action's reports would pass for those of blocks that never ran.
+            self.reports.write(bytes)?;
+            self.reports.lend(stream, bytes.len(), |reports| {
+                let args = ArithmeticArgs { lines, digests, reports, rounds, planted_block };
+                let launch = || stream.launch(self.function, [self.blocks, 1, 1], THREADS, &args);
+                self.stopwatch.around(stream, launch)
+            })?;
+            bytes.copy_from_slice(self.reports.read()?);
             self.stopwatch.elapsed_ns()
         })?;
-        self.reports.read(0, bytemuck::cast_slice_mut(&mut reports));
         let is_proven = PROVEN.contains(&(self.format, card.attributes.compute_capability));
         Ok((device_ns, judge(&reports, rounds * THREADS, is_proven)))
     }

@@ -3,6 +3,7 @@
 //! Pages that hold weights are tested too, and then loaded again from the host. So the cache needs
 //! no room set aside, and a full one hides nothing.
 
+use gpu_health::Facts;
 use worker_core::PAGE_BYTES;
 
 use super::{
@@ -57,8 +58,8 @@ impl Memory {
         let traffic = card.attributes.memory_bytes_per_second / PLANNED_ACTIONS_PER_SECOND;
         let bytes = (traffic / TRAFFIC_PER_BYTE).max(LEAST_L2_SIZES * card.attributes.l2_bytes);
         let window_pages = (bytes / PAGE_BYTES).clamp(1, pages.len() as u64) as u32;
-        card.state_fact("memory_tested_mib", (pages.len() as u64 * PAGE_BYTES) >> 20);
-        card.state_fact("memory_passes", 0);
+        let memory_tested_mib = Some((pages.len() as u64 * PAGE_BYTES) >> 20);
+        card.state(Facts { memory_tested_mib, memory_passes: Some(0), ..Default::default() });
         Ok(Self {
             sweeper,
             stopwatch,
@@ -182,7 +183,7 @@ impl Check for Memory {
             return Err(Stop::Wrong(finding.to_string()));
         }
         self.pages_tested += u64::from(size);
-        card.state_fact("memory_passes", self.passes());
+        card.state(Facts { memory_passes: Some(self.passes()), ..Default::default() });
         Ok(device_ns)
     }
 }

@@ -6,7 +6,7 @@ use bytemuck::{NoUninit, Pod, Zeroable};
 
 use crate::{
     card::Card,
-    driver::{Address, Arguments, Event, Function, Pinned, Result, Stream},
+    driver::{Address, Arguments, Exchange, Function, Result, Stream},
     kernels::THREADS,
 };
 
@@ -126,8 +126,7 @@ pub struct Sweeper {
     mismatch: Address,
     /// Sweeps since the last [`finish`](Self::finish).
     steps: u32,
-    readback: Pinned,
-    done: Event,
+    readback: Exchange,
 }
 
 impl Sweeper {
@@ -139,8 +138,7 @@ impl Sweeper {
             stream: card.stream,
             mismatch: context.allocate(size_of::<Mismatch>() as u64)?,
             steps: 0,
-            readback: context.pin(&[0; size_of::<Mismatch>()])?,
-            done: context.waking_event()?,
+            readback: context.exchange(&[0; size_of::<Mismatch>()])?,
         };
         sweeper.forget_mismatch().map(|()| sweeper)
     }
@@ -192,13 +190,9 @@ impl Sweeper {
 
     pub fn read<T: Pod>(&mut self, at: Address) -> Result<T> {
         // Or the last answer would pass for a copy that never arrived.
-        self.readback.write(&[0xff; size_of::<Mismatch>()]);
+        self.readback.write(&[0xff; size_of::<Mismatch>()])?;
         self.stream.download(at, size_of::<T>(), &mut self.readback)?;
-        self.stream.record(&self.done)?;
-        self.done.wait()?;
-        let mut value = T::zeroed();
-        self.readback.read(0, bytemuck::bytes_of_mut(&mut value));
-        Ok(value)
+        Ok(bytemuck::pod_read_unaligned(&self.readback.read()?[..size_of::<T>()]))
     }
 
     fn forget_mismatch(&self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Sends a pattern to the host and back, and checks what returns.
 
+use gpu_health::Facts;
+
 use super::{
     Action, Check, Stop, TRANSFER_BYTES, TRANSFERS,
     patterns::{Finding, Pattern, Span, Sweeper},
@@ -8,7 +10,7 @@ use super::{
 };
 use crate::{
     card::Card,
-    driver::{self, Address, Pinned},
+    driver::{self, Address, Exchange},
 };
 
 struct Way {
@@ -20,7 +22,7 @@ pub struct Pcie {
     sweeper: Sweeper,
     buffer: Span,
     /// On the card's NUMA node, since this process runs there.
-    host: Pinned,
+    host: Exchange,
     to_host: Way,
     to_device: Way,
 }
@@ -35,7 +37,7 @@ impl Pcie {
             Ok(Self {
                 sweeper: Sweeper::new(card)?,
                 buffer: Span::movable(inbox, TRANSFER_BYTES),
-                host: card.context.pin(&vec![0; TRANSFER_BYTES as usize])?,
+                host: card.context.exchange(&vec![0; TRANSFER_BYTES as usize])?,
                 to_host: way()?,
                 to_device: way()?,
             })
@@ -54,7 +56,7 @@ impl Pcie {
         to_host.stopwatch.around(stream, || stream.download(buffer.start, bytes, host))?;
         // Or what was sent would pass for a copy that never came back.
         sweeper.write(&[*buffer], pattern.inverted())?;
-        to_device.stopwatch.around(stream, || stream.upload(host, 0..bytes, buffer.start))?;
+        to_device.stopwatch.around(stream, || stream.send(host, bytes, buffer.start))?;
         if plants_wrong_bit {
             sweeper.plant_wrong_bit(*buffer)?;
         }
@@ -63,9 +65,10 @@ impl Pcie {
     }
 
     fn blame(&self, finding: &Finding) -> Stop {
-        let (mut on_host, offset) = ([0; 8], finding.mismatch.address - self.buffer.start);
-        self.host.read(offset.min(TRANSFER_BYTES - 8) as usize, &mut on_host);
-        let reached_host = u64::from_le_bytes(on_host) == finding.mismatch.expected;
+        let offset =
+            (finding.mismatch.address - self.buffer.start).min(TRANSFER_BYTES - 8) as usize;
+        let expected = finding.mismatch.expected.to_le_bytes();
+        let reached_host = self.host.read().is_ok_and(|host| host[offset..].starts_with(&expected));
         let end = if reached_host { "device" } else { "host" };
         Stop::Wrong(format!("after a copy to the {end}, {finding}"))
     }
@@ -93,8 +96,11 @@ impl Check for Pcie {
             }
         }
         let bytes = self.work();
-        card.state_fact("pcie_to_host_gb_s", self.to_host.rate.note(bytes, to_host_ns));
-        card.state_fact("pcie_to_device_gb_s", self.to_device.rate.note(bytes, to_device_ns));
+        card.state(Facts {
+            pcie_to_host_gb_s: Some(self.to_host.rate.note(bytes, to_host_ns)),
+            pcie_to_device_gb_s: Some(self.to_device.rate.note(bytes, to_device_ns)),
+            ..Default::default()
+        });
         // The slower way, so that the faster cannot hide it.
         Ok(to_host_ns.max(to_device_ns))
     }

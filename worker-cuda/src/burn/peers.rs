@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use gpu_health::{Facts, facts::PeerRate};
+
 use super::{
     Action, Check, Stop, TRANSFER_BYTES, TRANSFERS,
     patterns::{Pattern, Span, Sweeper},
@@ -148,12 +150,12 @@ impl Check for Peers {
                     let device_ns = (0..TRANSFERS).map(fetch).sum::<Result<u64, _>>()?;
                     total_ns += device_ns;
                     tested.push(peer.id);
-                    rates.push(format!("{}:{}", peer.id, rate.note(bytes, device_ns)));
+                    rates.push(PeerRate { gpu: peer.id, gb_s: rate.note(bytes, device_ns) });
                 }
             }
         }
         let mean_ns = total_ns.checked_div(tested.len() as u64).ok_or(Stop::Skipped(why_none))?;
-        card.state_fact("peer_gb_s", rates.join(","));
+        card.state(Facts { peer_gb_s: Some(rates.into_iter().collect()), ..Default::default() });
         card.report(&Report::Peers(tested));
         Ok(mean_ns)
     }

@@ -1,6 +1,7 @@
 //! The operands of `kernels/arithmetic.cu`, and the answers. Small integers keep every sum exact,
 //! in any order.
 
+use gpu_health::Test;
 use half::bf16;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
@@ -23,14 +24,14 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn name(self) -> &'static str {
+    pub fn test(self) -> Test {
         match self {
-            Self::Bf16 => "bf16",
-            Self::Fp8 => "fp8",
-            Self::Tf32 => "tf32",
-            Self::Fp32 => "fp32",
-            Self::Fp64 => "fp64",
-            Self::Int8 => "int8",
+            Self::Bf16 => Test::Bf16,
+            Self::Fp8 => Test::Fp8,
+            Self::Tf32 => Test::Tf32,
+            Self::Fp32 => Test::Fp32,
+            Self::Fp64 => Test::Fp64,
+            Self::Int8 => Test::Int8,
         }
     }
 

@@ -36,12 +36,12 @@ pub struct RecentRate(VecDeque<f64>);
 impl RecentRate {
     const ACTIONS: usize = 15;
 
-    /// Adds an action, and gives the median in GB/s as a fact spells it.
-    pub fn note(&mut self, bytes: u64, device_ns: u64) -> String {
+    /// Adds an action, and gives the median in GB/s.
+    pub fn note(&mut self, bytes: u64, device_ns: u64) -> f64 {
         self.0.push_front(bytes as f64 / device_ns.max(1) as f64);
         self.0.truncate(Self::ACTIONS);
         let mut rates = Vec::from(self.0.clone());
         rates.sort_by(f64::total_cmp);
-        format!("{:.1}", rates[rates.len() / 2])
+        rates[rates.len() / 2]
     }
 }

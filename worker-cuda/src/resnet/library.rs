@@ -3,6 +3,7 @@
 use std::{collections::HashMap, fs::File, io::Read, path::Path};
 
 use clockwork_proto::Status;
+use gpu_health::Test;
 use twox_hash::XxHash3_128;
 use worker_core::ModelDir;
 
@@ -11,7 +12,7 @@ use super::{
     network::Network,
     weights::{self, Packed},
 };
-use crate::{burn::Test, gpu::Gpu, messages::Fault, workload::Weights};
+use crate::{gpu::Gpu, messages::Fault, workload::Weights};
 
 const MAX_FILE_BYTES: u64 = 512 << 20;
 /// Each stays pinned until the worker exits.
@@ -75,7 +76,7 @@ impl Library {
             None => "the worker has no --model-dir",
         };
         let names = BUILT_IN.map(|(name, _)| name).join(", ");
-        let tests = Test::ALL.map(|test| format!("burn/{test}")).join(", ");
+        let tests = Vec::from_iter(Test::ALL.iter().map(|test| test.model())).join(", ");
         Err(format!("no model {path:?}: {why}, and the built-in models are {names}, {tests}"))
     }
 }

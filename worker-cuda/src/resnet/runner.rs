@@ -11,20 +11,19 @@ use super::{
 };
 use crate::{
     card::Card,
-    driver::{self, Address, Context, Event, Graph, Pinned, Stream},
-    gpu::INFER_DEPTH,
+    driver::{self, Address, Context, Event, Exchange, Graph, Stream},
     kernels::{Kernels, MAX_PAGES},
     lane::{Submitted, Timeline},
-    messages::{Fault, Inferred, Interval, Run},
+    messages::{Fault, INFER_DEPTH, Inferred, Interval, Run},
 };
 
 /// Other sizes are padded up to one of these.
 pub const BATCH_SIZES: [u32; 5] = [1, 2, 4, 8, 16];
 
 struct Slot {
-    host_input: Pinned,
+    host_input: Exchange,
     device_input: Address,
-    host_output: Pinned,
+    host_output: Exchange,
     input_begin: Event,
     input_end: Event,
     exec_begin: Event,
@@ -63,9 +62,9 @@ impl Runner {
         let input: &[u8] = bytemuck::cast_slice(&input);
         let slot = |_| {
             Ok(Mutex::new(Slot {
-                host_input: context.pin(input)?,
+                host_input: context.exchange(input)?,
                 device_input: context.allocate(input.len() as u64)?,
-                host_output: context.pin(&vec![0; (OUTPUT_BYTES * max_batch) as usize])?,
+                host_output: context.exchange(&vec![0; (OUTPUT_BYTES * max_batch) as usize])?,
                 input_begin: context.event()?,
                 input_end: context.event()?,
                 exec_begin: context.event()?,
@@ -114,19 +113,23 @@ impl Runner {
         let mut input = self.made_up_input;
         if !run.input.is_empty() {
             // Padding is whatever the buffer held: no item of a batch affects another.
-            slot.host_input.write(&run.input);
+            slot.host_input.write(&run.input)?;
             input = slot.device_input;
-            input_stream.record(&slot.input_begin)?;
-            kernels.copy(input_stream, slot.host_input.address(), input, batch * INPUT_BYTES)?;
-            input_stream.record(&slot.input_end)?;
+            slot.host_input.lend(input_stream, (batch * INPUT_BYTES) as usize, |host| {
+                input_stream.record(&slot.input_begin)?;
+                kernels.copy(input_stream, host, input, batch * INPUT_BYTES)?;
+                input_stream.record(&slot.input_end)
+            })?;
             stream.follow(&slot.input_end)?;
         }
         stream.record(&slot.exec_begin)?;
         kernels.begin_infer(stream, &workspace.bind(input, pages, batch))?;
         stream.replay(graph)?;
         stream.record(&slot.exec_end)?;
-        kernels.copy(stream, workspace.logits, slot.host_output.address(), batch * OUTPUT_BYTES)?;
-        stream.record(&slot.done)
+        slot.host_output.lend(stream, (batch * OUTPUT_BYTES) as usize, |host| {
+            kernels.copy(stream, workspace.logits, host, batch * OUTPUT_BYTES)?;
+            stream.record(&slot.done)
+        })
     }
 }
 
@@ -150,7 +153,7 @@ fn finish(
     let copy_output =
         Interval { begin: exec.end, end: copy_output.end.max(exec.end), ..copy_output };
 
-    let mut output = vec![0; items * OUTPUT_BYTES as usize];
-    slot.host_output.read(0, &mut output);
+    let output =
+        card.attempt(|| slot.host_output.read())?[..items * OUTPUT_BYTES as usize].to_vec();
     Ok(Inferred { copy_input, exec, copy_output, output: output.into() })
 }

@@ -20,22 +20,18 @@ use worker_core::{Device, Finished, Job, Lane};
 
 use super::{
     dispatch::{Dispatch, Gpu},
+    health::Health,
     process::Process,
     registration::Model,
     start::Started,
 };
-use crate::{
-    gpu::INFER_DEPTH,
-    health::Health,
-    loads,
-    messages::{self, Direction, Report, Request, Run},
-};
+use crate::messages::{self, Direction, INFER_DEPTH, MOVE_DEPTH, Report, Request, Run};
 
 const INSPECTION_PERIOD: Duration = Duration::from_millis(100);
 /// For a process to take a request. Its main thread does nothing but read them.
-const WRITE_PATIENCE: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct CudaDevice {
+pub struct Supervised {
     cache_pages: Vec<u32>,
     shared: Arc<Shared>,
     outcomes: mpsc::UnboundedReceiver<(Lane, Finished<Model>)>,
@@ -48,7 +44,7 @@ struct Shared {
     writers: Mutex<Vec<JoinHandle<()>>>,
 }
 
-impl CudaDevice {
+impl Supervised {
     pub fn new(cards: Vec<Started>, hang_limit: Duration, clock: Clock) -> io::Result<Self> {
         let (sender, outcomes) = mpsc::unbounded_channel();
         let healths: Vec<_> = cards.iter().map(|card| card.health.clone()).collect();
@@ -96,7 +92,7 @@ impl Shared {
         requests: Receiver<Request>,
     ) -> io::Result<()> {
         let socket = process.socket.get_ref();
-        socket.set_write_timeout(Some(WRITE_PATIENCE))?;
+        socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
         // Nothing is left in the process's own buffer: it reports only when it is asked.
         let (reports, socket) = (BufReader::new(socket.try_clone()?), socket.try_clone()?);
         let process = Arc::new(Mutex::new(process));
@@ -106,7 +102,7 @@ impl Shared {
         thread("reader").spawn(move || {
             shared.read_reports(id, reports);
             let why = dying.lock().await_end();
-            shared.healths[id].process_ended();
+            shared.healths[id].monitor.process_ended();
             shared.dispatch.lock().lose(id, &why);
         })?;
         let writer = thread("writer").spawn(move || {
@@ -129,7 +125,7 @@ impl Shared {
                     self.name_peer_link(id, &peers);
                     known_peers = peers;
                 }
-                report => self.dispatch.lock().hear(id, report),
+                report => self.dispatch.lock().on_report(id, report),
             }
         }
     }
@@ -137,14 +133,14 @@ impl Shared {
     /// One peer without NVLink is enough to keep the mean from NVLink's rate.
     fn name_peer_link(&self, id: usize, peers: &[u32]) {
         let own = &self.healths[id];
-        let links = peers.iter().map(|&peer| own.has_nvlink_to(&self.healths[peer as usize]));
-        if let Some(are_nvlinks) = links.collect::<Option<Vec<_>>>() {
-            own.set("peer_link", if are_nvlinks.contains(&false) { "pcie" } else { "nvlink" });
+        let link = |&peer: &u32| own.monitor.link_to(&self.healths[peer as usize].facts().uuid?);
+        if let Some(links) = peers.iter().map(link).collect::<Option<Vec<_>>>() {
+            own.stated.lock().peer_link = links.into_iter().min();
         }
     }
 }
 
-impl Device for CudaDevice {
+impl Device for Supervised {
     type Model = Model;
 
     fn cache_pages(&self) -> Vec<u32> {
@@ -152,13 +148,13 @@ impl Device for CudaDevice {
     }
 
     fn facts(&mut self, gpu: u32, _now_ns: u64) -> Vec<Fact> {
-        self.shared.healths[gpu as usize].facts()
+        self.shared.healths[gpu as usize].to_wire()
     }
 
     fn depth(&self, lane: Lane) -> usize {
         match lane {
             Lane::Registry => 1,
-            Lane::Weights(_) => loads::DEPTH,
+            Lane::Weights(_) => MOVE_DEPTH,
             Lane::Execution(_) => INFER_DEPTH,
         }
     }

@@ -10,22 +10,21 @@ use std::{
 use clockwork_io::Clock;
 use clockwork_proto::{Status, Timing};
 use crossbeam_channel::Sender;
+use gpu_health::{Test, facts::TestState};
 use tokio::sync::mpsc::UnboundedSender;
 use worker_core::{Done, Failure, Finished, Lane};
 
 use super::{
+    health::Health,
     link_turns::LinkTurns,
     registration::{Model, Registration},
 };
-use crate::{
-    burn::{SKIPPED, Test},
-    driver::SharedMemory,
-    health::Health,
-    messages::{Direction, Inferred, Interval, ModelKey, Peer, Profile, Report, Request, Run},
+use crate::messages::{
+    Direction, Inferred, Interval, ModelKey, Peer, Profile, Report, Request, Run, SharedMemory,
 };
 
 /// The least time that a GPU gets to read, compile and profile a model.
-const REGISTRATION_PATIENCE: Duration = Duration::from_secs(120);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a process has been sent on one lane, and since when the oldest has been its next job.
 struct Sent<T> {
@@ -92,10 +91,9 @@ impl Gpu {
     }
 
     fn needs_link_turn(&self, model: Model) -> bool {
-        let runs = |test: Test| {
-            self.health.fact(&test.fact()).is_some_and(|fact| !fact.starts_with(SKIPPED))
-        };
-        model.test.is_some_and(|test| test.shares_links() && runs(test))
+        let runs =
+            |test| matches!(self.health.stated.lock().tests.get(&test), Some(TestState::Work(_)));
+        model.test.is_some_and(|test| test.is_link() && runs(test))
     }
 }
 
@@ -149,7 +147,7 @@ impl Dispatch {
         self.send_held(id);
     }
 
-    pub fn hear(&mut self, id: usize, report: Report) {
+    pub fn on_report(&mut self, id: usize, report: Report) {
         let gpu = &mut self.gpus[id];
         match report {
             _ if gpu.requests.is_err() => {}
@@ -160,27 +158,27 @@ impl Dispatch {
                 self.send_held(id);
                 self.pass_link_turn();
             }
-            Report::Fact { key, value } => gpu.health.set(&key, &value),
+            Report::Facts(facts) => gpu.health.stated.lock().update(facts.into_iter().collect()),
             Report::Outbox(outbox) => gpu.outbox = Some(outbox),
             Report::Broken(why) => self.lose(id, &why),
-            // Its reader deals with this, since NVML may keep it waiting.
+            // Its reader deals with this, since the driver may keep it waiting.
             Report::Peers(_) => {}
         }
     }
 
-    /// Gives up the cards that have hung, or that NVML has lost.
+    /// Gives up the cards that have hung, or that the driver has lost.
     pub fn inspect(&mut self, hang_limit: Duration) {
-        let patience = REGISTRATION_PATIENCE.max(hang_limit);
+        let time_limit = REGISTRATION_TIMEOUT.max(hang_limit);
         for id in 0..self.gpus.len() {
             let gpu = &self.gpus[id];
             let is_overdue =
-                |it: &Registration| it.answers[id].is_none() && it.began.elapsed() > patience;
-            if let Some(why) = gpu.health.fact("lost") {
+                |it: &Registration| it.answers[id].is_none() && it.began.elapsed() > time_limit;
+            if let Some(why) = gpu.health.monitor.facts().lost {
                 self.lose(id, &why);
             } else if gpu.moves.is_stuck(hang_limit) || gpu.infers.is_stuck(hang_limit) {
                 self.lose(id, &format!("it hung: an action took over {hang_limit:?}"));
             } else if self.registration.as_ref().is_some_and(is_overdue) {
-                self.lose(id, &format!("it hung: a registration took over {patience:?}"));
+                self.lose(id, &format!("it hung: a registration took over {time_limit:?}"));
             }
         }
         self.pass_link_turn();
@@ -192,8 +190,8 @@ impl Dispatch {
         if gpu.requests.is_err() {
             return;
         }
-        gpu.health.set_once("lost", why);
-        let card = gpu.health.fact("uuid").unwrap_or("the card".into());
+        gpu.health.stated.lock().lost = Some(why.into());
+        let card = gpu.health.facts().uuid.unwrap_or("the card".into());
         let message =
             format!("GPU {id}: {why}; {card} takes no more work until the worker is restarted");
         tracing::error!("{message}");
@@ -235,7 +233,10 @@ impl Dispatch {
                 if model.test == Some(Test::Nvlink) { self.peers_of(id) } else { Vec::new() };
             let gpu = &mut self.gpus[id];
             let Some((_, run)) = gpu.held.pop_front() else { return };
-            gpu.infers.push(SentInfer { clock_before_mhz: gpu.health.clock_mhz(), has_link_turn });
+            gpu.infers.push(SentInfer {
+                clock_before_mhz: gpu.health.monitor.clock_mhz(),
+                has_link_turn,
+            });
             gpu.send(Request::Infer { model: model.key, run: Run { peers, ..run } });
         }
     }
@@ -253,7 +254,7 @@ impl Dispatch {
             .zip(0..)
             .filter(|&(gpu, other)| other as usize != id && gpu.requests.is_ok());
         let peer = |(gpu, id): (&Gpu, _)| {
-            Some(Peer { id, uuid: gpu.health.fact("uuid")?, outbox: gpu.outbox? })
+            Some(Peer { id, uuid: gpu.health.facts().uuid?, outbox: gpu.outbox? })
         };
         others.filter_map(peer).collect()
     }
@@ -286,7 +287,7 @@ impl Dispatch {
                 copy_input: copy_input.into(),
                 exec: exec.into(),
                 copy_output: copy_output.into(),
-                clock_mhz: (sent.clock_before_mhz, gpu.health.clock_mhz()),
+                clock_mhz: (sent.clock_before_mhz, gpu.health.monitor.clock_mhz()),
                 output,
             });
         self.report(Lane::Execution(id as u32), done);
@@ -309,7 +310,7 @@ impl Dispatch {
                 for (gpu, answer) in self.gpus.iter_mut().zip(registration.answers) {
                     let Some(Err(Failure { message, .. })) = answer else { continue };
                     if let Some(test) = model.test {
-                        gpu.health.set_once(&test.fact(), &format!("{SKIPPED}{message}"));
+                        gpu.health.skip(test, &message);
                     }
                     gpu.unreported.get_or_insert(Failure::new(Status::RUNTIME_ERROR, message));
                 }

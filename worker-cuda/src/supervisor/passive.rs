@@ -1,28 +1,23 @@
-//! A device that only reads NVML, for `--passive`.
+//! A device that only reads facts, for `--passive`.
 
 use std::sync::Arc;
 
 use clockwork_proto::{Fact, Status};
+use gpu_health::Test;
 use worker_core::{Device, Done, Failure, Finished, Job, Lane};
 
-use crate::{
-    burn::{SKIPPED, Test},
-    health::{self, Health},
-};
+use super::health::{self, Health, Monitor};
+use crate::messages::Profile;
 
 const WHY: &str = "the worker is --passive, and starts no GPU work";
 
 pub struct PassiveDevice(Vec<Arc<Health>>);
 
 impl PassiveDevice {
-    pub fn start() -> Result<Self, String> {
-        let cards = health::all_cards()?;
-        if cards.is_empty() {
-            return Err("no GPU: the NVIDIA driver sees none".into());
-        }
-        cards.iter().for_each(Health::watch_xids);
-        health::watch(cards.iter());
-        Ok(Self(cards))
+    pub fn start(monitors: Vec<Arc<dyn Monitor>>) -> Self {
+        let cards = Vec::from_iter(monitors.into_iter().map(Health::new));
+        health::watch(cards.iter().map(|card| (card, None)));
+        Self(cards)
     }
 }
 
@@ -34,7 +29,7 @@ impl Device for PassiveDevice {
     }
 
     fn facts(&mut self, gpu: u32, _now_ns: u64) -> Vec<Fact> {
-        self.0[gpu as usize].facts()
+        self.0[gpu as usize].to_wire()
     }
 
     /// With no cache, only registrations get this far.
@@ -42,8 +37,8 @@ impl Device for PassiveDevice {
         let outcome = if let Job::Register { path, .. } = job
             && let Some(test) = Test::of_model(path)
         {
-            self.0.iter().for_each(|card| card.set(&test.fact(), &format!("{SKIPPED}{WHY}")));
-            Ok(Done::Registered((), Test::profile().into()))
+            self.0.iter().for_each(|card| card.skip(test, WHY));
+            Ok(Done::Registered((), Profile::of_test().into()))
         } else {
             Err(Failure::new(Status::BAD_MODEL_PATH, format!("{WHY}: it takes only burn/ models")))
         };

@@ -11,13 +11,10 @@ use std::{
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::{
-    child::ROLE_VARIABLE,
-    messages::{self, Assignment},
-};
+use crate::messages::{self, Assignment, ROLE_VARIABLE};
 
 /// For a process to end. One that is stuck in the driver may never.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// It is killed when this is dropped.
 pub struct Process {
@@ -38,13 +35,12 @@ impl Process {
         let process = Self { child, socket: BufReader::new(ours) };
         // Before the assignment, so before it has started a thread or pinned any memory.
         process.keep_to(nearest_cpus);
-        process.tell(assignment);
+        process.send(assignment);
         Ok(process)
     }
 
     /// Linux gives a process memory from the node that it runs on. Any limit that the worker was
     /// started under still holds, and if that allows none of `cpus`, nothing changes.
-    #[cfg(target_os = "linux")]
     fn keep_to(&self, cpus: &[usize]) {
         use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
         let process = nix::unistd::Pid::from_raw(self.id() as i32);
@@ -56,27 +52,24 @@ impl Process {
         let _ = sched_setaffinity(process, &chosen);
     }
 
-    #[cfg(not(target_os = "linux"))]
-    fn keep_to(&self, _cpus: &[usize]) {}
-
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
     /// If it has died, that shows when it is next heard.
-    pub fn tell(&self, message: &impl BorshSerialize) {
+    pub fn send(&self, message: &impl BorshSerialize) {
         let _ = messages::send(self.socket.get_ref(), message);
     }
 
     /// Its next message, or why there is none.
-    pub fn hear<T: BorshDeserialize>(&mut self, patience: Duration) -> Result<T, String> {
+    pub fn receive<T: BorshDeserialize>(&mut self, time_limit: Duration) -> Result<T, String> {
         let socket = &mut self.socket;
-        let timed = socket.get_ref().set_read_timeout(Some(patience));
+        let timed = socket.get_ref().set_read_timeout(Some(time_limit));
         let heard = timed.and_then(|()| T::deserialize_reader(socket));
         match socket.get_ref().set_read_timeout(None).and(heard) {
             Ok(message) => Ok(message),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                Err(format!("it hung: nothing happened in {patience:?}"))
+                Err(format!("it hung: nothing happened in {time_limit:?}"))
             }
             Err(_) => Err(self.await_end()),
         }
@@ -89,7 +82,7 @@ impl Process {
     /// Says how it ended.
     pub fn await_end(&mut self) -> String {
         let began = Instant::now();
-        while began.elapsed() < EXIT_PATIENCE {
+        while began.elapsed() < EXIT_TIMEOUT {
             if let Ok(Some(status)) = self.child.try_wait() {
                 return format!("its process ended with {status}");
             }

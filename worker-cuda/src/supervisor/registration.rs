@@ -3,12 +3,10 @@
 use std::time::Instant;
 
 use clockwork_proto::Status;
+use gpu_health::Test;
 use worker_core::{Failure, ModelProfile};
 
-use crate::{
-    burn::Test,
-    messages::{ModelKey, Profile},
-};
+use crate::messages::{ModelKey, Profile};
 
 /// What the supervisor keeps of a model.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +31,7 @@ impl Registration {
         let profiles: Vec<_> = answers().flatten().collect();
         let Some(first) = profiles.first() else {
             if self.model.test.is_some() {
-                return Ok(Test::profile().into());
+                return Ok(Profile::of_test().into());
             }
             // A bad path says more than a lost card does.
             let failures = answers().filter_map(|answer| answer.as_ref().err());

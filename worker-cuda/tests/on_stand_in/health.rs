@@ -61,7 +61,7 @@ fn a_passive_worker_gives_every_fact_and_does_no_work() {
         ("link-generation-max", "5", "pcie_link_max", "Gen4 x16", "Gen5 x16"),
         ("replays", "9", "pcie_replays", "0", "9"),
         ("nvlinks-up", "3", "nvlinks_up", "4", "3"),
-        ("power-limit", "300000", "power_limit_w", "700.0", "300.0"),
+        ("power-limit", "300000", "power_limit_w", "700", "300"),
         ("memory-temperature", "90", "memory_temperature_c", "50", "90"),
         ("ecc-mode", "0", "ecc_mode", "on", "off"),
         ("clock", "900", "clock_mhz", "1500", "900"),

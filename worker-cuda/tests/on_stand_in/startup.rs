@@ -14,15 +14,28 @@ fn assert_refuses(command: &mut Command, status: i32, cause: &str) {
     assert!(output.stdout.is_empty());
 }
 
+/// An empty file comes before any real driver on the search path, and cannot be loaded.
 #[test]
 fn with_no_driver() {
-    #[allow(unsafe_code)]
-    // SAFETY: this only loads the driver's library.
-    let has_driver = unsafe { cudarc::driver::sys::is_culib_present() };
-    if !has_driver {
-        assert_refuses(command(&[]).env_remove("LD_LIBRARY_PATH"), 3, "no NVIDIA driver");
-        let mut passive = command(&["--passive"]);
-        assert_refuses(passive.env_remove("LD_LIBRARY_PATH"), 3, "no NVIDIA driver");
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so", "libnvidia-ml.so.1"] {
+        std::fs::write(folder.path().join(name), "").unwrap();
+    }
+    for flags in [&[][..], &["--passive"]] {
+        assert_refuses(command(flags).env("LD_LIBRARY_PATH", folder.path()), 3, "no NVIDIA driver");
+    }
+}
+
+#[test]
+fn the_supervisor_uses_nothing_of_cuda_or_nvml() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/supervisor");
+    for file in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let source = std::fs::read_to_string(&file).unwrap();
+        assert!(
+            source.split("crate::").skip(1).all(|path| path.starts_with("messages")),
+            "{file:?}"
+        );
+        assert!(!source.contains("cudarc") && !source.contains("nvml"), "{file:?}");
     }
 }
 

@@ -3,9 +3,9 @@
 use std::str::FromStr;
 
 use clockwork_proto::{ActionKind, Status};
+use gpu_health::Test;
 
 use super::{Kind, ParseFaultError, catalogue::CATALOGUE};
-use crate::burn::Test;
 
 /// The values of the key `action`.
 pub(super) const ACTIONS: [(&str, ActionKind); 3] = [
@@ -102,8 +102,7 @@ impl Settings {
             "status" => self.status = Status(value.parse().or(Err(WHOLE))?),
             "code" => self.code = value.parse().or(Err(WHOLE))?,
             "test" => {
-                let wanted = "bf16, fp8, tf32, fp32, fp64, int8, memory, pcie or nvlink";
-                self.test = Some(Test::named(value).ok_or(wanted)?);
+                self.test = Some(value.parse().or(Err("a burn-in test, such as bf16 or memory"))?);
             }
             "from" => self.from_ns = nanoseconds(value)? as u64,
             "for" => self.for_ns = nanoseconds(value)? as u64,

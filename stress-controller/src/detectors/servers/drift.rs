@@ -1,17 +1,15 @@
 //! `drift` in one model on one server. It looks at the run as a whole and only once, since noise
 //! would fool one look of many.
 
+use gpu_health::{Conclusion, Kind, Stage, WorkerKind, evidence::Excess};
+
 use super::{
-    ByModel, LEAST_PER_POINT, Times, Yardstick, slower,
+    times::{ByModel, LEAST_PER_POINT, Times, speed_ns},
     trace::{Trace, median, parts, scatter},
 };
-use crate::{
-    detectors::{
-        checker::{Checker, Conclusion, News, Served},
-        records::{GpuRecord, Records, Stage},
-        series::Excess,
-    },
-    report::kind::Kind,
+use crate::detectors::{
+    checker::{Checker, Event, Served},
+    records::{GpuRecord, Records},
 };
 
 /// A trend is this many parts of the run, each higher than the last by this share of the whole rise.
@@ -49,14 +47,16 @@ impl Points {
     }
 
     /// The rise, and of which figure.
-    pub fn drift(&self, threshold: f64, yardstick: Yardstick) -> Option<(Excess, &'static str)> {
+    pub fn drift(&self, threshold: f64, kind: WorkerKind) -> Option<(Excess, &'static str)> {
         // What slows a model slows its fastest Infers too, and noise does not.
         let fastest = steady_rise(&self.fastest)?;
-        let allowance_ns = yardstick.allowance_ns.min(fastest.reference_ns);
+        let (figure, allowance_ns) = kind.speed_figure();
+        // A rise must be that much, or else as long as the fastest Infers take.
+        let allowance_ns = allowance_ns.min(fastest.reference_ns);
         let (rise, figure) = if self.device.points.len() >= TREND_PARTS {
             (rise(&self.device), "device")
         } else {
-            (rise(&self.typical), yardstick.figure)
+            (rise(&self.typical), figure)
         };
         let is_drift = rise.ratio() > 1.0 + threshold
             && rise.ns - rise.reference_ns > allowance_ns
@@ -98,29 +98,29 @@ struct History {
 }
 
 #[derive(Default)]
-pub(crate) struct ServerDrift(ByModel<History>);
+pub(super) struct ServerDrift(ByModel<History>);
 
 impl Checker for ServerDrift {
     fn kind(&self) -> Kind {
         Kind::Drift
     }
 
-    fn hear(&mut self, news: &News<'_>, _: &mut Records) {
-        match *news {
-            News::Served(served @ Served { sample, .. }) if served.is_measured_infer() => {
+    fn on_event(&mut self, event: &Event<'_>, _: &mut Records) {
+        match *event {
+            Event::Served(served @ Served { sample, .. }) if served.is_measured_infer() => {
                 let History { by_stay, by_window } = self.0.of(sample.gpu, sample.entry);
-                if let Some(ns) = Yardstick::measure(served) {
+                if let Some(ns) = speed_ns(served) {
                     by_stay.e2e.add(ns);
                     by_window.e2e.add(ns);
                 }
             }
-            News::DeviceMean { gpu, entry, ns } => {
+            Event::DeviceMean { gpu, entry, ns } => {
                 let History { by_stay, by_window } = self.0.of(gpu, entry);
                 for means in [&mut by_stay.device_means, &mut by_window.device_means] {
                     means.extend((means.len() < MAX_MEANS_PER_POINT).then_some(ns));
                 }
             }
-            News::Unloaded(unload) => self.0.of(unload.gpu, unload.entry).by_stay.end_point(),
+            Event::Unloaded(unload) => self.0.of(unload.gpu, unload.entry).by_stay.end_point(),
             _ => {}
         }
     }
@@ -130,7 +130,7 @@ impl Checker for ServerDrift {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if run.capabilities.has_lanes || run.stage == Stage::Interval {
+        if run.stage == Stage::Interval {
             return Conclusion::NotApplicable;
         }
         let judged = self.0.on(gpu).filter_map(|(entry, history)| {
@@ -141,8 +141,8 @@ impl Checker for ServerDrift {
             Some((entry, cuts.into_iter().find(|(points, _)| points.is_long_enough())?))
         });
         let findings = judged.clone().filter_map(|(entry, (points, against))| {
-            let rise = points.drift(run.settings.thresholds.drift, Yardstick::of(run))?;
-            Some(slower(Kind::Drift, (gpu, entry), rise, against, run).remedy(
+            let (rise, figure) = points.drift(run.settings.thresholds.drift, run.standard.workers)?;
+            Some(rise.of_server(run.standard.model(entry), figure, against).remedy(
                 "Run that model alone, with churn and without, to see whether reloads or Infers slow it.",
             ))
         });

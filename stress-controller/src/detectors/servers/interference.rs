@@ -1,13 +1,14 @@
 //! `interference` in one model on one server, over the run as a whole.
 
-use super::{ALLOWANCE_NS, ByModel, LEAST_INFERS, MS, Times, slower};
+use gpu_health::{Conclusion, Finding, Kind, Stage, WorkerKind, evidence::Excess};
+
+use super::times::{ByModel, LEAST_INFERS, MS, Times};
 use crate::{
     detectors::{
-        checker::{Checker, Conclusion, News, Served},
-        records::{GpuRecord, Records, Stage},
-        series::{Excess, Sides},
+        checker::{Checker, Event, Served},
+        records::{GpuRecord, Records, series::Sides},
     },
-    report::{Summary, finding::Finding, kind::Kind},
+    report::Summary,
     settings::Thresholds,
     types::{Nanos, Stream, printable},
 };
@@ -55,7 +56,7 @@ impl Latency {
         let excess = Excess { ns: beside.at(0.5), reference_ns: alone.at(0.5) };
         let [fastest_alone, fastest_beside] = [self.e2e.alone.at(0.1), self.e2e.beside.at(0.1)];
         // Scaled by the whole request: the scheduler alone can triple a tiny model's device time.
-        let allowance_ns = ALLOWANCE_NS.min(fastest_alone);
+        let allowance_ns = WorkerKind::InferenceServer.speed_figure().1.min(fastest_alone);
         (excess.ns > alone.at(0.9) * (1.0 + threshold) + allowance_ns
             && fastest_beside - fastest_alone > (excess.ns - excess.reference_ns) / 2.0)
             .then_some(excess)
@@ -95,16 +96,16 @@ impl Latency {
 }
 
 #[derive(Default)]
-pub(crate) struct ServerInterference(ByModel<Latency>);
+pub(super) struct ServerInterference(ByModel<Latency>);
 
 impl Checker for ServerInterference {
     fn kind(&self) -> Kind {
         Kind::Interference
     }
 
-    fn hear(&mut self, news: &News<'_>, _: &mut Records) {
-        match *news {
-            News::Served(served @ Served { sample, tokens, .. }) if served.is_measured_infer() => {
+    fn on_event(&mut self, event: &Event<'_>, _: &mut Records) {
+        match *event {
+            Event::Served(served @ Served { sample, tokens, .. }) if served.is_measured_infer() => {
                 let latency = self.0.of(sample.gpu, sample.entry);
                 match tokens.as_ref().and_then(|answer| answer.stream.as_ref()) {
                     Some(Stream { gaps, .. }) => {
@@ -113,17 +114,17 @@ impl Checker for ServerInterference {
                     None => latency.infer(sample.measured.e2e_ns, sample.beside_load),
                 }
             }
-            News::DeviceMean { gpu, entry, ns } => self.0.of(gpu, entry).device_mean(ns),
+            Event::DeviceMean { gpu, entry, ns } => self.0.of(gpu, entry).device_mean(ns),
             _ => {}
         }
     }
 
-    fn sum_up(&mut self, run: &Records, summary: Option<&mut Summary>) -> Vec<Finding> {
+    fn sum_up(&mut self, run: &mut Records, summary: Option<&mut Summary>) -> Vec<Finding> {
         let note = |gpu: &GpuRecord| {
             let note = self.0.on(gpu).find_map(|(entry, latency)| {
-                latency.note_of_waits(run.model_path(entry), &run.settings.thresholds)
+                latency.note_of_waits(run.standard.model(entry), &run.settings.thresholds)
             })?;
-            Some(format!("on {}, {note}", run.workers[gpu.place.worker as usize]))
+            Some(format!("on {}, {note}", run.card(gpu).worker))
         };
         summary
             .into_iter()
@@ -132,7 +133,7 @@ impl Checker for ServerInterference {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if run.capabilities.has_lanes || run.stage == Stage::Interval {
+        if run.stage == Stage::Interval {
             return Conclusion::NotApplicable;
         }
         let threshold = run.settings.thresholds.interference;
@@ -142,11 +143,11 @@ impl Checker for ServerInterference {
                 (latency.device_interference(threshold)?, "device".into())
             } else {
                 let (excess, name) = latency.interference(threshold)?;
-                let span = if run.capabilities.streams { "between-token" } else { "end-to-end" };
+                let span = if run.standard.workers.streams() { "between-token" } else { "end-to-end" };
                 (excess, format!("{name} {span}"))
             };
             let against = "beside a load, against {} alone";
-            Some(slower(Kind::Interference, (gpu, entry), (excess, &figure), against, run).remedy(
+            Some(excess.of_server(run.standard.model(entry), &figure, against).remedy(
                 "Check whether loads take the server's cores or block its event loop, or allow for it.",
             ))
         });

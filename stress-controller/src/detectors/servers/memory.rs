@@ -7,18 +7,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpu_health::{Conclusion, Finding, Kind, Stage, Standard};
+
 use super::{
     growth::Growth,
     trace::{Trace, median},
 };
 use crate::{
     detectors::{
-        checker::{Checker, Conclusion, News, Unload, slot},
-        incidents::Place,
-        records::{GpuRecord, Records, Stage},
+        checker::{Checker, Event, Unload, slot},
+        records::{GpuRecord, Records},
     },
-    report::{Memory, MemorySample, Summary, finding::Finding, kind::Kind},
-    settings::Settings,
+    report::{Memory, MemorySample, Summary},
     types::{Capabilities, Gauge, Size, Time},
 };
 
@@ -82,45 +82,47 @@ impl MemoryWatch {
 
 /// By GPU.
 #[derive(Default)]
-pub(crate) struct MemoryGrowth(Vec<MemoryWatch>);
+pub(in crate::detectors) struct MemoryGrowth(Vec<MemoryWatch>);
 
 impl Checker for MemoryGrowth {
     fn kind(&self) -> Kind {
         Kind::MemoryGrowth
     }
 
-    fn obstacle(&self, settings: &Settings, capabilities: &Capabilities) -> Option<&'static str> {
-        if capabilities.has_profile {
+    fn obstacle(&self, standard: &Standard, capabilities: &Capabilities) -> Option<&'static str> {
+        if !capabilities.is_server() {
             Some("it is for inference servers")
-        } else if !settings.watches_memory {
+        } else if !standard.watches_memory {
             Some("there is no source of memory figures: add --metrics or --pid")
         } else {
             (!capabilities.can_load).then_some("it needs reloads: add --model or --all-models")
         }
     }
 
-    fn hear(&mut self, news: &News<'_>, run: &mut Records) {
-        match *news {
-            News::LoadEnded { gpu, entry } => slot(&mut self.0, gpu.index()).loaded.extend([entry]),
-            News::Unloaded(unload) => {
+    fn on_event(&mut self, event: &Event<'_>, run: &mut Records) {
+        match *event {
+            Event::LoadEnded { gpu, entry } => {
+                slot(&mut self.0, gpu.index()).loaded.extend([entry])
+            }
+            Event::Unloaded(unload) => {
                 slot(&mut self.0, unload.gpu.index()).unloaded(unload, run.now)
             }
-            News::Lost(gpu) => slot(&mut self.0, gpu.index()).lose_track(),
+            Event::Lost(gpu) => slot(&mut self.0, gpu.index()).lose_track(),
             _ => {}
         }
     }
 
-    fn sum_up(&mut self, run: &Records, summary: Option<&mut Summary>) -> Vec<Finding> {
+    fn sum_up(&mut self, run: &mut Records, summary: Option<&mut Summary>) -> Vec<Finding> {
         let Some(summary) = summary else { return Vec::new() };
         for (gpu, watch) in run.gpus.iter().zip(&self.0) {
             let sample = |&(unload, at, entry, bytes): &(u64, Time, u32, u64)| MemorySample {
                 unload,
                 at_ns: at.0,
-                model: run.model_path(entry).into(),
+                model: run.standard.model(entry).into(),
                 bytes,
             };
             summary.memory.extend(watch.gauges.iter().map(|(&gauge, history)| Memory {
-                worker: run.workers[gpu.place.worker as usize].clone(),
+                worker: run.card(gpu).worker.clone(),
                 source: gauge.name().into(),
                 bytes_per_reload:
                     history.whole(gauge).map(|(growth, unloads)| growth.bytes_per_step / unloads),
@@ -131,7 +133,7 @@ impl Checker for MemoryGrowth {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if run.capabilities.has_profile || run.stage == Stage::Interval {
+        if !run.capabilities.is_server() || run.stage == Stage::Interval {
             return Conclusion::NotApplicable;
         }
         let (mut findings, mut is_tested) = (Vec::<Finding>::new(), false);
@@ -142,7 +144,7 @@ impl Checker for MemoryGrowth {
             }
             let Some(whole) = history.whole(gauge) else { continue };
             is_tested |= gauge != Gauge::Machine || whole.0.resolution <= COARSEST_MACHINE_BYTES;
-            for finding in history.findings(gauge, whole, gpu.place, run) {
+            for finding in history.findings(gauge, whole, run) {
                 // A process and its tree show the same leak.
                 let is_same =
                     |known: &Finding| gauge == Gauge::Process && known.model == finding.model;
@@ -214,7 +216,6 @@ impl GaugeHistory {
         &self,
         gauge: Gauge,
         (whole, unloads): (Growth, f64),
-        place: Place,
         run: &Records,
     ) -> Vec<Finding> {
         let judge = |(&entry, left)| Some((entry, Growth::of(left, gauge.least_steps())?));
@@ -234,7 +235,7 @@ impl GaugeHistory {
             let (what, size) = (gauge.description(), Size(bytes));
             let message =
                 format!("{what} grew by {size} a reload over the last {reloads} {of_what}");
-            run.finding(Kind::MemoryGrowth, Some(place), message)
+            Finding::new(message)
                 .count("bytes_per_reload", bytes as i64)
                 .count("reloads", reloads)
                 .text("source", gauge.name())
@@ -250,7 +251,7 @@ impl GaugeHistory {
         }
         let name = |&(entry, growth): &(u32, Growth)| {
             finding(growth.bytes_per_step, growth.steps, "reloads of this model")
-                .model(run.model_path(entry))
+                .model(run.standard.model(entry))
         };
         named.into_iter().map(name).collect()
     }

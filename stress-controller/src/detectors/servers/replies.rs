@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 
+use gpu_health::{Conclusion, Finding, Kind, NextAction};
+
 use crate::{
     detectors::{
-        checker::Conclusion,
+        checker::{Checker, Event, slot},
         records::{GpuRecord, Records},
     },
-    report::{finding::Finding, kind::Kind, next_action::NextAction},
-    types::{Count, FIXED_PROMPTS, Quiz, Replies},
+    types::{Count, FIXED_PROMPTS, Probed, Replies},
 };
 
 /// Whose answers an adapter gave.
@@ -24,13 +25,13 @@ struct History {
     first: Option<Replies>,
     /// Where its weights are, if it is an adapter.
     path: Option<String>,
-    /// The quizzes after the first.
+    /// The probes after the first.
     compared: u64,
     /// Of those: some answer was new and repeated, and every answer was new.
     changed: u64,
     all_changed: u64,
     is_unsteady: bool,
-    /// It or its base model left a quiz unanswered.
+    /// It or its base model left a probe unanswered.
     has_gap: bool,
     twin: Option<Twin>,
 }
@@ -63,11 +64,11 @@ impl History {
 
 /// One server's, by model.
 #[derive(Default)]
-pub(crate) struct Quizzes(BTreeMap<u32, History>);
+struct Models(BTreeMap<u32, History>);
 
-impl Quizzes {
+impl Models {
     /// Returns whether the model is suspect.
-    pub fn observe(&mut self, Quiz { entry, replies, adapter }: Quiz) -> bool {
+    fn observe(&mut self, &Probed { entry, replies, ref adapter }: &Probed) -> bool {
         let twin = replies.zip(adapter.as_ref()).and_then(|(replies, (path, base))| {
             let is_same =
                 |other: Option<Replies>| other.is_some_and(|it| it.hashes == replies.hashes);
@@ -84,27 +85,45 @@ impl Quizzes {
         if let Some((path, base)) = adapter {
             history.has_gap |= base.is_none();
             history.is_unsteady |= base.is_some_and(|base| !base.do_repeat);
-            history.path = Some(path);
+            history.path = Some(path.clone());
         }
         replies.into_iter().for_each(|replies| history.add(replies));
         history.twin.is_some() || history.wrong() > 0
     }
 
-    pub fn answers_compared(&self) -> u64 {
+    fn answers_compared(&self) -> u64 {
         let steady = self.0.values().filter(|it| it.first.is_some_and(|first| first.do_repeat));
         steady.map(|history| history.compared * FIXED_PROMPTS as u64).sum()
     }
+}
 
-    pub(in crate::detectors) fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        let finding = |(&entry, history): (&u32, &History)| {
-            let found = describe(history, run)?.model(run.model_path(entry));
-            Some(run.complete(Kind::CorruptOutput, Some(gpu.place), found))
+/// By GPU.
+#[derive(Default)]
+pub(super) struct FixedPrompts(Vec<Models>);
+
+impl Checker for FixedPrompts {
+    fn kind(&self) -> Kind {
+        Kind::CorruptOutput
+    }
+
+    fn on_event(&mut self, event: &Event<'_>, run: &mut Records) {
+        let &Event::Probed(gpu, probed) = event else { return };
+        let models = slot(&mut self.0, gpu.index());
+        run.has_changed |= models.observe(probed);
+        run.fleet.cards[gpu.index()].outputs_checked = models.answers_compared();
+    }
+
+    fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
+        if !run.standard.verify || !run.standard.workers.is_llm() {
+            return Conclusion::NotApplicable;
+        }
+        let Some(Models(models)) = self.0.get(gpu.index).filter(|it| !it.0.is_empty()) else {
+            return Conclusion::NotTested("no model was asked the fixed prompts".into());
         };
-        let lack = match self.0.is_empty() {
-            true => Some("no model was asked the fixed prompts"),
-            false => self.0.values().find_map(History::lack),
-        };
-        Conclusion::of(self.0.iter().filter_map(finding), lack.is_none(), lack.unwrap_or_default())
+        let finding =
+            |(&entry, history)| Some(describe(history, run)?.model(run.standard.model(entry)));
+        let lack = models.values().find_map(History::lack);
+        Conclusion::of(models.iter().filter_map(finding), lack.is_none(), lack.unwrap_or_default())
     }
 }
 
@@ -119,7 +138,7 @@ fn describe(history: &History, run: &Records) -> Option<Finding> {
             "Check that the server applies it. One that changes very little can look the same.",
         ),
         Some(Twin::Adapter(other)) => {
-            let other = run.model_path(other);
+            let other = run.standard.model(other);
             Finding::new(format!("the adapter answered every fixed prompt as {other:?} does"))
                 .text("cause", "same-as-adapter")
                 .text("other", other)

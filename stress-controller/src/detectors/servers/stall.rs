@@ -3,16 +3,15 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use clockwork_proto::ActionKind;
+use gpu_health::{Conclusion, Finding, Kind, Stage};
 
-use super::{ByModel, Times};
+use super::times::{ByModel, Times};
 use crate::{
     detectors::{
-        checker::{Checker, Conclusion, News, Served},
-        no_progress::STALL_REMEDY,
-        records::{GpuRecord, Records, Stage},
-        series::Sides,
+        checker::{Checker, Event, Served},
+        incidents::STALL_REMEDY,
+        records::{GpuRecord, Records, series::Sides},
     },
-    report::kind::Kind,
     types::{Time, nanos},
 };
 
@@ -37,15 +36,15 @@ impl Waits {
 }
 
 #[derive(Default)]
-pub(crate) struct ServerStall(ByModel<BTreeMap<ActionKind, Waits>>);
+pub(super) struct ServerStall(ByModel<BTreeMap<ActionKind, Waits>>);
 
 impl Checker for ServerStall {
     fn kind(&self) -> Kind {
         Kind::NoProgress
     }
 
-    fn hear(&mut self, news: &News<'_>, run: &mut Records) {
-        let &News::Served(&Served { sample, waited, beside_move, ref tokens, .. }) = news else {
+    fn on_event(&mut self, event: &Event<'_>, run: &mut Records) {
+        let &Event::Served(&Served { sample, waited, beside_move, ref tokens, .. }) = event else {
             return;
         };
         let waits = self.0.of(sample.gpu, sample.entry).entry(sample.kind).or_default();
@@ -62,7 +61,7 @@ impl Checker for ServerStall {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if run.capabilities.has_lanes || run.stage == Stage::Interval {
+        if run.stage == Stage::Interval {
             return Conclusion::NotApplicable;
         }
         let all = self.0.on(gpu).flat_map(|(_, kinds)| kinds);
@@ -87,12 +86,12 @@ impl Checker for ServerStall {
             waits.filter(|&((waited, _), usual, _)| waited >= stall + usual).max()
         };
         let finding = longest_over(beside).map(|((waited, at), _, kind)| {
-            let message = if run.capabilities.streams && kind == ActionKind::Infer {
+            let message = if run.standard.workers.streams() && kind == ActionKind::Infer {
                 format!("it gave no token for {waited:.1?} while a request was waiting")
             } else {
                 format!("it completed no {} for {waited:.1?} while one was waiting", kind.name())
             };
-            run.finding(Kind::NoProgress, Some(gpu.place), message)
+            Finding::new(message)
                 .remedy(STALL_REMEDY)
                 .text("cause", "stall")
                 .count("first_at_ns", (at - waited).0)

@@ -1,6 +1,7 @@
+use gpu_health::WorkerKind;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{MS, Yardstick, drift::Points, interference::Latency};
+use super::{drift::Points, interference::Latency, times::MS};
 use crate::settings::Thresholds;
 
 /// Twelve stays on a busy host: each has its own level, and a fifth of the Infers are held up.
@@ -26,7 +27,7 @@ fn noise_and_a_single_step_are_neither_drift_nor_interference() {
         for (by_stay, latency) in
             [noisy(seed, |_, _| 1.0), noisy(seed, |stay, _| (1 + 9 * (stay / 6)).into())]
         {
-            assert!(by_stay.drift(0.05, Yardstick::END_TO_END).is_none(), "{seed}");
+            assert!(by_stay.drift(0.05, WorkerKind::InferenceServer).is_none(), "{seed}");
             assert!(latency.interference(0.1).is_none(), "{seed}");
         }
     }
@@ -64,7 +65,8 @@ fn a_tiny_model_must_slow_by_a_whole_request() {
 fn a_rise_with_each_stay_is_drift_and_a_slowdown_beside_loads_is_interference() {
     let (by_stay, slowing) = noisy(1, |stay, _| f64::from(1 + stay).powi(2));
     assert!(
-        by_stay.drift(0.05, Yardstick::END_TO_END).is_some() && slowing.interference(0.1).is_none()
+        by_stay.drift(0.05, WorkerKind::InferenceServer).is_some()
+            && slowing.interference(0.1).is_none()
     );
     let (_, disturbed) = noisy(1, |_, beside_load| if beside_load { 20.0 } else { 1.0 });
     assert_eq!(disturbed.interference(0.1).unwrap().1, "median");
@@ -83,6 +85,6 @@ fn one_stay_that_the_host_held_up_hides_no_drift() {
             (0..4).for_each(|_| by_stay.e2e.add((ms * MS) as u64));
             by_stay.end_point();
         }
-        assert!(by_stay.drift(0.05, Yardstick::END_TO_END).is_some(), "{held_up}, {by_ms}");
+        assert!(by_stay.drift(0.05, WorkerKind::InferenceServer).is_some(), "{held_up}, {by_ms}");
     }
 }

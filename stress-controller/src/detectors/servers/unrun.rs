@@ -2,14 +2,14 @@
 //! all were shed.
 
 use clockwork_proto::ActionKind;
+use gpu_health::{Conclusion, Finding, Kind, Stage};
 
-use super::{ByModel, LEAST_INFERS};
+use super::times::{ByModel, LEAST_INFERS};
 use crate::{
     detectors::{
-        checker::{Checker, Conclusion, News, Served},
-        records::{GpuRecord, Records, Stage},
+        checker::{Checker, Event, Served},
+        records::{GpuRecord, Records},
     },
-    report::kind::Kind,
     types::{Cache, Count},
 };
 
@@ -50,20 +50,20 @@ impl Answers {
 }
 
 #[derive(Default)]
-pub(crate) struct UnrunModel(ByModel<Answers>);
+pub(super) struct UnrunModel(ByModel<Answers>);
 
 impl Checker for UnrunModel {
     fn kind(&self) -> Kind {
         Kind::Incomplete
     }
 
-    fn hear(&mut self, news: &News<'_>, _: &mut Records) {
-        match *news {
-            News::Served(Served { sample, .. }) if sample.kind == ActionKind::Infer => {
+    fn on_event(&mut self, event: &Event<'_>, _: &mut Records) {
+        match *event {
+            Event::Served(Served { sample, .. }) if sample.kind == ActionKind::Infer => {
                 self.0.of(sample.gpu, sample.entry).served += 1
             }
-            News::Shed { gpu, entry } => self.0.of(gpu, entry).shed += 1,
-            News::Counted { gpu, entry, counted } => {
+            Event::Shed { gpu, entry } => self.0.of(gpu, entry).shed += 1,
+            Event::Counted { gpu, entry, counted } => {
                 let answers = self.0.of(gpu, entry);
                 answers.ran += counted.count;
                 answers.cache_hits += counted.cache_hits;
@@ -77,17 +77,15 @@ impl Checker for UnrunModel {
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
         let finding = |(entry, answers): (u32, &Answers)| {
             let (why, remedy) = answers.lack(run.settings.verify.is_some())?;
-            let message = format!("the model was not tested: {why}");
-            let finding = run.finding(Kind::Incomplete, Some(gpu.place), message).remedy(remedy);
+            let finding = Finding::new(format!("the model was not tested: {why}")).remedy(remedy);
             Some(
                 finding
-                    .model(run.model_path(entry))
+                    .model(run.standard.model(entry))
                     .text("cause", "not-run")
                     .text("check", "model"),
             )
         };
         let models = self.0.on(gpu).filter(|_| run.stage == Stage::End);
-        let findings: Vec<_> = models.filter_map(finding).collect();
-        if findings.is_empty() { Conclusion::NotApplicable } else { Conclusion::Found(findings) }
+        Conclusion::found_or(models.filter_map(finding), Conclusion::NotApplicable)
     }
 }

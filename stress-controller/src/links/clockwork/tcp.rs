@@ -23,8 +23,6 @@ const RESULTS_PER_CLOCK_READ: u32 = 16;
 /// Answers to a long read go out in parts, so that the worker has work while we read on. Each part
 /// is as long as all before it.
 const RESULTS_IN_FIRST_WRITE: u32 = 12 * RESULTS_PER_CLOCK_READ;
-/// The records of so many results fit in the first cache.
-const RESULTS_PER_LOOK_AHEAD: u32 = 4 * RESULTS_PER_CLOCK_READ;
 /// How a TLS alert begins, which is all that a worker with a secret says to a controller without.
 const TLS_ALERT: &[u8] = &[21, 3, 3, 0, 2];
 
@@ -78,7 +76,7 @@ pub(crate) struct TcpLinks {
 
 impl Outgoing {
     fn encode(&mut self, engine: &mut Engine, now_ns: u64) {
-        let (mut outbox, mut failures) = (std::mem::take(&mut engine.outbox), Vec::new());
+        let (mut outbox, mut failures) = (std::mem::take(&mut engine.out.orders), Vec::new());
         for &mut (link, ref mut order) in &mut outbox {
             if let Err(failure) = self.wires[link as usize].send(link, order, engine, now_ns) {
                 failures.push((link, failure));
@@ -88,7 +86,7 @@ impl Outgoing {
             }
         }
         outbox.clear();
-        engine.outbox = outbox;
+        engine.out.orders = outbox;
         for (link, failure) in failures {
             engine.drop_link(link, failure);
         }
@@ -161,9 +159,6 @@ impl TcpLinks {
         let (mut taken, mut next_write) = (0u32, RESULTS_IN_FIRST_WRITE);
         loop {
             let (wire, frames) = (&mut outgoing.wires[link as usize], &mut socket.received);
-            if taken.is_multiple_of(RESULTS_PER_LOOK_AHEAD) && session.gains_by_looking_ahead() {
-                Wire::look_ahead(link, frames, RESULTS_PER_LOOK_AHEAD, session);
-            }
             let mut results = 0;
             while results < RESULTS_PER_CLOCK_READ {
                 session.dispatch();
@@ -224,10 +219,10 @@ impl Links for TcpLinks {
     }
 
     fn send(&mut self, engine: &mut Engine, _: &Waker) -> bool {
-        if !engine.outbox.is_empty() {
+        if !engine.out.orders.is_empty() {
             self.outgoing.encode(engine, self.outgoing.clock.now_ns());
         }
-        for (link, command) in engine.link_commands.drain(..) {
+        for (link, command) in engine.out.link_commands.drain(..) {
             self.outgoing.wires[link as usize] = Wire::default();
             self.states[link as usize] = match command {
                 LinkCommand::Disconnect => State::Closed,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 use clockwork_proto::{self as proto, ActionKind, ClockSync, Frame, FrameError, FrameQueue, Reply};
 
 use super::{replies::answer_from, usual};
@@ -136,24 +136,22 @@ impl Wire {
         let earliest = job.earliest.map_or_else(|| self.past.next(now_ns), unix);
         let Job { gpu: gpu_id, model: model_id, profiled_ns: expected_duration, .. } = *job;
         let (latest, stamp) = (unix(job.latest), self.clock.stamp(now_ns));
-        let infer = |input| {
-            proto::Action::Infer(proto::Infer {
-                action_id,
-                model_id,
-                gpu_id,
-                earliest,
-                latest,
-                expected_duration,
-                batch_size: job.batch,
-                input_sizes: Vec::new(),
-                input,
-            })
-        };
+        // Each is pushed where it is made, so that the encoder is compiled for that one type.
         let pushed = match job.kind {
-            ActionKind::Infer => match job.input.take() {
-                Some(input) => self.unsent.push(&infer(input), stamp),
-                None => self.unsent.push_plain(infer(Bytes::new()), stamp),
-            },
+            ActionKind::Infer => {
+                let infer = proto::Infer {
+                    action_id,
+                    model_id,
+                    gpu_id,
+                    earliest,
+                    latest,
+                    expected_duration,
+                    batch_size: job.batch,
+                    input_sizes: Vec::new(),
+                    input: job.input.take().unwrap_or_default(),
+                };
+                self.unsent.push(&proto::Action::Infer(infer), stamp)
+            }
             ActionKind::LoadWeights => {
                 let load = proto::LoadWeights {
                     action_id,
@@ -163,20 +161,14 @@ impl Wire {
                     latest,
                     expected_duration,
                 };
-                self.unsent.push_plain(proto::Action::LoadWeights(load), stamp)
+                self.unsent.push(&proto::Action::LoadWeights(load), stamp)
             }
             _ => {
                 let evict = proto::EvictWeights { action_id, model_id, gpu_id, earliest, latest };
-                self.unsent.push_plain(proto::Action::EvictWeights(evict), stamp)
+                self.unsent.push(&proto::Action::EvictWeights(evict), stamp)
             }
         };
         pushed.map_err(unsendable)
-    }
-
-    /// Tells the session of up to `most` results that are to come.
-    #[inline(never)]
-    pub fn look_ahead(worker: u32, mut received: &[u8], most: u32, session: &mut Session) {
-        session.look_ahead(worker, (0..most).map_while(|_| usual::skim(&mut received)));
     }
 
     /// Gives the session up to `most` results by its short way, and returns how many. It stops at

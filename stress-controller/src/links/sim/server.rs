@@ -188,9 +188,11 @@ impl VirtualLink for ServerLink {
         self.answers.clear();
         self.streams.clear();
         if command == LinkCommand::Connect {
-            let (can_load, is_llm) = (self.server.can_load, self.server.tokens.is_some());
-            let capabilities =
-                Capabilities { can_load, is_llm, streams: is_llm, ..Capabilities::SERVER };
+            let mut capabilities =
+                Capabilities { can_load: self.server.can_load, ..Capabilities::SERVER };
+            if self.server.tokens.is_some() {
+                capabilities.kind = gpu_health::WorkerKind::LlmServer { streams: true };
+            }
             engine.link_up(index, capabilities);
         }
     }

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::{
     OpenLoop,
-    tape::Tape,
+    shared::SharedSchedule,
     traffic::{Arrivals, Popularity, Source, Traffic},
 };
 use crate::types::{Completion, ConfigError};
@@ -183,6 +183,6 @@ impl OpenLoopBuilder {
             }
         }
         let traffic = Traffic::new(self.source, self.arrivals, self.popularity, self.model_names)?;
-        Ok(OpenLoop::new(Tape::new(traffic), options))
+        Ok(OpenLoop::new(SharedSchedule::new(traffic), options))
     }
 }

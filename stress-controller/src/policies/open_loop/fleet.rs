@@ -47,7 +47,7 @@ pub(super) struct Model {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Card {
+pub(super) struct GpuQueue {
     pub held: Vec<ModelId>,
     /// By model.
     pub last_used: Vec<Time>,
@@ -72,7 +72,7 @@ pub(super) struct Flight {
 pub(super) struct Placement {
     pub options: Options,
     pub models: Vec<Model>,
-    pub cards: Vec<Card>,
+    pub cards: Vec<GpuQueue>,
     pub ready: Vec<GpuId>,
     /// Where the search for a GPU to load on starts.
     pub next_ready: usize,
@@ -123,7 +123,7 @@ impl Placement {
     }
 
     pub fn add(&mut self, cx: Cx, gpu: GpuId, preloads: bool) {
-        self.cards.resize_with(cx.gpus().len(), Card::default);
+        self.cards.resize_with(cx.gpus().len(), GpuQueue::default);
         let card = &mut self.cards[gpu.index()];
         card.last_used = vec![Time::ZERO; self.models.len()];
         if preloads {
@@ -229,8 +229,8 @@ impl Placement {
     /// Sheds what has waited too long, and tries again for loads that found no place.
     pub fn review(&mut self, cx: Cx) -> Result<(), Refused> {
         let slos = self.options.slo.into_iter().chain(self.options.slo_ttft);
-        let patience = slos.fold(cx.timeout(), Duration::min);
-        self.shed_older_than(cx, cx.now() - patience);
+        let time_limit = slos.fold(cx.timeout(), Duration::min);
+        self.shed_older_than(cx, cx.now() - time_limit);
         let oldest: Vec<_> =
             self.waiting.iter().take(REVIEWED_MODELS).map(|entry| entry.1).collect();
         oldest.into_iter().try_for_each(|model| self.consider_loading(cx, model))

@@ -37,9 +37,9 @@ impl Placement {
                 let (view, must_evict) = (cx.gpu(gpu), !self.has_room(cx, gpu, model, 0, 0));
                 // A short queue is chance, and not worth another model's place.
                 let load_time = view.profile(model).load_time().unwrap_or(USUAL_LOAD_TIME);
-                let patience = self.options.slo.map_or(load_time, |slo| load_time.min(slo / 4));
+                let time_limit = self.options.slo.map_or(load_time, |slo| load_time.min(slo / 4));
                 let would_help = view.infers_outstanding() < self.options.max_infers
-                    && (!must_evict || waited >= patience);
+                    && (!must_evict || waited >= time_limit);
                 let load = view.infers_outstanding() + view.loads_outstanding();
                 let held = self.cards[gpu.index()].held.len();
                 (holders == 0 || would_help).then_some(((must_evict, load, held), gpu))

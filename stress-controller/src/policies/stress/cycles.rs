@@ -14,7 +14,7 @@ const WITHOUT_CHURN: Duration = Duration::from_secs(10);
 type Cx<'a, 'b> = &'a mut Context<'b, Stress>;
 
 #[derive(Debug)]
-struct Progress {
+struct CycleCount {
     /// For each model: its cycles, and whether it is in one that began after the warm-up.
     models: Vec<(u32, bool)>,
     unfinished: usize,
@@ -25,7 +25,7 @@ struct Progress {
 #[derive(Debug)]
 pub(super) struct Cycles {
     wanted: u32,
-    gpus: Vec<Option<Progress>>,
+    gpus: Vec<Option<CycleCount>>,
 }
 
 impl Cycles {
@@ -37,7 +37,7 @@ impl Cycles {
         self.gpus.resize_with(cx.gpus().len(), || None);
         let is_fixed = |model| cx.gpu(gpu).can_load() && !cx.gpu(gpu).can_move(model);
         let had = |model| (if is_fixed(model) { self.wanted } else { 0 }, false);
-        let progress = self.gpus[gpu.index()].get_or_insert_with(|| Progress {
+        let progress = self.gpus[gpu.index()].get_or_insert_with(|| CycleCount {
             models: cx.models().map(had).collect(),
             unfinished: cx.models().filter(|&model| !is_fixed(model)).count(),
             excused_from: Time::MAX,
@@ -89,7 +89,7 @@ impl Cycles {
     }
 
     pub fn check(&self, cx: Cx) {
-        let is_done = |gpu: &Progress| gpu.unfinished == 0 || cx.now() >= gpu.excused_from;
+        let is_done = |gpu: &CycleCount| gpu.unfinished == 0 || cx.now() >= gpu.excused_from;
         if self.gpus.iter().flatten().all(is_done) {
             cx.finish();
         }

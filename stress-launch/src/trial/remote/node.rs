@@ -9,12 +9,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::sys::signal::Signal;
+use tokio_util::sync::CancellationToken;
 
 use super::{ENDED, LISTENING, MARK, WANTS_ORDER};
 use crate::{
     Failure, Status,
-    signals::SignalFlag,
     trial::{
         network::Host,
         order::{self, Order, Owner},
@@ -28,10 +27,10 @@ const LONGEST_ORDER: u64 = 16 << 20;
 struct Launcher {
     heartbeats: Receiver<()>,
     last_heard: Instant,
-    stop: SignalFlag,
+    stop: CancellationToken,
 }
 
-pub fn run() -> Result<Status, Failure> {
+pub fn run(stop: CancellationToken) -> Result<Status, Failure> {
     tell(WANTS_ORDER);
     let mut line = String::new();
     io::stdin().lock().take(LONGEST_ORDER).read_line(&mut line).map_err(Failure::bad_input)?;
@@ -46,7 +45,6 @@ pub fn run() -> Result<Status, Failure> {
         order.folder = ".".into();
     }
 
-    let stop = SignalFlag::listen(&[Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP])?;
     let (heard, heartbeats) = mpsc::sync_channel(1);
     order::read_lines(io::stdin(), move |_| heard.try_send(()).unwrap_or_default());
     let mut launcher = Launcher { heartbeats, last_heard: Instant::now(), stop };
@@ -68,7 +66,7 @@ impl Owner for Launcher {
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => return true,
         }
-        self.stop.get() || self.last_heard.elapsed() >= LONGEST_SILENCE
+        self.stop.is_cancelled() || self.last_heard.elapsed() >= LONGEST_SILENCE
     }
 
     fn listening(&mut self, address: String, _: u32) -> Result<(), Failure> {
@@ -84,8 +82,7 @@ mod tests {
     #[test]
     fn a_launcher_that_is_silent_or_gone_wants_its_worker_stopped() {
         let (heard, heartbeats) = mpsc::sync_channel(1);
-        let (last_heard, stop) =
-            (Instant::now() - LONGEST_SILENCE, SignalFlag::listen(&[]).unwrap());
+        let (last_heard, stop) = (Instant::now() - LONGEST_SILENCE, CancellationToken::new());
         let mut launcher = Launcher { heartbeats, last_heard, stop };
         assert!(launcher.wants_it_stopped());
         heard.send(()).unwrap();

@@ -11,7 +11,7 @@ use std::{
 use super::{MARK, Session};
 use crate::{
     Failure,
-    terminal::say,
+    messages::say,
     trial::{
         network::Host,
         order::{self, IDLE_TICK, Owner},

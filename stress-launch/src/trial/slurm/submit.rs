@@ -49,12 +49,12 @@ pub fn command(
             let log = log_pattern(&trial.folder.join("logs"), "controller.log", "controller.log");
             (log, vec!["trial-controller".into(), folder.clone()])
         }
-        Role::Deputies => {
+        Role::Secondaries => {
             words.push(format!("--array=1-{}", trial.controllers() - 1));
             words.extend(options(&plan.experiment.controller, None, is_dry_run)?);
             let log =
                 log_pattern(&trial.folder.join("logs"), "controller-%a.log", "controller.log");
-            (log, vec!["trial-deputy".into(), folder.clone()])
+            (log, vec!["trial-secondary".into(), folder.clone()])
         }
         Role::Workers { group: number, first } => {
             let group = &plan.experiment.groups[number];

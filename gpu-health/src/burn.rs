@@ -1,0 +1,140 @@
+//! The burn-in tests, their statuses and their rates, and the levels of a health check.
+
+use std::fmt;
+
+use clockwork_proto::Status;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+
+use crate::ParseError;
+
+/// A burn-in test's result was wrong.
+pub const WRONG_RESULT: Status = Status(200);
+/// It was wrong on every SM alike, on a family of cards on which its kernel has never run.
+pub const WRONG_ON_EVERY_SM: Status = Status(201);
+
+/// How far a health check goes. It parses from and prints as its name in lower case.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = unknown_level)]
+pub enum Level {
+    /// Reads the cards' facts, and starts no work.
+    Passive,
+    /// A minute: each test briefly, and then churn with checked outputs.
+    Quick,
+    /// Ten minutes: all of the memory, and long enough at full power to heat up.
+    Standard,
+    /// An hour: also all tests at once, and sharp steps in power.
+    Long,
+}
+
+fn unknown_level(_: &str) -> ParseError {
+    ParseError("it must be passive, quick, standard or long".into())
+}
+
+/// A burn-in test. A worker offers each as the model `burn/NAME`.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", prefix = "burn/")]
+#[allow(missing_docs)]
+pub enum Test {
+    Bf16,
+    Fp8,
+    Tf32,
+    Fp32,
+    Fp64,
+    Int8,
+    Memory,
+    Pcie,
+    Nvlink,
+}
+
+impl Test {
+    /// In the order in which they run, and in which tables show them.
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// The test that a model's path names, if it names one.
+    pub fn of_model(path: &str) -> Option<Self> {
+        path.strip_prefix("burn/")?.parse().ok()
+    }
+
+    /// Its model's path.
+    pub fn model(self) -> &'static str {
+        self.into()
+    }
+
+    /// Such as `bf16`.
+    pub fn name(self) -> &'static str {
+        &self.model()["burn/".len()..]
+    }
+
+    /// Its unit, and how much work in a nanosecond that is.
+    pub fn unit(self) -> (&'static str, f64) {
+        match self {
+            Self::Memory | Self::Pcie | Self::Nvlink => ("GB/s", 1.0),
+            Self::Int8 => ("TOP/s", 1e3),
+            _ => ("TFLOP/s", 1e3),
+        }
+    }
+
+    /// Cards share switches, so these give a card's own rate only while its neighbours are idle.
+    pub fn is_link(self) -> bool {
+        matches!(self, Self::Pcie | Self::Nvlink)
+    }
+
+    pub(crate) fn uses_tensor_cores(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Fp8 | Self::Tf32 | Self::Int8)
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What one GPU reached in one burn-in test.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Rate {
+    /// What it reached, if the test ran.
+    pub value: Option<f64>,
+    /// Such as `TFLOP/s` or `GB/s`.
+    pub unit: String,
+    /// The least that a sound card of its kind reaches, if that is known and applies to this run.
+    pub floor: Option<f64>,
+    /// Why the worker skipped the test, if it did.
+    pub skipped: Option<String>,
+}
+
+/// Such as `812 > 494`, `12.1 (not judged)` or `skipped`, without the unit.
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = |figure: f64| format!("{figure:.*}", usize::from(figure < 99.95));
+        match (self.value, self.floor) {
+            (None, _) if self.skipped.is_some() => f.write_str("skipped"),
+            (None, _) => f.write_str("no result"),
+            (Some(value), None) => write!(f, "{} (not judged)", shown(value)),
+            (Some(value), Some(floor)) if value < floor => {
+                write!(f, "{} < {} LOW", shown(value), shown(floor))
+            }
+            (Some(value), Some(floor)) => write!(f, "{} > {}", shown(value), shown(floor)),
+        }
+    }
+}

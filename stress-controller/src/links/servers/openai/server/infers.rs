@@ -1,0 +1,66 @@
+//! Sends an Infer, once the server may be disturbed and a connection is free.
+
+use std::sync::Arc;
+
+use clockwork_proto::Status;
+
+use super::{
+    Server,
+    stream::{NoReply, Reply},
+};
+use crate::{
+    links::servers::{http::client::HttpError, openai::plan::Target},
+    types::{Answered, Count, Ending, Extras, Job, Observation},
+};
+
+impl Server {
+    pub(super) async fn infer(
+        &self,
+        target: &Target,
+        job: &Job,
+        extras: &mut Extras,
+    ) -> Result<Ending, HttpError> {
+        let (due, submitted) = (job.ask.as_ref().and_then(|ask| ask.due), self.now());
+        if due.is_some() && self.quiet.try_read().is_err() {
+            self.note("requests waited while --verify had a server quiet after a load, and that is in their TTFT");
+        }
+        let _sharing = self.quiet.read().await;
+        let began = self.now();
+        extras.overhead = began - submitted;
+        if self.streams.available_permits() == 0 {
+            self.note(format!(
+                "requests waited here, since at most {} may be open to a server; under 16,384, that is for the limit on open files",
+                Count(self.most_streams as u64)
+            ));
+        }
+        let _connection = self.streams.acquire().await;
+
+        let request = self.options().llm().request(&target.asked_as, job, self.settings().seed)?;
+        if request.is_repeat {
+            self.note("the prompts came round again, so a prefix cache may shorten TTFT");
+        }
+        let (asked, sent) = (request.asked, self.now());
+        match self.ask(request, [due.unwrap_or(began), sent], false).await {
+            Ok(Reply { usage, stream, .. }) => {
+                self.refusals.served();
+                let (counted, cached) = (usage.lengths(), usage.cached());
+                extras.tokens = Some(Arc::new(Answered { due, asked, counted, cached, stream }));
+                Ok(Ending::Done(Observation::default()))
+            }
+            Err(NoReply::Error(error)) => Err(error),
+            Err(NoReply::Abandoned) => Ok(Ending::Abandoned),
+            Err(NoReply::Silent { has_begun }) => {
+                let is_queued =
+                    !has_begun && self.activity.lock().is_queued(sent, self.now() - sent);
+                // An open loop may offer more than a sound server can take.
+                if is_queued && due.is_some() {
+                    return Ok(Ending::Shed(Status::EXEC_TOO_LATE, "it was still queued".into()));
+                }
+                if is_queued {
+                    self.note("requests timed out in a server's queue: lower --max-infers, or raise --timeout");
+                }
+                Ok(Ending::TimedOut(String::new()))
+            }
+        }
+    }
+}

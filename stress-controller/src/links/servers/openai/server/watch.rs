@@ -1,0 +1,108 @@
+//! Reads a server's memory around each unload, and its queue and KV cache all the while.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Server;
+use crate::{
+    links::servers::{
+        http::{
+            client::Client,
+            gauges::{Gauges, read_page, values},
+        },
+        openai::{catalog::Flavour, metrics::queue_reading},
+    },
+    types::{Gauge, GaugeError, LinkFailure, Notice, QueueReading, Readings, Time},
+};
+
+/// vLLM writes its page on the thread that sends its tokens.
+const READ_EVERY: Duration = Duration::from_millis(500);
+
+pub(super) struct Watch {
+    gauges: Gauges,
+    has_memory_on_page: AtomicBool,
+    next_reading: Mutex<Time>,
+}
+
+impl Watch {
+    pub fn new(gauges: Gauges) -> Self {
+        Self { gauges, has_memory_on_page: false.into(), next_reading: Mutex::default() }
+    }
+
+    pub fn has_memory_on_page(&self) -> bool {
+        self.has_memory_on_page.load(Relaxed)
+    }
+}
+
+impl Server {
+    /// Refuses a source that cannot be read.
+    pub(super) async fn begin_watching(&self) -> Result<(), LinkFailure> {
+        let unwatched = |problem| LinkFailure::Refused(format!("cannot be watched: {problem}"));
+        if let Some(page) = &self.watch.gauges.page {
+            let text = self.metrics(page).await.map_err(unwatched)?;
+            let has_memory = values(&text, Gauge::Process.name()).next().is_some();
+            self.watch.has_memory_on_page.store(has_memory, Relaxed);
+            let is_router = self.catalog.identity().flavour == Flavour::LlamaRouter;
+            match queue_reading(&text) {
+                reading if reading != QueueReading::default() => {
+                    self.notices.lock().push(Notice::QueueReading(reading))
+                }
+                _ if has_memory || is_router => {}
+                _ => {
+                    return Err(unwatched(GaugeError::Page(
+                        "has no queue, KV cache or memory of vLLM, SGLang or llama.cpp".into(),
+                    )));
+                }
+            }
+        }
+        self.read_memory().await.transpose().map(drop).map_err(unwatched)
+    }
+
+    /// `None` if there is no source.
+    pub(super) async fn read_memory(&self) -> Option<Result<Readings, GaugeError>> {
+        match &self.watch.gauges {
+            gauges if self.watch.has_memory_on_page() => Some(gauges.read(false).await),
+            Gauges { tree: None, .. } => None,
+            Gauges { tree, .. } => {
+                Some(Gauges { page: None, tree: tree.clone() }.read(false).await)
+            }
+        }
+    }
+
+    pub(super) async fn read_queue(&self) {
+        let Some(page) = &self.watch.gauges.page else { return };
+        if self.now() < *self.watch.next_reading.lock() {
+            return;
+        }
+        *self.watch.next_reading.lock() = self.now() + READ_EVERY;
+        match self.metrics(page).await.map(|text| queue_reading(&text)) {
+            Ok(reading) if reading == QueueReading::default() => {}
+            Ok(reading) => self.notices.lock().push(Notice::QueueReading(reading)),
+            Err(problem) => self.note(format!("a reading of a server was missed: {problem}")),
+        }
+    }
+
+    /// llama.cpp's router has a page for each model, and would load one to show it.
+    async fn metrics(&self, page: &Client) -> Result<String, GaugeError> {
+        if self.catalog.identity().flavour != Flavour::LlamaRouter {
+            return read_page(page, "").await;
+        }
+        let (states, mut pages) = (self.catalog.states().await.unwrap_or_default(), String::new());
+        for (name, _) in states.iter().filter(|(_, listed)| listed.is_loaded()) {
+            let query =
+                format!("?model={}&autoload=false", utf8_percent_encode(name, NON_ALPHANUMERIC));
+            match read_page(page, &query).await {
+                Ok(text) => pages.extend([&*text, "\n"]),
+                // It may be on its way out.
+                Err(_) if !self.touched.lock().is_empty() => {}
+                Err(problem) => return Err(problem),
+            }
+        }
+        Ok(pages)
+    }
+}
