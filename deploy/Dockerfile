@@ -2,11 +2,11 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --profile dist --package stressctl --package worker-cuda
+RUN cargo build --locked --release --package stressctl --package worker-cuda
 
 FROM debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /source/target/dist/stressctl /source/target/dist/worker-cuda /usr/local/bin/
+COPY --from=build /source/target/release/stressctl /source/target/release/worker-cuda /usr/local/bin/
 # These have NVIDIA's runtime, or Enroot, mount the host's driver. The image needs no CUDA.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64

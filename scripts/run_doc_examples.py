@@ -1,7 +1,10 @@
 #!/usr/bin/env python3
 """Runs the examples in the README and the manual, given the folder that holds `stressctl`.
 
-- Each Rust block in docs/library.md is built, with that page's Cargo.toml lines, and run.
+It runs today's, and then those of the last release, which must still work as they were written.
+
+- Each Rust block is built, with the manual's Cargo.toml lines, and run. So are the examples that the
+  release's manual links to.
 - A shell block that follows `<!-- exits N and prints TEXT -->` is run, and held to that.
 - Every other `stressctl` command needs a fleet, so only its subcommand and flags are checked.
 """
@@ -20,6 +23,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BLOCK = re.compile(r"(?:<!-- exits (\d) and prints (.+?) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
 PATIENCE_S = 900
+RELEASE = "5367011"
+# What those examples need beyond the lines that the manual shows.
+MORE_DEPENDENCIES = 'stress-report = { path = "../stressctl/stress-report" }\n'
 
 
 def run(script: str, folder: Path, status: int = 0, text: str = "") -> None:
@@ -52,15 +58,16 @@ def check_flags(block: str, folder: Path) -> int:
     return len(commands)
 
 
-def run_library_page(folder: Path) -> int:
-    blocks = BLOCK.findall((ROOT / "docs/library.md").read_text())
+def run_programs(blocks: list[tuple[str, str, str, str]], files: list[Path], folder: Path) -> int:
     (folder / "stressctl").symlink_to(ROOT)
     project = folder / "mine"
     (project / "src/bin").mkdir(parents=True)
     shutil.copy(ROOT / "Cargo.lock", project)
-    manifest = "".join(code for _, _, language, code in blocks if language == "toml")
-    (project / "Cargo.toml").write_text(f'[package]\nname = "mine"\nedition = "2024"\n{manifest}')
-    programs = [code for _, _, language, code in blocks if language == "rust"]
+    manifest = next(code for _, _, _, code in blocks if code.startswith("[dependencies]"))
+    package = '[package]\nname = "mine"\nedition = "2024"\n'
+    (project / "Cargo.toml").write_text(package + manifest + MORE_DEPENDENCIES)
+    programs = [code for _, _, language, code in blocks if language == "rust" and "fn main" in code]
+    programs += [file.read_text() for file in files]
     target = shlex.quote(str(ROOT / "target/doc-examples"))
     for number, code in enumerate(programs):
         (project / f"src/bin/example{number}.rs").write_text(code)
@@ -68,19 +75,27 @@ def run_library_page(folder: Path) -> int:
     return len(programs)
 
 
-def main(programs: Path) -> None:
-    os.environ["PATH"] = f"{programs.resolve()}:{os.environ['PATH']}"
+def run_manual(tree: Path, examples: list[Path]) -> None:
+    pages = [tree / "README.md", *sorted((tree / "docs").rglob("*.md"))]
+    blocks = [block for page in pages for block in BLOCK.findall(page.read_text())]
     ran = checked = 0
     with tempfile.TemporaryDirectory() as scratch:
-        for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-            for status, text, language, code in BLOCK.findall(page.read_text()):
-                if status:
-                    run(code, Path(scratch), int(status), text)
-                    ran += 1
-                elif language == "sh":
-                    checked += check_flags(code, Path(scratch))
-        ran += run_library_page(Path(scratch))
+        for status, text, language, code in blocks:
+            if status:
+                run(code, Path(scratch), int(status), text)
+                ran += 1
+            elif language == "sh":
+                checked += check_flags(code, Path(scratch))
+        ran += run_programs(blocks, examples, Path(scratch))
     print(f"ran {ran} examples, and checked the flags of {checked} commands")
+
+
+def main(programs: Path) -> None:
+    os.environ["PATH"] = f"{programs.resolve()}:{os.environ['PATH']}"
+    run_manual(ROOT, [])
+    with tempfile.TemporaryDirectory() as release:
+        run(f"git -C {shlex.quote(str(ROOT))} archive {RELEASE} | tar --extract", Path(release))
+        run_manual(Path(release), sorted(Path(release).glob("stress-*/examples/*.rs")))
 
 
 if __name__ == "__main__":
