@@ -13,6 +13,9 @@ pub const WRONG_RESULT: Status = Status(200);
 /// It was wrong on every SM alike, on a family of cards on which its kernel has never run.
 pub const WRONG_ON_EVERY_SM: Status = Status(201);
 
+/// What a wrong result's message says if none of a copy came over PCIe, which an IOMMU can cause.
+pub const LOST_COPY: &str = "never arrived over PCIe";
+
 /// How far a health check goes. It parses from and prints as its name in lower case.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString,
@@ -115,6 +118,8 @@ impl fmt::Display for Test {
 pub struct Rate {
     /// What it reached, if the test ran.
     pub value: Option<f64>,
+    /// The lowest that it stayed at for half a second, if that was lower.
+    pub lowest: Option<f64>,
     /// Such as `TFLOP/s` or `GB/s`.
     pub unit: String,
     /// The least that a sound card of its kind reaches, if that is known and applies to this run.
@@ -123,11 +128,18 @@ pub struct Rate {
     pub skipped: Option<String>,
 }
 
+impl Rate {
+    /// Whether it was under its floor at any time.
+    pub fn is_low(&self) -> bool {
+        self.lowest.or(self.value).zip(self.floor).is_some_and(|(rate, floor)| rate < floor)
+    }
+}
+
 /// Such as `812 > 494`, `12.1 (not judged)` or `skipped`, without the unit.
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown = |figure: f64| format!("{figure:.*}", usize::from(figure < 99.95));
-        match (self.value, self.floor) {
+        match (self.lowest.filter(|_| self.is_low()).or(self.value), self.floor) {
             (None, _) if self.skipped.is_some() => f.write_str("skipped"),
             (None, _) => f.write_str("no result"),
             (Some(value), None) => write!(f, "{} (not judged)", shown(value)),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     burn::{TestEvidence, TestTimes},
-    counters::{PcieEvidence, Replays, Slowdowns},
+    counters::{Capped, PcieEvidence, Replays, Slowdowns},
     timing::{
         Clock, DeviceTimes, Episode, Excess, LaneEvidence, Latency, Mean, SUSTAINED_WINDOWS,
         ServerSpeed, Shortfall, Slowness, Task, Throttling, WINDOW, Work,
@@ -21,7 +21,8 @@ pub use self::{
 };
 use crate::{
     Facts, Finding, Kind, Test,
-    facts::{Readings, TestState},
+    catalogue::{self, Model},
+    facts::{Readings, Switch, TestState},
     lanes::ByLane,
 };
 
@@ -36,6 +37,9 @@ pub struct Fleet {
     pub hosts: Vec<Host>,
     /// Every GPU that was used.
     pub cards: Vec<Evidence>,
+    /// Cards that passed in another run. They count as peers, and are not judged.
+    #[serde(default)]
+    pub baseline: Vec<Evidence>,
     /// What the controller's own checks found as they watched the run. No peer can change these.
     pub findings: Vec<Finding>,
     /// Some load, Infer or answer succeeded in the measured period.
@@ -51,6 +55,9 @@ impl Fleet {
     pub fn join(&mut self, other: Self) {
         self.hosts.extend(other.hosts);
         self.cards.extend(other.cards);
+        if self.baseline.is_empty() {
+            self.baseline = other.baseline;
+        }
         self.findings.extend(other.findings);
         self.has_worked |= other.has_worked;
         self.is_cut_short |= other.is_cut_short;
@@ -97,6 +104,7 @@ pub enum Outcome {
     NotApplicable,
     Passed,
     NotTested(Cow<'static, str>),
+    Incomplete(Cow<'static, str>),
     Found,
 }
 
@@ -108,8 +116,12 @@ pub struct Evidence {
     pub worker: String,
     /// Its number on that worker.
     pub gpu: u32,
+    /// How many GPUs that worker lists.
+    pub machine_gpus: usize,
     /// Its facts over the run.
     pub facts: Readings,
+    /// When they were first and last read.
+    pub read_ns: Option<[u64; 2]>,
     /// The latest reading came after the measured period began.
     pub was_read_since_start: bool,
     /// Every Xid that was reported, also by a worker that has been restarted since.
@@ -120,7 +132,7 @@ pub struct Evidence {
     pub pcie: PcieEvidence,
     /// The burn-in tests that the run set out to make.
     pub tests: BTreeMap<Test, TestEvidence>,
-    /// The best rate of copies from each of its worker's other GPUs. Other work can only lower one.
+    /// The lowest rate of copies from each of its worker's other GPUs, while no others shared the links.
     pub peer_gb_s: BTreeMap<u32, f64>,
     /// How much work each lane got done.
     pub lanes: ByLane<LaneEvidence>,
@@ -151,12 +163,17 @@ pub struct Moment {
     pub has_worked: bool,
     /// A burn-in test was running, or had only just ended.
     pub is_burning: bool,
+    /// Its Infers' clock has been low since the reading before.
+    pub was_clock_low: bool,
+    /// Since then it has also copied from its peers, with the links to itself.
+    pub has_copied_alone: bool,
 }
 
 impl Evidence {
     /// Takes in a reading.
     pub fn read(&mut self, facts: Facts, moment: Moment) {
         self.was_read_since_start = moment.is_measured;
+        self.read_ns.get_or_insert([moment.at_ns; 2])[1] = moment.at_ns;
         self.slowdowns.read(&facts, moment);
         self.pcie.read(&facts, moment);
         for &code in facts.xids.iter().flat_map(|xids| &xids.items) {
@@ -164,10 +181,16 @@ impl Evidence {
                 self.xids.insert(code);
             }
         }
-        for rate in facts.peer_gb_s.iter().flat_map(|all| &all.items).filter(|it| it.gb_s > 0.0) {
+        for rate in facts
+            .peer_gb_s
+            .iter()
+            .filter(|_| moment.has_copied_alone)
+            .flat_map(|all| &all.items)
+            .filter(|it| it.gb_s > 0.0)
+        {
             if self.peer_gb_s.len() < MAX_PEERS || self.peer_gb_s.contains_key(&rate.gpu) {
-                let best = self.peer_gb_s.entry(rate.gpu).or_default();
-                *best = best.max(rate.gb_s);
+                let lowest = self.peer_gb_s.entry(rate.gpu).or_insert(rate.gb_s);
+                *lowest = lowest.min(rate.gb_s);
             }
         }
         for (test, evidence) in &mut self.tests {
@@ -185,6 +208,24 @@ impl Evidence {
     /// Its model. Like cards have the same one, and it is empty if the card gave none.
     pub fn model(&self) -> &str {
         self.facts.name.last().map_or("", String::as_str)
+    }
+
+    /// What is known of its model.
+    pub(crate) fn catalogue(&self) -> Option<&'static Model> {
+        catalogue::find(self.model())
+    }
+
+    pub(crate) fn is_mig(&self) -> bool {
+        self.facts.mig_mode.last() == Some(&Switch::On)
+    }
+
+    /// Why it was given no work, if that was on purpose.
+    pub(crate) fn why_left_alone(&self) -> Option<&str> {
+        let was_busy =
+            self.facts.other_processes.first() > Some(&0) && self.lanes.load.successes == 0;
+        let busy = "another program is using it: end that program, or add --include-busy";
+        let why = self.facts.left_alone.last().map(String::as_str).or(was_busy.then_some(busy));
+        why.filter(|_| !self.has_failed_work)
     }
 
     /// Whether another program used it at some time in the run.

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     track::Track,
     value::{
-        Capability, Link, List, PeerLink, PeerRate, Recovery, Slowdown, Switch, TensorPath,
-        TestState, Value,
+        Capability, FabricState, Link, List, PeerLink, PeerRate, Recovery, Slowdown, Switch,
+        TensorPath, TestState, Value,
     },
 };
 use crate::Test;
@@ -25,6 +25,8 @@ macro_rules! facts {
         /// Each fact's key, for reading the text that a summary stores.
         pub mod key {
             $(#[doc = $doc] pub const $constant: &str = stringify!($key);)*
+            /// Those above.
+            pub const ALL: &[&str] = &[$($constant),*];
         }
 
         /// One reading of a card.
@@ -104,6 +106,8 @@ facts! {
     CLOCK_MAX_MHZ clock_max_mhz: f64,
     /// How much memory it has.
     MEMORY_MIB memory_mib: u64,
+    /// Its memory is the host's, so most of it must be left alone.
+    SHARES_HOST_MEMORY shares_host_memory: bool,
     /// Its memory's highest clock.
     MEMORY_CLOCK_MHZ memory_clock_mhz: f64,
     /// The width of its memory's bus.
@@ -114,6 +118,14 @@ facts! {
     LOST lost: String,
     /// How many other programs compute on it.
     OTHER_PROCESSES other_processes: u64,
+    /// Their ids and names.
+    PROGRAMS programs: List<String>,
+    /// Why the worker does no work on it, though it may be sound.
+    LEFT_ALONE left_alone: String,
+    /// Whether it is divided into MIG slices.
+    MIG_MODE mig_mode: Switch,
+    /// The worker may have been shown only some of its machine's cards, as in a container.
+    PARTIAL_VIEW partial_view: bool,
 
     /// Its SMs' clock.
     CLOCK_MHZ clock_mhz: f64,
@@ -123,6 +135,10 @@ facts! {
     TEMPERATURE_C temperature_c: f64,
     /// Its memory's temperature.
     MEMORY_TEMPERATURE_C memory_temperature_c: f64,
+    /// The highest temperature at which its chip is meant to run.
+    TEMPERATURE_LIMIT_C temperature_limit_c: f64,
+    /// Likewise for its memory.
+    MEMORY_TEMPERATURE_LIMIT_C memory_temperature_limit_c: f64,
     /// The power that it draws.
     POWER_W power_w: f64,
     /// The power that it may draw.
@@ -131,6 +147,10 @@ facts! {
     POWER_LIMIT_DEFAULT_W power_limit_default_w: f64,
     /// What holds its clock down.
     THROTTLE_REASONS throttle_reasons: List<Slowdown>,
+    /// For how long heat has held its clock down since the driver was loaded.
+    THERMAL_SLOWDOWN_US thermal_slowdown_us: u64,
+    /// For how long its power supply has.
+    POWER_BRAKE_US power_brake_us: u64,
 
     /// Corrected ECC errors since the driver was loaded.
     ECC_CORRECTED ecc_corrected: u64,
@@ -142,8 +162,16 @@ facts! {
     REMAP_FAILED remap_failed: bool,
     /// Its SRAM errors are over the vendor's threshold.
     SRAM_THRESHOLD_EXCEEDED sram_threshold_exceeded: bool,
-    /// The Xids that the driver has reported.
+    /// Pages of memory that are no longer used, on cards before Ampere.
+    RETIRED_PAGES retired_pages: u64,
+    /// A bad page waits to be retired.
+    RETIREMENT_PENDING retirement_pending: bool,
+    /// The Xids that the driver has reported since the worker started.
     XIDS xids: List<u32>,
+    /// Those from before that, in the kernel's log.
+    EARLIER_XIDS earlier_xids: List<u32>,
+    /// Those that the kernel's log calls fatal.
+    FATAL_XIDS fatal_xids: List<u32>,
     /// What the driver says that it needs.
     RECOVERY_ACTION recovery_action: Recovery,
 
@@ -151,12 +179,20 @@ facts! {
     PCIE_LINK pcie_link: Link,
     /// The best that its PCIe link can be.
     PCIE_LINK_MAX pcie_link_max: Link,
+    /// The best that its slot can do, where the system shows that.
+    PCIE_SLOT pcie_slot: Link,
+    /// Whether an IOMMU translates its addresses, which PCIe peer copies do not survive.
+    IOMMU_TRANSLATES iommu_translates: bool,
     /// PCIe packets that were sent again since the driver was loaded.
     PCIE_REPLAYS pcie_replays: u64,
     /// How many NVLinks it has.
     NVLINKS nvlinks: u64,
     /// How many of them are up.
     NVLINKS_UP nvlinks_up: u64,
+    /// Replays and recoveries on its NVLinks since the driver was loaded.
+    NVLINK_ERRORS nvlink_errors: u64,
+    /// How far it has come in joining the NVSwitches, if there are any.
+    FABRIC_STATE fabric_state: FabricState,
 
     /// The instructions with which the tests reach its tensor cores.
     TENSOR_PATH tensor_path: TensorPath,

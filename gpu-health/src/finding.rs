@@ -176,6 +176,8 @@ pub enum Conclusion {
     Found(Vec<Finding>),
     /// It saw too little. The text says why, and what would mend that.
     NotTested(Cow<'static, str>),
+    /// Like `NotTested`, where a health check must not pass without it.
+    Incomplete(Cow<'static, str>),
     /// This GPU cannot have the fault.
     NotApplicable,
 }
@@ -188,6 +190,16 @@ impl Conclusion {
         why_not: &'static str,
     ) -> Self {
         let otherwise = if saw_enough { Self::Passed } else { Self::NotTested(why_not.into()) };
+        Self::found_or(findings, otherwise)
+    }
+
+    /// Like [`of`](Self::of), for what a health check must not pass without.
+    pub fn required(
+        findings: impl IntoIterator<Item = Finding>,
+        saw_enough: bool,
+        why_not: &'static str,
+    ) -> Self {
+        let otherwise = if saw_enough { Self::Passed } else { Self::Incomplete(why_not.into()) };
         Self::found_or(findings, otherwise)
     }
 

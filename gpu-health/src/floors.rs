@@ -1,12 +1,13 @@
 //! The least that each kind of card should reach in each burn-in test.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ParseError, Test,
-    facts::{Capability, PeerLink, Readings, TensorPath},
+    Evidence, ParseError, Test,
+    catalogue::is_same_name,
+    facts::{Capability, PeerLink, TensorPath},
     text::printable,
 };
 
@@ -19,13 +20,7 @@ const DERIVED_SHARE: f64 = 0.4;
 /// Every card has at least 64 fp32 lanes in an SM, and a multiply-add counts as two.
 const LEAST_FP32_OPS_PER_CLOCK: f64 = 128.0;
 
-static BUILT_IN: LazyLock<Floors> = LazyLock::new(|| {
-    let mut floors = Floors::default();
-    floors.extend(include_str!("floors.json")).expect("the built-in floors are valid");
-    floors
-});
-
-/// Floors by the card's `name` fact, which come before the built-in ones.
+/// Floors by the card's `name` fact, which come before the catalogue's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Floors(BTreeMap<String, BTreeMap<Test, f64>>);
 
@@ -50,22 +45,40 @@ impl Floors {
                     "the floor for {test} must be over 0, not {floor}"
                 )));
             }
-            names.into_iter().for_each(|name| self.0.entry(name).or_default().extend(&floors));
+            for name in names {
+                let known = self.0.keys().find(|known| is_same_name(known, &name)).cloned();
+                self.0.entry(known.unwrap_or(name)).or_default().extend(&floors);
+            }
         }
         Ok(())
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     /// The floor that applies to one card: the listed one, or a cautious one from its attributes.
-    pub(crate) fn of(&self, test: Test, card: &Readings) -> Option<f64> {
-        let find = |floors: &Self| floors.0.get(card.name.last()?)?.get(&test).copied();
-        let listed = find(self).or_else(|| find(&BUILT_IN));
-        let derived = |peak: Option<f64>| Some(DERIVED_SHARE * peak?).filter(|&floor| floor > 0.0);
+    pub(crate) fn of(&self, test: Test, evidence: &Evidence) -> Option<f64> {
+        let (card, model) = (&evidence.facts, evidence.catalogue());
+        let own = self.0.iter().find(|(name, _)| is_same_name(name, evidence.model()));
+        // The driver may give a slice the whole card's name and attributes.
+        if evidence.is_mig() && !evidence.model().contains("MIG") {
+            return None;
+        }
+        let has_switch = !card.fabric_state.is_empty() || evidence.machine_gpus > 4;
+        let switched =
+            model.and_then(|it| it.nvswitch_floor).filter(|_| test == Test::Nvlink && has_switch);
+        let listed = own.and_then(|(_, floors)| floors.get(&test).copied());
+        let listed = listed.or(switched).or_else(|| model?.floors.get(&test).copied());
+        let derived = |peak: Option<f64>| {
+            Some(DERIVED_SHARE * peak?).filter(|&floor| floor > 0.0 && !evidence.is_mig())
+        };
         match test {
             Test::Nvlink => listed.filter(|_| card.peer_link.last() == Some(&PeerLink::Nvlink)),
+            // None is derived, since a narrower hop may lie between the slot and the host.
             Test::Pcie => {
                 let peak = card.pcie_link_max.last().map(|link| link.gigabits() / 8.0);
-                let fits = |floor: &f64| peak.is_none_or(|peak| *floor <= BEST_LINK_SHARE * peak);
-                listed.filter(fits).or(derived(peak))
+                listed.filter(|floor| peak.is_none_or(|peak| *floor <= BEST_LINK_SHARE * peak))
             }
             Test::Memory => {
                 let bus = card.memory_clock_mhz.last().zip(card.memory_bus_bits.last());

@@ -13,11 +13,12 @@ use self::causes::without_symptoms;
 use crate::{
     Case, Check, Coverage, Evidence, Finding, Fleet, Kind, Severity, Stage, Standard,
     evidence::Outcome,
-    rules::{BUSY, RULES},
+    rules::RULES,
     text::{Count, counting},
 };
 
 const MAX_REASONS: usize = 3;
+const MAX_NAMED_BUSY: usize = 8;
 
 /// A run's outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +49,17 @@ pub enum GpuStatus {
     Warning,
     /// It has a failure.
     Fail,
+}
+
+impl Finding {
+    /// What it makes of the GPUs that it names. A check that could not be made says nothing against one.
+    pub fn status(&self) -> GpuStatus {
+        match self.severity {
+            Severity::Failure if self.says("cause", "host-starved") => GpuStatus::Untested,
+            Severity::Failure => GpuStatus::Fail,
+            Severity::Warning => GpuStatus::Warning,
+        }
+    }
 }
 
 /// What the evidence comes to.
@@ -102,9 +114,7 @@ pub fn judge(fleet: &Fleet, standard: &Standard, stage: Stage, more: Vec<Finding
             }
         }
     }
-    if let busy @ 1.. = case.cards().filter(|card| card.is_busy()).count() {
-        notes.push(format!("another program kept {} busy", counting(busy as u64, "GPU")));
-    }
+    notes.extend(busy_note(&case));
 
     // A symptom's check reads `found`, though its cause hides the finding.
     let checks = findings.iter().map(|finding| (finding.kind, Check::Found)).collect();
@@ -120,11 +130,20 @@ pub fn judge(fleet: &Fleet, standard: &Standard, stage: Stage, more: Vec<Finding
     judgement
 }
 
+fn busy_note(case: &Case) -> Option<String> {
+    let busy = case.cards().filter(|card| card.is_busy());
+    let named = busy.clone().filter_map(|card| {
+        let programs = card.facts.programs.last().filter(|it| !it.items.is_empty())?;
+        Some(format!("; on {} GPU {}: {}", card.worker, card.gpu, programs.items.join(", ")))
+    });
+    let (count, named) = (busy.count() as u64, String::from_iter(named.take(MAX_NAMED_BUSY)));
+    (count > 0).then(|| format!("another program kept {} busy{named}", counting(count, "GPU")))
+}
+
 fn statuses(case: &Case, findings: &[Finding]) -> Vec<CardResult> {
     let mut worst = HashMap::new();
     for finding in findings {
-        let is_failure = finding.severity == Severity::Failure;
-        let status = if is_failure { GpuStatus::Fail } else { GpuStatus::Warning };
+        let status = finding.status();
         let entry = worst.entry((finding.worker.as_deref(), finding.gpu)).or_insert(status);
         *entry = status.max(*entry);
     }
@@ -140,7 +159,9 @@ fn statuses(case: &Case, findings: &[Finding]) -> Vec<CardResult> {
 
 impl Case<'_> {
     fn has_worked(&self) -> bool {
-        self.fleet.has_worked || self.standard.is_passive()
+        let is_spared =
+            self.standard.is_check() && self.cards().any(|it| it.why_left_alone().is_some());
+        self.fleet.has_worked || self.standard.is_passive() || is_spared
     }
 }
 
@@ -149,16 +170,16 @@ impl Judgement {
     fn cover(&mut self, kind: Kind, outcomes: &[Outcome], case: &Case) {
         let (mut coverage, mut reasons) = (Coverage::default(), Vec::<&str>::new());
         let (is_asked, mut is_lacking) = (case.standard.asks_for(kind), false);
+        let is_required = case.standard.is_check() && !case.standard.severities.contains_key(&kind);
         for (card, outcome) in self.cards.iter_mut().zip(outcomes) {
             coverage.of += u64::from(*outcome != Outcome::NotApplicable);
             coverage.tested += u64::from(matches!(outcome, Outcome::Passed | Outcome::Found));
-            let Outcome::NotTested(why) = outcome else { continue };
+            let (Outcome::NotTested(why) | Outcome::Incomplete(why)) = outcome else { continue };
             card.not_tested.push(kind);
             if reasons.len() < MAX_REASONS && !reasons.contains(&&**why) {
                 reasons.push(why);
             }
-            // A health check that could not judge a card's speed must not pass it.
-            if is_asked || (why == BUSY && case.standard.level.is_some()) {
+            if is_asked || (is_required && matches!(outcome, Outcome::Incomplete(_))) {
                 is_lacking |= card.status != GpuStatus::Fail;
                 card.status = card.status.max(GpuStatus::Untested);
             }
@@ -196,8 +217,8 @@ impl Judgement {
 
 fn not_tested(kind: Kind, Coverage { tested, of, why }: &Coverage, standard: &Standard) -> Finding {
     let (tested_of, why) = (counting(*of, "GPU"), why.as_deref().unwrap_or_default());
-    let message =
-        format!("{kind} was asked for, and tested {} of {tested_of}: {why}", Count(*tested));
+    let asked = if standard.is_check() { "is part of this check" } else { "was asked for" };
+    let message = format!("{kind} {asked}, and tested {} of {tested_of}: {why}", Count(*tested));
     let remedy = match standard.level {
         Some(_) => "Mend that and run again.",
         None => "Mend that and run again, or do not ask for that check.",

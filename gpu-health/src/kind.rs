@@ -56,7 +56,7 @@ kinds! {
     Protocol "protocol" Failure "Read the worker's log, and any proxy's. Check that no other controller is using it.",
     /// A burn-in test got a wrong result, or outputs differ for the same input or are NaN, empty or zeros.
     CorruptOutput "corrupt-output" Failure "Take the GPU out of service and test its memory. For unlike cards, set a tolerance.",
-    /// A card has uncorrected ECC errors, or bad rows of memory that are not remapped.
+    /// A card has uncorrected ECC errors, a flood of corrected ones, or bad memory that is still in use.
     Ecc "ecc" Failure "Take the GPU out of service, reset it, and check its retired or remapped pages. If the errors come back, replace it.",
     /// An inference server's memory goes on growing as models are loaded and unloaded.
     MemoryGrowth "memory-growth" Failure "Run that model alone for more cycles, then with no Infers, to see whether loading or serving leaks.",
@@ -88,10 +88,12 @@ kinds! {
     Xid "xid" Failure "Reset the card (nvidia-smi -r) and run again. If it comes back, send this report to its vendor.",
     /// A PCIe link is narrow, slow under load or replaying, or NVLinks are down.
     LinkDegraded "link-degraded" Warning "Reseat the card, and check its riser and the slot's settings in the firmware.",
-    /// A burn-in test's rate is under the floor for that kind of card.
+    /// A burn-in test's rate is under its floor, or a card has less memory than its model should.
     BelowSpec "below-spec" Warning "Check the card's cooling, power limit and links, and compare it with a like card.",
     /// A power limit is lowered, or a driver, VBIOS or ECC mode is unlike that of like cards.
     ConfigMismatch "config-mismatch" Warning "Unless that is meant, set it up like the others.",
+    /// A card or its memory is hotter than it is meant to run.
+    Overheating "overheating" Warning "Check the machine's fans, air flow or coolant, and the card's heat sink.",
 }
 
 impl Kind {

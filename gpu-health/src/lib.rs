@@ -8,6 +8,7 @@
 //! It is internal to stressctl, and `stress-controller` re-exports the types that its users need.
 
 mod burn;
+mod catalogue;
 pub mod evidence;
 pub mod facts;
 mod finding;
@@ -22,7 +23,7 @@ mod standard;
 pub mod text;
 
 pub use self::{
-    burn::{Level, Rate, Test, WRONG_ON_EVERY_SM, WRONG_RESULT},
+    burn::{LOST_COPY, Level, Rate, Test, WRONG_ON_EVERY_SM, WRONG_RESULT},
     evidence::{Evidence, Fleet, Host},
     facts::Facts,
     finding::{Check, Conclusion, Coverage, Figure, Finding, Severity},
@@ -30,7 +31,7 @@ pub use self::{
     judge::{CardResult, GpuStatus, Judgement, Verdict, judge},
     kind::Kind,
     next_action::NextAction,
-    rules::{Case, Needs, Scope, Stage, obstacles},
+    rules::{Case, Needs, Scope, Stage, obstacles, rates, time_to_settle},
     standard::{Standard, WorkerKind},
 };
 

@@ -32,7 +32,7 @@ impl NextAction {
             CorruptOutput => Self::Replace,
             MissingGpu => Self::Reboot,
             Ecc | Xid => Self::ResetGpu,
-            Throttled | SlowGpu | LinkDegraded | BelowSpec => Self::Inspect,
+            Throttled | SlowGpu | LinkDegraded | BelowSpec | Overheating => Self::Inspect,
             MissingWorker | Protocol | MemoryGrowth | Interference | CapacityShrink
             | ControllerBound | ConfigMismatch => Self::FixSoftware,
             _ => Self::Retest,

@@ -52,6 +52,9 @@ pub struct Standard {
     pub models: Vec<String>,
     /// How long the run was to measure for, if it was told.
     pub duration_ns: Option<u64>,
+    /// In a health check, for how long each card is to run each test on its own.
+    #[serde(default)]
+    pub planned_ns: BTreeMap<Test, u64>,
     /// An open loop offers what it offers, so idle lanes are no sign of anything.
     pub is_open_loop: bool,
     /// Outputs were compared, which asks for `corrupt-output`.
@@ -73,6 +76,11 @@ pub struct Standard {
 }
 
 impl Standard {
+    /// Whether the run is a health check.
+    pub fn is_check(&self) -> bool {
+        self.level.is_some()
+    }
+
     /// Whether the run only reads facts.
     pub fn is_passive(&self) -> bool {
         self.level == Some(Level::Passive)
@@ -103,8 +111,6 @@ impl Standard {
         match kind {
             Kind::Requirement | Kind::Incomplete => false,
             Kind::CorruptOutput if self.verify => true,
-            // Every card that can be read at all says whether it is throttled.
-            Kind::Throttled if self.is_passive() && !self.severities.contains_key(&kind) => true,
             Kind::MemoryGrowth if self.watches_memory => true,
             _ => self.severities.get(&kind) == Some(&Severity::Failure),
         }
@@ -113,8 +119,9 @@ impl Standard {
     /// Gives a finding its kind and severity, and the kind's action and remedy if it has none.
     pub fn complete(&self, kind: Kind, mut finding: Finding) -> Finding {
         use Kind::*;
-        let fails_a_check = matches!(kind, LinkDegraded | BelowSpec | Throttled | SlowGpu);
-        let usual = match self.fails_on_warnings || (fails_a_check && self.level.is_some()) {
+        let fails_a_check =
+            matches!(kind, LinkDegraded | BelowSpec | Throttled | SlowGpu | Overheating);
+        let usual = match self.fails_on_warnings || (fails_a_check && self.is_check()) {
             true => Severity::Failure,
             false => kind.default_severity().min(finding.severity),
         };

@@ -14,10 +14,8 @@ from pathlib import Path
 import capture
 import play
 
-# These cloud machines are wired with 8 of the card's 16 lanes, which fails as `link-degraded`.
-FAILING = {"qx-l40s.xml", "qx-t4.xml"}
 # nvidia-smi does not print these.
-UNPRINTED = {"host", "compute_capability", "xids"}
+UNPRINTED = {"host", "compute_capability", "xids", "programs"}
 NUMBERS = {
     "pcie_replays": "replays",
     "utilization_pct": "utilization",
@@ -27,11 +25,12 @@ NUMBERS = {
     "clock_max_mhz": "clock-max",
     "memory_clock_mhz": "memory-clock-max",
     "memory_mib": "memory-mib",
+    "memory_temperature_limit_c": "memory-temperature-limit",
     "ecc_corrected": "ecc-corrected",
     "ecc_uncorrected": "ecc-uncorrected",
 }
 WATTS = {"power_w": "power", "power_limit_w": "power-limit", "power_limit_default_w": "power-limit-default"}
-FLAGS = {"remap_pending": "remap-pending", "remap_failed": "remap-failed", "sram_threshold_exceeded": "sram-threshold"}
+FLAGS = {"retirement_pending": "retirement-pending", "remap_pending": "remap-pending", "remap_failed": "remap-failed", "sram_threshold_exceeded": "sram-threshold"}
 
 
 def printed(card: capture.Card) -> dict[str, str | float | None]:
@@ -46,7 +45,17 @@ def printed(card: capture.Card) -> dict[str, str | float | None]:
     active = [key for key, it in card.values.items() if it == "Active" and re.search("(?i)reasons/", key)]
     reasons = [re.sub(".*(/|_reason_)", "", key).lower().replace(" ", "_") for key in active]
     ecc, action = card.is_set(play.SWITCHES["ecc-mode"]), card.text("(?i:gpu.recovery.action)")
+    mig, fabric = card.is_set(play.SWITCHES["mig"]), card.text("Fabric/State|fabric/state")
+    margin = card.number(play.NUMBERS["temperature-margin"])
+    degrees = card.number(play.NUMBERS["temperature"]) or 0
+    times, numbers = play.MICROSECONDS, play.NUMBERS
     return facts | {
+        "mig_mode": None if mig is None else "on" if mig else "off",
+        "fabric_state": fabric and fabric.lower(),
+        "temperature_limit_c": card.number(numbers["temperature-limit"]) or (margin and degrees + margin),
+        "retired_pages": card.number(f"{numbers['retired-single']}|{numbers['retired-double']}"),
+        "thermal_slowdown_us": card.number(f"{times['sw-thermal-ns']}|{times['hw-thermal-ns']}"),
+        "power_brake_us": card.number(times["power-brake-ns"]),
         "driver": card.driver,
         "pci_address": (card.text("PCI/Bus Id|pci_bus_id") or "")[4:],
         "ecc_mode": None if ecc is None else "on" if ecc else "off",
@@ -68,8 +77,8 @@ def check(program: str, name: str, cards: list[capture.Card], folder: Path) -> l
     command = [program, "check", "--level", "passive", "--out", str(folder / "run"), "--overwrite"]
     machine = play.environment(cards, folder)
     ran = subprocess.run(command, env=machine, capture_output=True, text=True, timeout=120, check=False)
-    if ran.returncode != int(name in FAILING):
-        return [f"it exited with {ran.returncode}:\n{ran.stdout}{ran.stderr}"]
+    if ran.returncode or "\nverdict: PASS\n" not in ran.stdout:
+        return [f"it is no plain pass:\n{ran.stdout}{ran.stderr}"]
     gpus = json.loads((folder / "run/summary.json").read_text())["gpus"]
     problems = []
     for gpu, card in zip(gpus, cards, strict=True):
@@ -77,8 +86,7 @@ def check(program: str, name: str, cards: list[capture.Card], folder: Path) -> l
         for key in sorted({*read, *wanted} - UNPRINTED):
             if not key.startswith("test_") and not agrees(read.get(key), wanted.get(key)):
                 problems.append(f"GPU {gpu['gpu']}: {key} is {read.get(key)}, not {wanted.get(key)}")
-    verdict = next(line for line in ran.stdout.splitlines() if line.startswith("verdict"))
-    print(f"{name}: {len(gpus)} x {gpus[0]['facts']['name']}, {len(gpus[0]['facts'])} facts, {verdict}")
+    print(f"{name}: {len(gpus)} x {gpus[0]['facts']['name']}, {len(gpus[0]['facts'])} facts, PASS")
     return problems
 
 

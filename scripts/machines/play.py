@@ -18,6 +18,7 @@ STAND_IN = Path(__file__).resolve().parents[2] / "worker-cuda/stand-in"
 # nvidia-smi gives the family, and NVML the compute capability.
 CAPABILITIES = {"Volta": 70, "Turing": 75, "Ampere": 80, "Ada Lovelace": 89, "Hopper": 90, "Blackwell": 100}
 RECOVERY_ACTIONS = ["None", "Reset", "Reboot", "Drain P2P", "Drain and Reset"]
+FABRIC_STATES = [None, "Not Started", "In Progress", "Completed"]
 # In the order of their bits.
 REASONS = [
     "Idle|.*_gpu_idle",
@@ -50,6 +51,11 @@ NUMBERS = {
     "clock": "Clocks/SM|clocks/sm_clock",
     "clock-max": "Max Clocks/SM|max_clocks/sm_clock",
     "memory-clock-max": "Max Clocks/Memory|max_clocks/mem_clock",
+    "temperature-limit": "GPU Max Operating Temp|gpu_temp_max_gpu_threshold",
+    "memory-temperature-limit": "Memory Max Operating Temp|gpu_temp_max_mem_threshold",
+    "temperature-margin": "GPU T.Limit Temp|gpu_temp_tlimit",
+    "retired-single": "Retired Pages/Single Bit ECC|multiple_single_bit_retirement/retired_count",
+    "retired-double": "Retired Pages/Double Bit ECC|double_bit_retirement/retired_count",
     "memory-mib": "FB Memory Usage/Total|fb_memory_usage/total",
     "ecc-corrected": "ECC Errors/Volatile/.RAM Correctable|volatile/.ram_correctable",
     "ecc-uncorrected": "ECC Errors/Volatile/.RAM Uncorrectable.*|volatile/.ram_uncorrectable.*",
@@ -59,7 +65,14 @@ WATTS = {
     "power-limit": f"{POWER}/(?:Current Power Limit|current_power_limit)",
     "power-limit-default": f"{POWER}/(?:Default Power Limit|default_power_limit)",
 }
+MICROSECONDS = {
+    "sw-thermal-ns": "Counters/SW Thermal Slowdown|.*_counters_sw_therm_slowdown",
+    "hw-thermal-ns": "Counters/HW Thermal Slowdown|.*_counters_hw_therm_slowdown",
+    "power-brake-ns": "Counters/HW Power Braking|.*_counters_hw_power_brake",
+}
 SWITCHES = {
+    "mig": "MIG Mode/Current|current_mig",
+    "retirement-pending": "Pending Page Blacklist|pending_retirement",
     "ecc-mode": "ECC Mode/Current|current_ecc",
     "remap-pending": "Remapped Rows/Pending|remapped_row_pending",
     "remap-failed": "Remapping Failure Occurred|remapped_row_failure",
@@ -72,9 +85,9 @@ def readings(card: capture.Card) -> dict[str, str | float | None]:
     found: dict[str, str | float | None] = {name: card.text(at) for name, at in TEXTS.items()}
     found |= {name: card.number(at) for name, at in NUMBERS.items()}
     found |= {name: card.is_set(at) for name, at in SWITCHES.items()}
-    for name, at in WATTS.items():
-        watts = card.number(at)
-        found[name] = watts and 1000 * watts
+    for name, at in (WATTS | MICROSECONDS).items():
+        number = card.number(at)
+        found[name] = number and 1000 * number
     address = (card.text("PCI/Bus Id|pci_bus_id") or "0:0:0.0").split(".")[0].split(":")
     found |= {f"pci-{it}": int(part, 16) for it, part in zip(["domain", "bus", "device"], address)}
     action = card.text("GPU Recovery Action|gpu_recovery_action")
@@ -85,6 +98,8 @@ def readings(card: capture.Card) -> dict[str, str | float | None]:
         "throttle": sum(bool(card.is_set(at)) << bit for bit, at in enumerate(REASONS)),
         "recovery-action": action and RECOVERY_ACTIONS.index(action),
         "processes": card.processes,
+        "virtualization": card.text("Virtualization Mode|virtualization_mode") != "None",
+        "fabric-state": FABRIC_STATES.index(card.text("Fabric/State|fabric/state")),
         "nvlinks": len(card.nvlinks),
         "nvlinks-up": sum(card.nvlinks),
     }
@@ -102,8 +117,8 @@ def environment(cards: list[capture.Card], folder: Path) -> dict[str, str]:
         for name, value in readings(card).items():
             text = value if isinstance(value, str) else "" if value is None else str(round(value))
             (folder / f"gpu{index}.{name}").write_text(text)
-    own = {"LD_LIBRARY_PATH": folder, "STAND_IN_FAULTS": folder, "STAND_IN_GPUS": len(cards)}
-    return os.environ | {name: str(value) for name, value in own.items()}
+    own = dict.fromkeys(["LD_LIBRARY_PATH", "STAND_IN_FAULTS", "WORKER_CUDA_ROOT"], str(folder))
+    return os.environ | own | {"STAND_IN_GPUS": str(len(cards))}
 
 
 if __name__ == "__main__":

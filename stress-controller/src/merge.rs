@@ -10,6 +10,7 @@ use self::figures::Sums;
 use crate::{
     detectors::RunEvidence,
     report::{Fleet, FleetWorker, Interval, Summary},
+    settings::Baseline,
     types::{Nanos, printable},
 };
 
@@ -31,17 +32,21 @@ pub fn fleet<'a>(workers: impl Iterator<Item = (String, &'a [u32])>, models: Vec
 }
 
 /// A run that ended, with its evidence.
-pub struct Part {
+pub struct EndedRun {
     /// For messages.
     name: String,
     summary: Summary,
     evidence: RunEvidence<'static>,
 }
 
-impl Part {
+impl EndedRun {
     /// The error says what is wrong with the text of its `merge.json`.
     pub fn new(name: String, summary: Summary, evidence_json: &str) -> Result<Self, String> {
         Ok(Self { name, evidence: RunEvidence::parse(evidence_json, &summary)?, summary })
+    }
+
+    pub(crate) fn passed_cards(&self) -> Baseline {
+        self.evidence.passed_cards(&self.summary)
     }
 }
 
@@ -54,7 +59,7 @@ pub struct Merged {
 
 impl Merged {
     /// `findings` are about the runs that did not end. The error says why these cannot be merged.
-    pub fn of(parts: Vec<Part>, findings: Vec<Finding>) -> Result<Self, String> {
+    pub fn of(parts: Vec<EndedRun>, findings: Vec<Finding>) -> Result<Self, String> {
         refuse_misfits(&parts)?;
         let (adds_rates, caveat) = overlap(&parts);
         let gpus = parts.iter().map(|part| part.summary.gpus.len() as u64).collect();
@@ -62,7 +67,7 @@ impl Merged {
         let mut summary = sums.summary(&parts);
         summary.notes.extend(caveat);
         summary.notes.extend(notes(&parts));
-        let take_evidence = |Part { name, summary: mut own, mut evidence }| {
+        let take_evidence = |EndedRun { name, summary: mut own, mut evidence }| {
             summary.memory.append(&mut own.memory);
             summary.gpus.append(&mut own.gpus);
             for finding in
@@ -84,10 +89,10 @@ impl Merged {
     }
 }
 
-fn refuse_misfits(parts: &[Part]) -> Result<(), String> {
+fn refuse_misfits(parts: &[EndedRun]) -> Result<(), String> {
     let first = parts.first().ok_or("none of the runs ended")?;
     let mut homes = HashMap::new();
-    for Part { name, evidence, .. } in parts {
+    for EndedRun { name, evidence, .. } in parts {
         if let Some((key, usual, own)) = first.evidence.difference(evidence) {
             let [usual, own] = [usual, own].map(|value| printable(&value.to_string(), SHOWN_CHARS));
             return Err(format!("{key} is {usual} in {}, and {own} in {name}", first.name));
@@ -103,9 +108,11 @@ fn refuse_misfits(parts: &[Part]) -> Result<(), String> {
 }
 
 /// Whether the runs' rates may be added up, and what a reader should know of that.
-fn overlap(parts: &[Part]) -> (bool, Option<String>) {
+fn overlap(parts: &[EndedRun]) -> (bool, Option<String>) {
     let (mut from, mut until, mut shortest, mut longest) = (0, u64::MAX, u64::MAX, 0);
-    for Part { summary, evidence, .. } in parts.iter().filter(|part| part.summary.measured_ns > 0) {
+    for EndedRun { summary, evidence, .. } in
+        parts.iter().filter(|part| part.summary.measured_ns > 0)
+    {
         let (began, length) = (evidence.measured_from_unix_ns, summary.measured_ns);
         (from, until) = (from.max(began), until.min(began.saturating_add(length)));
         (shortest, longest) = (shortest.min(length), longest.max(length));
@@ -126,9 +133,9 @@ fn overlap(parts: &[Part]) -> (bool, Option<String>) {
 }
 
 /// Each says whose it is, since a count in it is that run's alone.
-fn notes(parts: &[Part]) -> Vec<String> {
+fn notes(parts: &[EndedRun]) -> Vec<String> {
     let mut notes = Vec::new();
-    for (place, Part { name, evidence, .. }) in parts.iter().enumerate() {
+    for (place, EndedRun { name, evidence, .. }) in parts.iter().enumerate() {
         for note in &evidence.notes {
             if !parts.iter().all(|other| other.evidence.notes.contains(note)) {
                 notes.push(format!("in {name}: {note}"));

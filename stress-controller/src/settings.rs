@@ -1,9 +1,11 @@
 //! A run's settings, and their checks.
 
+mod baseline;
 mod thresholds;
 
 use std::{
     collections::{BTreeMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -11,6 +13,7 @@ use clockwork_proto::ActionKind;
 use gpu_health::{Floors, Kind, Severity, Standard};
 pub(crate) use gpu_health::{Level, Test};
 
+pub(crate) use self::baseline::Baseline;
 pub use self::thresholds::{Thresholds, Verify};
 use crate::{
     report::requirement::Requirement,
@@ -55,7 +58,10 @@ pub(crate) struct Settings {
     pub watches_memory: bool,
     /// If the run is a health check.
     pub level: Option<Level>,
+    /// How long that check gives each test on its own.
+    pub planned: BTreeMap<Test, Duration>,
     pub floors: Floors,
+    pub baseline: Arc<Baseline>,
 }
 
 impl Default for Settings {
@@ -82,7 +88,9 @@ impl Default for Settings {
             fails_on_warnings: false,
             watches_memory: false,
             level: None,
+            planned: BTreeMap::new(),
             floors: Floors::default(),
+            baseline: Arc::default(),
         }
     }
 }
@@ -190,6 +198,11 @@ impl Settings {
         })
     }
 
+    /// A health check churns a large fleet's GPUs a group at a time, to spare the network.
+    pub fn churn_groups(&self, gpus: usize) -> usize {
+        if self.level.is_some() { gpus.div_ceil(128).clamp(1, 8) } else { 1 }
+    }
+
     pub fn expected_gpus(&self, worker: u32) -> Option<u32> {
         self.expect_gpus_of.get(&(worker as usize)).copied().or(self.expect_gpus)
     }
@@ -201,6 +214,7 @@ impl Settings {
             workers: capabilities.kind,
             models: self.models.iter().map(|model| model.path.clone()).collect(),
             duration_ns: self.duration.map(nanos),
+            planned_ns: self.planned.iter().map(|(&test, &time)| (test, nanos(time))).collect(),
             is_open_loop: false,
             verify: self.verify.is_some(),
             watches_memory: self.watches_memory,

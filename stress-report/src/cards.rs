@@ -62,9 +62,7 @@ impl<'a> Card<'a> {
             gpu: None,
         }));
         for card in &mut cards {
-            if card.failures().next().is_some() {
-                card.status = GpuStatus::Fail;
-            }
+            card.status = card.failures().map(Finding::status).fold(card.status, GpuStatus::max);
         }
         cards
     }

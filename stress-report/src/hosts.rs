@@ -27,8 +27,8 @@ pub fn lines(summary: &Summary) -> Vec<String> {
     let mut gravest = BTreeMap::new();
     for card in &cards {
         let title = match card.status {
-            _ if card.is_bad() => 2,
-            _ if !card.findings.is_empty() => 1,
+            GpuStatus::Fail => 2,
+            _ if card.findings.iter().any(|it| it.status() == GpuStatus::Warning) => 1,
             GpuStatus::Untested => 0,
             _ => continue,
         };

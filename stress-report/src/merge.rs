@@ -11,20 +11,17 @@ use serde_json::Value;
 use stress_controller::{
     Observer,
     findings::{Finding, Kind, NextAction, Severity},
-    merge::{Merged, Part},
-    print::printable,
+    merge::Merged,
     report::{Fleet, Interval, Verdict},
 };
 
 use self::settings::Whole;
 use crate::{
-    Error, RunWriter, StoredRun, json,
+    Error, RunWriter, StoredRun,
     stored::{INTERVALS, intervals::Intervals},
 };
 
-pub const MERGE: &str = "merge.json";
 const MAX_RUNS: usize = 500;
-const NAME_CHARS: usize = 200;
 
 /// Stores in `out` the runs that several controllers made of one fleet, as one run.
 /// Percentiles come from merged histograms, and each GPU is held to its peers in all.
@@ -37,17 +34,17 @@ pub fn merge(
     overwrite: bool,
 ) -> Result<StoredRun, Error> {
     let out = out.as_ref();
-    let mut runs = read_all(folders, out)?;
+    let runs = read_all(folders, out)?;
     let whole = Whole::of(&runs).map_err(refusal)?;
     let mut findings = Vec::from_iter(whole.missing.map(unfinished));
     let (mut parts, mut ended) = (Vec::new(), Vec::new());
-    for run in &mut runs {
+    for run in &runs {
         if run.view().verdict() == Verdict::Incomplete {
-            findings.push(unfinished(format!("{} was killed, or is still going", name(run))));
+            findings.push(unfinished(format!("{} was killed, or is still going", run.name())));
             findings.extend(run.view().findings().filter(|it| it.worker.is_some()).cloned());
         } else {
-            parts.extend(take_part(run)?);
-            ended.push(&*run);
+            parts.push(run.evidence()?);
+            ended.push(run);
         }
     }
     let fleet = fleet(&whole.workers, &ended);
@@ -79,10 +76,6 @@ fn refusal(problem: String) -> Error {
     Error::Unmergeable { problem }
 }
 
-fn name(run: &StoredRun) -> String {
-    printable(&run.folder.display().to_string(), NAME_CHARS)
-}
-
 fn read_all(folders: &[impl AsRef<Path>], out: &Path) -> Result<Vec<StoredRun>, Error> {
     if !(1..=MAX_RUNS).contains(&folders.len()) {
         return Err(refusal(format!("it takes from 1 to {MAX_RUNS} runs, not {}", folders.len())));
@@ -90,21 +83,9 @@ fn read_all(folders: &[impl AsRef<Path>], out: &Path) -> Result<Vec<StoredRun>, 
     let runs: Vec<_> = folders.iter().map(StoredRun::read).collect::<Result<_, _>>()?;
     let out = out.canonicalize().ok();
     match runs.iter().find(|run| out.is_some() && run.folder.canonicalize().ok() == out) {
-        Some(run) => Err(refusal(format!("the result would replace {}, one of them", name(run)))),
+        Some(run) => Err(refusal(format!("the result would replace {}, one of them", run.name()))),
         None => Ok(runs),
     }
-}
-
-fn take_part(run: &mut StoredRun) -> Result<Option<Part>, Error> {
-    let (name, path) = (name(run), run.folder.join(MERGE));
-    if matches!(path.try_exists(), Ok(false)) {
-        return Err(refusal(format!(
-            "{name} has no {MERGE}, and so no histograms or peers' figures: it is itself a merge, or an earlier version stored it"
-        )));
-    }
-    let text = clockwork_io::text::read(&path, json::MAX_MIB).map_err(Error::reading(&path))?;
-    let part = run.summary.take().map(|summary| Part::new(name, summary, &text));
-    part.transpose().map_err(|problem| Error::reading(&path)(std::io::Error::other(problem)))
 }
 
 /// The workers of the runs that ended, and the others with no GPUs.

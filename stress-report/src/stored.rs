@@ -11,7 +11,11 @@ use std::{
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use stress_controller::report::{Fleet, Interval, Summary};
+use stress_controller::{
+    merge::EndedRun,
+    print::printable,
+    report::{Fleet, Interval, Summary, Verdict},
+};
 
 pub(crate) use self::view::View;
 use self::{
@@ -21,6 +25,8 @@ use self::{
 use crate::{Error, json};
 
 pub const SUMMARY: &str = "summary.json";
+pub const MERGE: &str = "merge.json";
+const NAME_CHARS: usize = 200;
 pub const INTERVALS: &str = "intervals.jsonl";
 
 /// What a [`RunWriter`](crate::RunWriter) or `stressctl --out` stored, of a run that ended or was
@@ -73,6 +79,28 @@ impl StoredRun {
     /// The settings that were stored with it.
     pub fn settings<T: DeserializeOwned>(&self) -> Result<T, Error> {
         T::deserialize(&self.settings).map_err(|error| Error::reading(&self.folder)(error.into()))
+    }
+
+    /// Its summary with the evidence behind it, for [`Builder::baseline`](stress_controller::Builder::baseline).
+    pub fn evidence(&self) -> Result<EndedRun, Error> {
+        let path = self.folder.join(MERGE);
+        let refusal = |path, problem: String| Error::reading(path)(io::Error::other(problem));
+        let Some(summary) = self.summary.clone().filter(|it| it.verdict != Verdict::Incomplete)
+        else {
+            return Err(refusal(&self.folder, "that run was killed, or is still going".into()));
+        };
+        if !is_there(&path) {
+            let problem =
+                format!("it has no {MERGE}, and so no evidence: an earlier version stored it");
+            return Err(refusal(&self.folder, problem));
+        }
+        let text = clockwork_io::text::read(&path, json::MAX_MIB).map_err(Error::reading(&path))?;
+        EndedRun::new(self.name(), summary, &text).map_err(|problem| refusal(&path, problem))
+    }
+
+    /// For messages.
+    pub(crate) fn name(&self) -> String {
+        printable(&self.folder.display().to_string(), NAME_CHARS)
     }
 
     pub(crate) fn empty(folder: &Path, settings: Value) -> Self {

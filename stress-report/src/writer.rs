@@ -14,8 +14,8 @@ use crate::{
     cards::Card,
     files::{self, ClaimedFile},
     gpus_csv, json, junit,
-    merge::MERGE,
     report::REPORT,
+    stored::MERGE,
     stored::{INTERVALS, SUMMARY, View},
 };
 

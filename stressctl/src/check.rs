@@ -55,6 +55,14 @@ pub struct CheckFlags {
     /// Stretch or shrink the level's steps to this long in all
     #[arg(long, value_name = "T")]
     duration: Option<Span>,
+    /// Run only these tests, such as bf16,memory, each for as long as the level gives it
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tests: Vec<String>,
+    /// Also test the cards that another program is using, in the memory that it leaves free
+    #[arg(long)]
+    #[serde(rename = "include-busy", skip_serializing_if = "std::ops::Not::not")]
+    include_busy: bool,
     /// A JSON file of floors, which add to the built-in ones or replace them
     #[arg(long, value_name = "FILE")]
     floors: Option<PathBuf>,
@@ -92,17 +100,18 @@ pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
         errors = writer.errors();
         builder = builder.observer(writer);
     }
+    let worker = own_worker::arguments(flags.level, flags.include_busy);
     let (mut _own_worker, mut _fleet, mut interrupt) = (None, None, None);
     if flags.nodes.are_remote() {
         // A mistake in the flags should not wait for a queue.
         builder.clone().build().map(drop)?;
         let interrupt = interrupt.insert(interrupt::install()?);
-        let fleet = flags.nodes.start(flags.level, policy.duration(), interrupt)?;
+        let fleet = flags.nodes.start(&worker, policy.duration(), interrupt)?;
         let trusts_slurm = flags.verdict.expect_gpus.is_empty();
         builder = flags.nodes.reach(&fleet, trusts_slurm, builder)?;
         _fleet = Some(fleet);
     } else if flags.fleet.workers.is_empty() {
-        let Some((worker, address, secret)) = OwnWorker::start(flags.level)? else {
+        let Some((worker, address, secret)) = OwnWorker::start(flags.level, &worker)? else {
             return Ok(Status::CouldNotStart);
         };
         (builder, _own_worker) =
@@ -121,7 +130,10 @@ pub fn refusals(mut flags: CheckFlags) -> Result<(), Failure> {
 }
 
 fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
-    let mut policy = HealthCheck::new(flags.level);
+    let mut policy = HealthCheck::new(flags.level).include_busy(flags.include_busy);
+    if !flags.tests.is_empty() {
+        policy = policy.only_tests(&flags.tests)?;
+    }
     if let Some(Span(duration)) = flags.duration {
         policy = policy.lasting(duration)?;
     }

@@ -21,7 +21,7 @@ Examples:
   stressctl check --level standard --mode ssh --nodes 'gpu[01-32]' --out intake
   stressctl check --level standard --mode ssh --retest intake --out again
 
-A check also fails on link-degraded, below-spec, throttled and slow-gpu, unless they are allowed.
+A check also fails on link-degraded, below-spec, throttled, overheating and slow-gpu, unless allowed.
 Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start or found no GPU";
 
 pub fn closing_text() -> String {

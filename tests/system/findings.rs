@@ -61,13 +61,7 @@ fn a_healthy_fleet_with_jitter_and_skew_has_no_findings() {
     let untested = summary.checks.iter().filter(|&(_, &check)| check != Check::Passed);
     assert_eq!(
         untested.map(|(&kind, _)| kind).collect::<Vec<_>>(),
-        [
-            Kind::CorruptOutput,
-            Kind::MemoryGrowth,
-            Kind::Requirement,
-            Kind::CapacityShrink,
-            Kind::BelowSpec
-        ]
+        [Kind::CorruptOutput, Kind::MemoryGrowth, Kind::Requirement, Kind::CapacityShrink]
     );
     assert_eq!(summary.headline(), "PASS; 2 checks not tested");
 }

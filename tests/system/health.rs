@@ -2,7 +2,7 @@
 
 use stress_controller::{
     Builder, Controller,
-    findings::{Check, Evidence, Kind, NextAction, Severity, Verify},
+    findings::{Check, Evidence, Kind, NextAction, Severity},
     policies::{HealthCheck, Level, Stress},
     report::{GpuStatus, Summary, Verdict},
 };
@@ -10,10 +10,7 @@ use stress_controller::{
 use crate::support::*;
 
 fn check_with(builder: Builder, check: HealthCheck, gpus: u32, faults: &[&str]) -> Summary {
-    // Hashing inputs is most of a check's cost.
-    let mut verify = Verify::default();
-    verify.bytes_per_second = 20_000_000;
-    simulate(builder.verify(verify).health_check(&check), [simulator(gpus, faults)], check).0
+    simulate(builder.health_check(&check), [simulator(gpus, faults)], check).0
 }
 
 fn brief() -> HealthCheck {
@@ -60,6 +57,15 @@ fn each_fact_gives_its_finding_in_an_ordinary_run_and_in_a_passive_check() {
         ("other-driver:worker=0", ConfigMismatch, FixSoftware, "driver is 535.0", false),
         ("other-vbios:worker=0", ConfigMismatch, FixSoftware, "VBIOS", false),
         ("ecc-off:worker=0", ConfigMismatch, FixSoftware, "ECC mode is off", false),
+        ("overheat:from=0s", Overheating, Inspect, "104 °C, over its limit of 87", false),
+        ("hot-memory:from=0s", Overheating, Inspect, "memory reached 115 °C", false),
+        ("corrected-errors:from=0s", Ecc, ResetGpu, "it corrected", false),
+        ("retired-pages:from=0s", Ecc, Replace, "63 pages", false),
+        ("retirement-pending:from=0s", Ecc, ResetGpu, "waits to be retired", false),
+        ("small-memory:worker=0", BelowSpec, Replace, "8,192 MiB", false),
+        ("hw-slowdown:from=0s", Throttled, Inspect, "hw_slowdown", false),
+        ("no-fabric:from=0s", LinkDegraded, FixSoftware, "never came up", false),
+        ("nvlink-errors:from=0s", LinkDegraded, Inspect, "its NVLinks had", false),
         ("lost:from=0s", MissingGpu, Reboot, "GPU-sim-0-1", false),
     ] {
         let fault = format!("{fault},gpu=1");
@@ -70,7 +76,7 @@ fn each_fact_gives_its_finding_in_an_ordinary_run_and_in_a_passive_check() {
         assert_only(&ordinary, kind, 1, action, says);
         let passive = passive(3, &[&fault]);
         if needs_load {
-            assert_eq!((found(&passive), passive.checks[&kind]), (vec![], Check::NotTested));
+            assert_eq!(found(&passive), []);
         } else {
             assert_only(&passive, kind, 1, action, says);
         }
@@ -92,7 +98,7 @@ fn facts_that_cannot_be_read_are_not_tested_and_fail_a_passive_check() {
     for kind in [Kind::Xid, Kind::Ecc, Kind::LinkDegraded, Kind::ConfigMismatch] {
         assert_eq!((summary.checks[&kind], summary.coverage[&kind].tested), (Check::NotTested, 1));
     }
-    assert_eq!(found(&passive(2, &["no-facts:gpu=1"])), [(Kind::Incomplete, None)]);
+    assert_eq!(found(&passive(2, &["no-facts:gpu=1"])), [(Kind::Incomplete, None); 3]);
 }
 
 #[test]
@@ -100,7 +106,7 @@ fn a_passive_check_starts_no_work_and_says_so() {
     let summary = passive(2, &[]);
     assert_eq!((summary.verdict, summary.gpus[0].status), (Verdict::Pass, GpuStatus::Pass));
     assert_eq!(summary.load.count + summary.infer.count + summary.infer.errors, 0);
-    assert_eq!(summary.checks[&Kind::Xid], Check::Passed);
+    assert_eq!((summary.checks[&Kind::Xid], &*summary.headline()), (Check::Passed, "PASS"));
     assert_eq!(summary.checks[&Kind::CorruptOutput], Check::NotTested);
     assert!(summary.gpus[0].rates.is_empty() && summary.measured_ns < 1_000_000_000);
 }
@@ -120,9 +126,8 @@ fn sound_cards_pass_every_level_with_their_true_rates() {
             }
             assert!(gpu.load.count > 200, "churn stood still\n{summary}");
             assert_eq!(gpu.peak_power_w, Some(300.0));
-            let gaps = gpu.not_tested.iter().filter(|&&kind| gpus > 1 || kind != Kind::BelowSpec);
-            assert!(gaps.eq(&[Kind::MissingGpu]), "{report}\n{summary}");
         }
+        assert_eq!(summary.headline(), "PASS", "{report}");
     }
 }
 
@@ -181,12 +186,14 @@ fn a_lone_card_is_held_to_its_floor_and_like_cards_that_all_miss_it_doubt_it() {
 }
 
 #[test]
-fn a_skipped_test_is_no_pass() {
+fn a_card_may_lack_a_test_only_if_like_cards_do_and_never_that_of_its_memory() {
     let summary = check(2, &["skip-test:test=fp8"]);
     let report = summary.health_report().to_string();
+    assert_eq!(summary.headline(), "PASS");
+    let alone = check(2, &["skip-test:test=fp8,gpu=1"]);
     assert_eq!(
-        (summary.verdict, summary.checks[&Kind::BelowSpec]),
-        (Verdict::Pass, Check::NotTested)
+        (found(&alone), alone.gpus[1].status),
+        (vec![(Kind::Incomplete, None)], GpuStatus::Untested)
     );
     assert_eq!(summary.gpus[0].rates["fp8"].value, None);
     assert!(report.contains("fp8 was skipped on 2 GPUs: the card lacks it"), "{report}");
@@ -202,6 +209,17 @@ fn a_busy_card_is_neither_called_slow_nor_passed() {
     assert!(summary.verdict == Verdict::Fail && report.contains("untested (busy)"), "{report}");
     assert!(summary.findings.iter().all(|found| found.kind == Kind::Incomplete), "{report}");
     assert_eq!(summary.gpus[0].status, GpuStatus::Pass);
+    assert!(summary.gpus[1].load.count == 0 && report.contains("4242 python"), "{report}");
+    let included =
+        check_with(Controller::builder(), brief().include_busy(true), 2, &["busy:gpu=1,by=1%"]);
+    assert!(included.verdict == Verdict::Pass && included.gpus[1].infer.count > 0);
+    assert_eq!(
+        check(2, &["busy"]).headline(),
+        "FAIL (1 failure); 1 check not tested; 2 of 2 GPUs untested"
+    );
+    let leftovers = Controller::builder().require("gpu.facts.other_processes=0".parse().unwrap());
+    let prolog = check_with(leftovers, HealthCheck::new(Level::Passive), 2, &["busy:gpu=1"]);
+    assert_eq!(found(&prolog), [(Kind::Requirement, Some(1))]);
     let ordinary = stress(usual(), simulator(2, &["busy:gpu=1"]));
     assert_eq!((found(&ordinary), ordinary.checks[&Kind::SlowGpu]), (vec![], Check::NotTested));
 }
@@ -232,4 +250,102 @@ fn the_most_copies_that_can_be_asked_for_fit_a_worker() {
     let builder = Controller::builder().model("resnet50_v2", 65_536).duration(SECOND);
     let summary = simulate(builder, [simulator(1, &[])], Stress::default()).0;
     assert_eq!((found(&summary), summary.verdict), (vec![], Verdict::Pass));
+}
+
+#[test]
+fn what_passes_after_a_moment_is_read_again() {
+    for fault in ["hw-slowdown:gpu=1,for=500ms", "nvlink-down:for=4s", "no-fabric:for=9s"] {
+        assert_eq!(passive(4, &[fault]).headline(), "PASS", "{fault}");
+    }
+}
+
+#[test]
+fn a_rate_that_falls_late_in_its_step_is_found() {
+    use {Kind::*, NextAction::*};
+    let quick = |gpus, fault| {
+        check_with(Controller::builder(), HealthCheck::new(Level::Quick), gpus, &[fault])
+    };
+    let summary = quick(4, "slow-test:gpu=1,test=nvlink,by=900%,from=40.5s");
+    assert_only(&summary, BelowSpec, 1, Inspect, "nvlink reached");
+    assert!(summary.gpus.iter().all(|gpu| gpu.rates["nvlink"].is_low() == (gpu.gpu == 1)));
+    assert_only(
+        &quick(1, "slow-test:test=bf16,from=6s"),
+        BelowSpec,
+        0,
+        Inspect,
+        "bf16 reached 50.0",
+    );
+}
+
+#[test]
+fn a_power_cap_excuses_a_low_clock_only_while_it_lasts() {
+    let run = |cap| {
+        let faults = [cap, "silent-throttle:from=12s"];
+        stress(usual().duration(30 * SECOND), simulator(1, &faults)).checks[&Kind::Throttled]
+    };
+    assert_eq!(
+        [run("power-cap:from=4s,for=3s"), run("power-cap:from=12s")],
+        [Check::Found, Check::Passed]
+    );
+}
+
+#[test]
+fn a_check_that_tested_too_little_is_incomplete() {
+    let standard = HealthCheck::new(Level::Standard).lasting(20 * SECOND).unwrap();
+    let held = check_with(Controller::builder(), standard, 1, &["memory-held"]);
+    assert!(held.findings[0].message.contains("only 819 of its 16,384 MiB"), "{held}");
+    let misspelled = r#"[{"names": ["Simulated V10"], "floors": {"bf16": 400}}]"#;
+    let unused = check_with(Controller::builder().floors(misspelled).unwrap(), brief(), 1, &[]);
+    for summary in [held, unused] {
+        assert_eq!(
+            (found(&summary), summary.verdict),
+            (vec![(Kind::Incomplete, None)], Verdict::Fail)
+        );
+    }
+    let other_case = r#"[{"names": [" simulated  v100"], "floors": {"bf16": 400}}]"#;
+    let summary = check_with(Controller::builder().floors(other_case).unwrap(), brief(), 1, &[]);
+    assert_eq!(found(&summary), [(Kind::BelowSpec, Some(0))]);
+}
+
+#[test]
+fn a_host_that_holds_its_cards_up_is_one_finding_and_no_card_fails() {
+    let summary = check(4, &["delay:rate=1,time=30ms"]);
+    assert_eq!(found(&summary), [(Kind::Incomplete, None)], "{}", summary.health_report());
+    assert!(summary.gpus.iter().all(|gpu| gpu.status == GpuStatus::Untested));
+}
+
+#[test]
+fn chosen_tests_run_alone_and_any_number_of_a_gpu_can_be_required() {
+    let chosen = HealthCheck::new(Level::Quick).only_tests(&["memory", "BF16"]).unwrap();
+    assert_eq!(chosen.duration(), 15 * SECOND);
+    for (requirement, holds) in [
+        ("gpu.peak_temperature_c<85", true),
+        ("gpu.peak_temperature_c<40", false),
+        ("gpu.facts.ecc_corrected<1000", true),
+        ("gpu.rates.bf16.value>700", false),
+        ("gpu.rates.bf16.lowest>99", true),
+    ] {
+        let builder = Controller::builder().require(requirement.parse().unwrap());
+        let summary = check_with(builder, chosen.clone(), 1, &[]);
+        assert_eq!(
+            summary.headline() == "PASS",
+            holds,
+            "{requirement}\n{}",
+            summary.health_report()
+        );
+        assert!(summary.gpus[0].rates.keys().eq(["bf16", "memory"]));
+    }
+}
+
+#[test]
+fn a_large_fleet_churns_a_group_at_a_time_and_checks_every_card() {
+    let (check, tape) =
+        (HealthCheck::new(Level::Quick).lasting(10 * SECOND).unwrap(), Tape::default());
+    let builder =
+        Controller::builder().health_check(&check).interval(SECOND / 4).observer(tape.clone());
+    let summary = simulate(builder, [simulator(2, &[]).workers(150)], check).0;
+    assert_eq!(summary.headline(), "PASS", "{}", summary.health_report());
+    assert!(summary.gpus.iter().all(|gpu| gpu.outputs_checked >= Some(4)));
+    let most = tape.intervals().iter().filter_map(|it| it.infer.per_second).fold(0.0, f64::max);
+    assert!(most < 45_000.0, "{most}");
 }

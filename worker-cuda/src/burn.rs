@@ -60,6 +60,8 @@ struct Action<'a> {
 enum Stop {
     Skipped(String),
     Wrong(String),
+    /// The card's own memory was wrong, whichever test saw that.
+    WrongMemory(String),
     Doubtful(String),
     Broken(Fault),
 }
@@ -150,14 +152,15 @@ fn state(card: &Card, test: Test, state: TestState) {
 
 /// Words a stop for the controller. A skip is a fact, and no failure.
 fn conclude(card: &Card, test: Test, stop: Stop) -> Result<(), Fault> {
-    let (status, what) = match stop {
+    let (status, test, what) = match stop {
         Stop::Skipped(why) => {
             state(card, test, TestState::Skipped(why));
             return Ok(());
         }
         Stop::Broken(fault) => return Err(fault),
-        Stop::Wrong(what) => (WRONG_RESULT, what),
-        Stop::Doubtful(what) => (WRONG_ON_EVERY_SM, what),
+        Stop::Wrong(what) => (WRONG_RESULT, test, what),
+        Stop::WrongMemory(what) => (WRONG_RESULT, Test::Memory, what),
+        Stop::Doubtful(what) => (WRONG_ON_EVERY_SM, test, what),
     };
     tracing::error!("GPU {}: {test}: {what}", card.id);
     Err(Fault::new(status, format!("{test}: {what}")))

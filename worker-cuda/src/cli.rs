@@ -54,6 +54,9 @@ pub struct Flags {
     /// Serve every card's facts and nothing else, without touching CUDA
     #[arg(long, conflicts_with_all = ["cache_pages", "checksums"])]
     passive: bool,
+    /// Do no work on the cards that another program is using, and only serve their facts
+    #[arg(long)]
+    leave_busy: bool,
     /// Give a card up once a lane has finished nothing for this long
     #[arg(long, hide = true, value_name = "SECONDS", default_value_t = 30)]
     hang_limit: u32,
@@ -117,8 +120,9 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
         let device = PassiveDevice::start(discovery::for_reading().map_err(refused)?);
         return serve(listener, secret, device, clock, watches_stdin.then_some(|| ()));
     }
-    let cards =
-        discovery::for_work().and_then(|all| supervisor::start_all(all, clock)).map_err(refused)?;
+    let cards = discovery::for_work()
+        .and_then(|all| supervisor::start_all(all, clock, flags.leave_busy))
+        .map_err(refused)?;
     let hang_limit = Duration::from_secs(flags.hang_limit.into());
     let device = Supervised::new(cards, hang_limit, clock).map_err(cannot_start)?;
     let stop = device.stopper();

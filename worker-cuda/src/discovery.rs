@@ -2,39 +2,80 @@
 
 use std::sync::Arc;
 
-use gpu_health::{Facts, facts::Capability};
+use gpu_health::{
+    Facts,
+    facts::{Capability, Switch},
+};
 
 use crate::{
     driver::{Device, Driver},
     kernels::OLDEST_CUDA,
+    machine,
     nvml::{self, NvmlCard},
     supervisor::Monitor,
 };
 
 /// Every card that NVML shows, without touching CUDA.
 pub fn for_reading() -> Result<Vec<Arc<dyn Monitor>>, String> {
-    let cards = Vec::from_iter(nvml::all_cards()?.into_iter().map(watched));
-    if cards.is_empty() { Err("no GPU: the NVIDIA driver sees none".into()) } else { Ok(cards) }
-}
-
-/// The cards that CUDA shows, and then those that NVML has lost, which CUDA does not list at all.
-pub fn for_work() -> Result<Vec<Arc<dyn Monitor>>, String> {
-    let mut cards = Vec::from_iter(start_driver()?.into_iter().map(of_cuda_device));
-    // Where cards were chosen, the lost ones may be somebody else's.
-    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_none() {
-        let all = nvml::all_cards().unwrap_or_default();
-        cards.extend(all.into_iter().filter(|card| card.facts().lost.is_some()));
+    match nvml::all_cards()? {
+        (cards, _) if cards.is_empty() => Err("no GPU: the NVIDIA driver sees none".into()),
+        (cards, was_refused_any) => Ok(watched(cards, was_refused_any)),
     }
-    Ok(cards.into_iter().map(watched).collect())
 }
 
-fn watched(card: NvmlCard) -> Arc<dyn Monitor> {
-    let card = Arc::new(card);
-    card.watch_xids();
-    card
+/// The cards that CUDA shows, and then those that only NVML does, which cannot be given work.
+pub fn for_work() -> Result<Vec<Arc<dyn Monitor>>, String> {
+    let (mut others, was_refused_any) = nvml::all_cards().unwrap_or_default();
+    let has_mig = others.iter().any(|card| card.facts().mig_mode == Some(Switch::On));
+    let devices = match start_driver() {
+        Err(why) if has_mig => return Err(why + "; MIG is on, so make a slice or turn it off"),
+        devices => devices?,
+    };
+    let mut cards = Vec::new();
+    for device in devices {
+        // CUDA and NVML number the cards differently.
+        let (known, clock_mhz) = describe(device);
+        let place = others.iter().position(|card| card.facts().uuid == known.uuid);
+        if place.is_none() {
+            let uuid = known.uuid.as_deref().unwrap_or_default();
+            tracing::warn!("{uuid}: no clock, ECC or other readings, since NVML does not list it");
+        }
+        cards.push(
+            place
+                .map_or_else(NvmlCard::default, |place| others.remove(place))
+                .with(known)
+                .at(clock_mhz),
+        );
+    }
+    // Where cards were chosen, the others are somebody else's.
+    if std::env::var_os("CUDA_VISIBLE_DEVICES").is_none() {
+        cards.extend(others.into_iter().map(|card| {
+            let why = match (card.facts().lost, has_mig) {
+                (None, true) => {
+                    Facts { left_alone: Some(HIDDEN_BY_MIG.into()), ..Default::default() }
+                }
+                (lost, _) => Facts { lost: lost.or(Some(HIDDEN.into())), ..Default::default() },
+            };
+            card.with(why)
+        }));
+    }
+    Ok(watched(cards, was_refused_any))
 }
 
-fn of_cuda_device(device: Device) -> NvmlCard {
+const HIDDEN: &str = "NVML lists it, and CUDA does not";
+const HIDDEN_BY_MIG: &str =
+    "MIG is on in its machine, and CUDA then does not list this card: turn MIG off";
+
+fn watched(cards: Vec<NvmlCard>, was_refused_any: bool) -> Vec<Arc<dyn Monitor>> {
+    let partial_view = machine::is_partial_view(cards.len(), was_refused_any).then_some(true);
+    let shared = |card: NvmlCard| Arc::new(card.with(Facts { partial_view, ..Default::default() }));
+    let cards = Vec::from_iter(cards.into_iter().map(shared));
+    nvml::watch_xids(&cards);
+    cards.into_iter().map(|card| card as _).collect()
+}
+
+/// With its nominal clock.
+fn describe(device: Device) -> (Facts, u32) {
     let attributes = device.attributes().ok();
     let facts = Facts {
         name: device.name().ok(),
@@ -43,9 +84,10 @@ fn of_cuda_device(device: Device) -> NvmlCard {
         compute_capability: attributes
             .map(|it| Capability(it.compute_capability.0, it.compute_capability.1)),
         sm_count: attributes.map(|it| it.sm_count.into()),
+        shares_host_memory: attributes.is_some_and(|it| it.is_integrated).then_some(true),
         ..Default::default()
     };
-    NvmlCard::by_uuid(facts, attributes.map_or(1, |it| it.clock_mhz))
+    (facts, attributes.map_or(1, |it| it.clock_mhz))
 }
 
 fn start_driver() -> Result<Vec<Device>, String> {

@@ -7,6 +7,12 @@
 
 #![allow(unsafe_code)]
 
+// First, for its macro.
+#[macro_use]
+mod library;
+mod host_memory;
+mod stream;
+
 use std::{
     ffi::{CStr, CString},
     marker::PhantomData,
@@ -14,7 +20,7 @@ use std::{
 };
 
 use bytemuck::NoUninit;
-use cudarc::driver::{DriverError, result, sys};
+use cudarc::driver::sys::{self, CUresult};
 
 pub use self::{
     host_memory::{Exchange, Pinned},
@@ -30,42 +36,35 @@ pub type Address = u64;
 #[error("{call} failed with {}", describe(*.cause))]
 pub struct Error {
     call: &'static str,
-    cause: DriverError,
+    cause: CUresult,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn is_out_of_memory(&self) -> bool {
-        self.cause.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        self.cause == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+    }
+
+    /// As in exclusive mode, when another program holds the card.
+    pub fn is_unavailable(&self) -> bool {
+        self.cause == CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE
     }
 
     pub fn is_no_device(&self) -> bool {
-        self.cause.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE
+        self.cause == CUresult::CUDA_ERROR_NO_DEVICE
     }
 }
 
-fn describe(cause: DriverError) -> String {
-    match (cause.error_name(), cause.error_string()) {
-        (Ok(name), Ok(text)) => format!("{} ({})", name.to_string_lossy(), text.to_string_lossy()),
-        _ => format!("CUDA error {}", cause.0 as u32),
-    }
-}
-
-fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
-    move |cause| Error { call, cause }
-}
-
-/// Calls the driver, and names the function in any error. Each use needs its own `unsafe`.
-macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        sys::$function($($argument),*).result().map_err(failed(stringify!($function)))
+fn describe(cause: CUresult) -> String {
+    let (mut name, mut text) = (ptr::null(), ptr::null());
+    // SAFETY: each writes one pointer, and on success that is to a static string with a NUL.
+    let words = unsafe {
+        (call!(cuGetErrorName(cause, &mut name)).and(call!(cuGetErrorString(cause, &mut text))))
+            .map(|()| [name, text].map(|words| CStr::from_ptr(words).to_string_lossy()))
     };
+    words.map_or(format!("CUDA error {}", cause as u32), |[name, text]| format!("{name} ({text})"))
 }
-
-// After the macro, which they use.
-mod host_memory;
-mod stream;
 
 /// A driver's handle.
 #[derive(Debug)]
@@ -89,14 +88,13 @@ fn create<T>(make: impl FnOnce(&mut *mut T) -> Result<()>) -> Result<Handle<T>> 
     make(&mut handle).map(|()| Handle(handle))
 }
 
-/// Proof that libcuda is there; cudarc panics on any call without it.
+/// Proof that the driver's library is there.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver(());
 
 impl Driver {
     pub fn find() -> Option<Self> {
-        // SAFETY: this only loads the driver's library.
-        unsafe { sys::is_culib_present() }.then_some(Self(()))
+        library::is_there().then_some(Self(()))
     }
 
     /// The newest CUDA that it supports, as (major, minor).
@@ -109,11 +107,20 @@ impl Driver {
 
     /// Initialises the driver, and lists the GPUs. This makes no context.
     pub fn start(self) -> Result<Vec<Device>> {
-        result::init().map_err(failed("cuInit"))?;
-        let count = result::device::get_count().map_err(failed("cuDeviceGetCount"))?;
-        let get = |ordinal| result::device::get(ordinal).map(Device).map_err(failed("cuDeviceGet"));
+        let mut count = 0;
+        // SAFETY: the first takes no pointer, and the second writes one integer, to `count`.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }?;
+        let get = |ordinal| {
+            let mut device = 0;
+            // SAFETY: it writes one integer, to `device`.
+            unsafe { call!(cuDeviceGet(&mut device, ordinal)) }.map(|()| Device(device))
+        };
         (0..count).map(get).collect()
     }
+}
+
+fn until_nul(text: &[u8]) -> String {
+    CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().into()
 }
 
 /// What sets the size of a card's tests.
@@ -125,6 +132,8 @@ pub struct Attributes {
     pub memory_bytes_per_second: u64,
     pub l2_bytes: u64,
     pub fp32_to_fp64_ratio: u32,
+    /// Its memory is the host's.
+    pub is_integrated: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,12 +141,17 @@ pub struct Device(sys::CUdevice);
 
 impl Device {
     pub fn name(self) -> Result<String> {
-        result::device::get_name(self.0).map_err(failed("cuDeviceGetName"))
+        let mut text = [0u8; 256];
+        // SAFETY: it writes at most the length that it is given, which is that of `text`.
+        unsafe { call!(cuDeviceGetName(text.as_mut_ptr().cast(), text.len() as i32, self.0)) }?;
+        Ok(until_nul(&text))
     }
 
-    /// Spelled as NVML and nvidia-smi spell it.
+    /// Spelled as NVML and nvidia-smi spell it. A MIG slice gives its whole card's.
     pub fn uuid(self) -> Result<String> {
-        let uuid = result::device::get_uuid(self.0).map_err(failed("cuDeviceGetUuid"))?;
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: it writes only `uuid`.
+        unsafe { call!(cuDeviceGetUuid(&mut uuid, self.0)) }?;
         let hex = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
         let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]);
         Ok(format!("GPU-{}", groups.join("-")))
@@ -147,7 +161,7 @@ impl Device {
         let mut text = [0u8; 32];
         // SAFETY: it writes at most the length that it is given, which is that of `text`.
         unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.0)) }?;
-        Ok(text.into_iter().take_while(|&byte| byte != 0).map(char::from).collect())
+        Ok(until_nul(&text))
     }
 
     pub fn attributes(self) -> Result<Attributes> {
@@ -170,6 +184,7 @@ impl Device {
             memory_bytes_per_second: 2 * memory_hz * bus_bytes,
             l2_bytes: get(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
             fp32_to_fp64_ratio: get(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
+            is_integrated: get(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         })
     }
 
@@ -215,7 +230,9 @@ impl Context {
 
     /// Free and total bytes.
     pub fn memory(self) -> Result<(u64, u64)> {
-        let (free, total) = result::mem_get_info().map_err(failed("cuMemGetInfo"))?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes one integer to each.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok((free as u64, total as u64))
     }
 
@@ -226,8 +243,9 @@ impl Context {
     }
 
     pub fn stream(self) -> Result<Stream> {
-        let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
-        stream.map(|stream| Stream(Handle(stream))).map_err(failed("cuStreamCreate"))
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: it writes one handle, to the place that `create` lends.
+        create(|stream| unsafe { call!(cuStreamCreate(stream, flags)) }).map(Stream)
     }
 
     /// An event that is only timed, or waited for by a stream.
@@ -307,9 +325,8 @@ pub struct Event(Handle<sys::CUevent_st>);
 
 impl Event {
     fn new(flags: sys::CUevent_flags) -> Result<Self> {
-        result::event::create(flags)
-            .map(|event| Self(Handle(event)))
-            .map_err(failed("cuEventCreate"))
+        // SAFETY: it writes one handle, to the place that `create` lends.
+        create(|event| unsafe { call!(cuEventCreate(event, flags as u32)) }).map(Self)
     }
 
     pub fn wait(&self) -> Result<()> {

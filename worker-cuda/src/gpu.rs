@@ -16,7 +16,9 @@ use crate::{
 };
 
 /// Left free for the driver, which allocates when a graph first runs, and for the tests' buffers.
-pub const HEADROOM_BYTES: u64 = 512 << 20;
+const HEADROOM_BYTES: u64 = 512 << 20;
+/// Where the memory is the host's, a quarter of it is left free, and at least this much.
+const LEAST_FOR_HOST_BYTES: u64 = 4 << 30;
 /// One ResNet-50.
 const LEAST_DEFAULT_PAGES: u32 = 7;
 
@@ -32,6 +34,7 @@ pub struct Settings {
 pub struct Gpu {
     pub card: Card,
     pub settings: Settings,
+    pub assignment: Assignment,
     /// The other GPUs that the driver shows.
     pub neighbours: Vec<Device>,
     pub loads: Loads,
@@ -53,8 +56,18 @@ pub struct Prepared {
     resnets: Runner,
 }
 
+/// How many pages may be taken, of these free and total bytes.
+pub fn spare_pages(attributes: Attributes, (free_bytes, total_bytes): (u64, u64)) -> u64 {
+    let for_host =
+        if attributes.is_integrated { LEAST_FOR_HOST_BYTES.max(total_bytes / 4) } else { 0 };
+    free_bytes.saturating_sub(HEADROOM_BYTES + for_host) / PAGE_BYTES
+}
+
 fn refusal(id: u32) -> impl Fn(driver::Error) -> Refusal {
     move |error| {
+        if error.is_unavailable() {
+            return Refusal::Unavailable;
+        }
         if !error.is_out_of_memory() {
             return Refusal::Broken(error.to_string());
         }
@@ -97,7 +110,7 @@ impl Prepared {
     pub fn room(&self) -> Result<Room, Refusal> {
         let id = self.assignment.id;
         let (free_bytes, total_bytes) = self.context.memory().map_err(refusal(id))?;
-        let pages = free_bytes.saturating_sub(HEADROOM_BYTES) / PAGE_BYTES;
+        let pages = spare_pages(self.attributes, (free_bytes, total_bytes));
         let room = (pages as u32).saturating_sub(PROFILING_PAGES);
         let need = match self.settings.cache_pages {
             Some(asked) if asked <= room => return Ok(Room { cache_pages: asked, total_bytes }),
@@ -136,6 +149,7 @@ impl Prepared {
         Ok(Gpu {
             card,
             settings: self.settings,
+            assignment: self.assignment,
             neighbours: self.neighbours,
             loads: self.loads,
             resnets: self.resnets,

@@ -2,7 +2,7 @@
 //! is its manual.
 
 // The first process is the `supervisor`: it follows the protocol, and sends `messages` to a
-// `child` for each GPU that `discovery` finds and `nvml` reads. A child runs `loads` on one `lane`,
+// `child` for each GPU that `discovery` finds and `nvml` and `machine` read. A child runs `loads` on one `lane`,
 // and on another each `workload`: a `resnet`, or a test from `burn`.
 
 mod burn;
@@ -15,6 +15,7 @@ mod gpu;
 mod kernels;
 mod lane;
 mod loads;
+mod machine;
 mod messages;
 mod nvml;
 mod pages;

@@ -1,6 +1,9 @@
 //! What the supervisor and a GPU's process say to each other. Both are the same program.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use bytes::Bytes;
@@ -33,6 +36,10 @@ pub struct Assignment {
     pub id: u32,
     pub uuid: String,
     pub clock: SharedClock,
+    /// The other cards' UUIDs, each with whether NVLink joins it to this one, where that is known.
+    pub links: BTreeMap<String, bool>,
+    /// The machine does not support copies between cards over PCIe.
+    pub iommu_translates: bool,
 }
 
 #[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
@@ -43,8 +50,9 @@ pub struct Room {
 
 #[derive(BorshSerialize, BorshDeserialize)]
 pub enum Refusal {
-    /// No fault of the card's.
+    /// These two are no fault of the card's.
     TooLittleMemory(String),
+    Unavailable,
     Broken(String),
 }
 
@@ -87,8 +95,6 @@ pub enum Report {
     Facts(Vec<(String, String)>),
     /// What peers are to copy.
     Outbox(SharedMemory),
-    /// The GPUs whose outboxes this one reads.
-    Peers(Vec<u32>),
     /// A call to the driver failed. What was queued before it is in an unknown state, so this is final.
     Broken(String),
 }

@@ -11,5 +11,5 @@ compile() {
         -U_FORTIFY_SOURCE -ffp-contract=off -fno-strict-aliasing "$@"
 }
 compile -O2 -march=native -c "$here/kernels.cpp" -o "$out/kernels.o"
-compile -O1 "$here/driver.cpp" "$out/kernels.o" -o "$out/libcuda.so"
+compile -O1 "$here/driver.cpp" "$out/kernels.o" -o "$out/libcuda.so.1"
 compile "$here/nvml.cpp" -o "$out/libnvidia-ml.so.1"

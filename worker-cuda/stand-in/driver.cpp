@@ -23,6 +23,7 @@ enum Result {
     SUCCESS = 0,
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
+    UNAVAILABLE = 46,
     NO_DEVICE = 100,
     INVALID_CONTEXT = 201,
     INVALID_PTX = 218,
@@ -166,7 +167,9 @@ Result cuDriverGetVersion(int* version) {
     return *version = setting("STAND_IN_CUDA", 12010), SUCCESS;
 }
 Result cuDeviceGetCount(int* count) {
-    return *count = std::min<long>(setting("STAND_IN_GPUS", 1), MAX_GPUS), SUCCESS;
+    const long all = std::min<long>(setting("STAND_IN_GPUS", 1), MAX_GPUS);
+    for (*count = 0; *count < all && !has_fault(*count, "hidden");) ++*count;
+    return SUCCESS;
 }
 Result cuInit(unsigned) { return setting("STAND_IN_GPUS", 1) > 0 ? SUCCESS : NO_DEVICE; }
 Result cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
@@ -183,6 +186,7 @@ Result cuDeviceGetAttribute(int* value, int attribute, int) {
     switch (attribute) {
     case 13: return *value = 1'000'000, SUCCESS; // clock, kHz
     case 16: return *value = SM_COUNT, SUCCESS;
+    case 18: return *value = setting("STAND_IN_INTEGRATED", 0), SUCCESS;
     case 36: return *value = 1'000'000, SUCCESS; // memory clock, kHz
     case 37: return *value = 64, SUCCESS;        // memory bus, bits
     case 38: return *value = 4 * MIB, SUCCESS;   // L2
@@ -196,6 +200,7 @@ Result cuDeviceCanAccessPeer(int* can, int device, int peer) {
     return *can = !has_fault(device, "no-peers") && !has_fault(peer, "no-peers"), SUCCESS;
 }
 Result cuDevicePrimaryCtxRetain(Gpu** context, int device) {
+    if (has_fault(device, "exclusive")) return UNAVAILABLE;
     return *context = gpus + device, has_fault(device, "no-context") ? ILLEGAL_ADDRESS : SUCCESS;
 }
 Result cuCtxSetCurrent(Gpu* context) { return current = context, SUCCESS; }

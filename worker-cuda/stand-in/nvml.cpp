@@ -7,7 +7,7 @@
 
 namespace {
 
-enum Result { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
+enum Result { SUCCESS = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10, LOST = 15 };
 
 using Count = unsigned long long;
 
@@ -17,6 +17,11 @@ template <class T> Result reading(long handle, const char* name, T* value, Count
     const bool known = !has_fault(handle - 1, name) || fault_number(handle - 1, name, &usual);
     *value = usual;
     return known ? SUCCESS : NOT_SUPPORTED;
+}
+
+// One that a card gives only if there is such a file.
+template <class T> Result rare_reading(long handle, const char* name, T* value) {
+    return has_fault(handle - 1, name) ? reading(handle, name, value, 0) : NOT_SUPPORTED;
 }
 
 // Likewise for text.
@@ -45,6 +50,11 @@ struct SramStatus {
     Count counts[11];
     unsigned threshold_exceeded;
 };
+struct FabricInfo {
+    char cluster[16];
+    unsigned status, clique;
+    unsigned char state;
+};
 struct ProcessInfo {
     unsigned pid;
     Count bytes;
@@ -70,10 +80,6 @@ Result nvmlSystemGetDriverVersion(char* text, unsigned size) {
 Result nvmlDeviceGetCount_v2(unsigned* count) { return *count = card_count(), SUCCESS; }
 Result nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
     return *handle = index + 1, has_fault(index, "off-the-bus") ? LOST : SUCCESS;
-}
-Result nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) {
-    if (strncmp(uuid, UUID_PREFIX, strlen(UUID_PREFIX)) || !card_count()) return NOT_FOUND;
-    return *handle = strtol(uuid + strlen(UUID_PREFIX), nullptr, 16) + 1, SUCCESS;
 }
 Result nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
     snprintf(text, size, "%s%02lx", UUID_PREFIX, handle - 1);
@@ -123,6 +129,31 @@ READING(nvmlDeviceGetEnforcedPowerLimit, "power-limit", 700'000)
 READING(nvmlDeviceGetPowerManagementDefaultLimit, "power-limit-default", 700'000)
 READING(nvmlDeviceGetUtilizationRates, "utilization", 0)
 READING(nvmlDeviceGetEccMode, "ecc-mode", 1)
+READING(nvmlDeviceGetVirtualizationMode, "virtualization", 0)
+
+Result nvmlDeviceGetMigMode(long handle, unsigned* current, unsigned* pending) {
+    return *pending = 0, rare_reading(handle, "mig", current);
+}
+Result nvmlDeviceGetRetiredPagesPendingStatus(long handle, unsigned* pending) {
+    return rare_reading(handle, "retirement-pending", pending);
+}
+Result nvmlDeviceGetTemperatureThreshold(long handle, int kind, unsigned* degrees) {
+    constexpr int MEMORY_MAX = 2, GPU_MAX = 3;
+    return kind == MEMORY_MAX ? rare_reading(handle, "memory-temperature-limit", degrees)
+           : kind == GPU_MAX  ? rare_reading(handle, "temperature-limit", degrees)
+                              : NOT_SUPPORTED;
+}
+Result nvmlDeviceGetMarginTemperature(long handle, int* version_and_margin) {
+    if (version_and_margin[0] != 0x1000008) return NOT_SUPPORTED;
+    return rare_reading(handle, "temperature-margin", version_and_margin + 1);
+}
+Result nvmlDeviceGetGpuFabricInfo(long handle, FabricInfo* info) {
+    reading(handle, "fabric-status", &info->status, SUCCESS);
+    return reading(handle, "fabric-state", &info->state, 0);
+}
+Result nvmlSystemGetProcessName(unsigned, char* name, unsigned size) {
+    return snprintf(name, size, "/usr/bin/python --key=secret"), SUCCESS;
+}
 
 Result nvmlDeviceGetClockInfo(long handle, int, unsigned* mhz) {
     return reading(handle, "clock", mhz, 1500);
@@ -147,12 +178,23 @@ Result nvmlDeviceGetSramEccErrorStatus(long handle, SramStatus* status) {
     return reading(handle, "sram-threshold", &status->threshold_exceeded, 0);
 }
 Result nvmlDeviceGetFieldValues(long handle, int, Field* field) {
-    constexpr unsigned MEMORY_TEMPERATURE = 82, RECOVERY_ACTION = 230, UNSIGNED_INT = 1;
-    field->type = UNSIGNED_INT;
-    field->result =
-        field->id == MEMORY_TEMPERATURE ? reading(handle, "memory-temperature", &field->value, 50)
-        : field->id == RECOVERY_ACTION  ? reading(handle, "recovery-action", &field->value, 0)
-                                        : NOT_SUPPORTED;
+    constexpr unsigned UNSIGNED_LONG_LONG = 3;
+    Count* const value = &field->value;
+    // Driver 580.82 moved the counts of slowdown time up by 18.
+    char driver[80];
+    int major = 0, minor = 0;
+    nvmlSystemGetDriverVersion(driver, sizeof driver), sscanf(driver, "%d.%d", &major, &minor);
+    const unsigned slowdowns = major * 1000 + minor >= 580'082 ? 269 : 251, id = field->id;
+    field->type = UNSIGNED_LONG_LONG;
+    field->result = id == 29              ? rare_reading(handle, "retired-single", value)
+                    : id == 30            ? rare_reading(handle, "retired-double", value)
+                    : id == 82            ? reading(handle, "memory-temperature", value, 50)
+                    : id == 161           ? rare_reading(handle, "nvlink-replays", value)
+                    : id == 230           ? reading(handle, "recovery-action", value, 0)
+                    : id == slowdowns     ? rare_reading(handle, "sw-thermal-ns", value)
+                    : id == slowdowns + 1 ? rare_reading(handle, "hw-thermal-ns", value)
+                    : id == slowdowns + 2 ? rare_reading(handle, "power-brake-ns", value)
+                                          : NOT_SUPPORTED;
     return SUCCESS;
 }
 Result nvmlDeviceGetNvLinkState(long handle, unsigned link, unsigned* is_up) {
@@ -185,6 +227,7 @@ Result nvmlEventSetWait_v2(long* set, EventData* event, unsigned) {
     constexpr Count XID = 8;
     usleep(20'000);
     *event = {*set, XID};
+    reading(*set, "xid-names", &event->handle, *set - 1), event->handle++;
     return fault_number(*set - 1, "xid", &event->data) && take_fault(*set - 1, "xid") ? SUCCESS
                                                                                       : TIMEOUT;
 }

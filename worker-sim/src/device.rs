@@ -108,7 +108,11 @@ impl SimulatedDevice {
 
     /// The share of its usual clock at which a GPU runs.
     pub fn clock_share(&self, gpu: u32, now_ns: u64) -> f64 {
-        self.planted.active(Kind::Throttle, gpu, now_ns).map(|fault| 1.0 - fault.by).product()
+        let kinds = [Kind::Throttle, Kind::SilentThrottle].into_iter();
+        kinds
+            .flat_map(|kind| self.planted.active(kind, gpu, now_ns))
+            .map(|fault| 1.0 - fault.by)
+            .product()
     }
 
     /// What a power cap leaves of that.

@@ -2,7 +2,7 @@
 
 use gpu_health::{
     Facts,
-    facts::{Link, PeerLink, PeerRate, Recovery, Slowdown, TestState},
+    facts::{FabricState, Link, PeerLink, PeerRate, Recovery, Slowdown, TestState},
 };
 
 use crate::{burn, device::SimulatedDevice, fault::Kind};
@@ -11,6 +11,8 @@ const IDLE_C: f64 = 32.0;
 const DEGREES_PER_WATT: f64 = 0.15;
 /// The time in which the temperature goes most of the way to where the power would hold it.
 const HEATING_NS: f64 = 20e9;
+const MEMORY_MIB: u64 = 16_384;
+const CORRECTED_EVERY_NS: u64 = 1_000_000_000 / 17_000;
 const POWER_LIMIT_W: f64 = 300.0;
 /// The link and the clock stay up this long after the last action.
 const AWAKE_FOR_NS: u64 = 200_000_000;
@@ -47,7 +49,12 @@ impl SimulatedDevice {
         }
         let card = &self.cards[gpu as usize];
         if card.memory_actions > 0 {
-            facts.memory_tested_mib = Some(10_240);
+            facts.memory_tested_mib =
+                Some(if self.planted.is_active(Kind::MemoryHeld, gpu, now_ns) {
+                    MEMORY_MIB / 20
+                } else {
+                    MEMORY_MIB - 1024
+                });
             facts.memory_passes = Some(card.memory_actions / ACTIONS_PER_MEMORY_PASS);
         }
         if card.has_copied_to_peers {
@@ -64,7 +71,14 @@ impl SimulatedDevice {
         facts.pcie_link_max = Some(Link { generation: 3, width: 16 });
         facts.nvlinks = Some(6);
         facts.nvlinks_up = Some(if has(Kind::NvlinkDown) { 4 } else { 6 });
+        facts.fabric_state =
+            self.planted.of_kind(Kind::NoFabric).next().map(|_| match has(Kind::NoFabric) {
+                true => FabricState::InProgress,
+                false => FabricState::Completed,
+            });
+        facts.memory_mib = Some(if has(Kind::SmallMemory) { MEMORY_MIB / 2 } else { MEMORY_MIB });
         facts.other_processes = Some(has(Kind::Busy).into());
+        facts.programs = Some(has(Kind::Busy).then(|| "4242 python".into()).into_iter().collect());
     }
 
     fn add_errors(&self, facts: &mut Facts, gpu: u32, now_ns: u64) {
@@ -77,8 +91,14 @@ impl SimulatedDevice {
         facts.recovery_action =
             Some(if has(Kind::NeedsReset) { Recovery::Reset } else { Recovery::None });
         facts.xids = Some(active(Kind::Xid).map(|fault| fault.code).collect());
-        let replaying_ns = self.planted.longest_active_ns(Kind::PcieReplays, gpu, now_ns);
-        facts.pcie_replays = Some(replaying_ns / REPLAY_EVERY_NS);
+        let count =
+            |kind, every_ns| Some(self.planted.longest_active_ns(kind, gpu, now_ns) / every_ns);
+        facts.pcie_replays = count(Kind::PcieReplays, REPLAY_EVERY_NS);
+        facts.nvlink_errors = count(Kind::NvlinkErrors, REPLAY_EVERY_NS);
+        facts.ecc_corrected =
+            count(Kind::CorrectedErrors, CORRECTED_EVERY_NS).filter(|_| !has(Kind::EccOff));
+        facts.retired_pages = Some(if has(Kind::RetiredPages) { 63 } else { 0 });
+        facts.retirement_pending = Some(has(Kind::RetirementPending));
     }
 
     fn add_sensors(&mut self, facts: &mut Facts, gpu: u32, now_ns: u64) {
@@ -92,8 +112,10 @@ impl SimulatedDevice {
         let power_w = if is_capped { limit_w } else { limit_w.min(wanted_w) };
         let generation = if is_awake && !has(Kind::SlowPcie) { 3 } else { 1 };
         let reasons: &[_] = match is_capped {
-            _ if self.clock_share(gpu, now_ns) < 1.0 => &[Slowdown::HwThermalSlowdown],
+            _ if has(Kind::Throttle) => &[Slowdown::HwThermalSlowdown],
             _ if has(Kind::PowerBrake) => &[Slowdown::HwSlowdown, Slowdown::HwPowerBrakeSlowdown],
+            _ if has(Kind::HwSlowdown) => &[Slowdown::HwSlowdown],
+            _ if has(Kind::PowerCap) => &[Slowdown::SwPowerCap],
             true => &[Slowdown::SwPowerCap],
             false => &[],
         };
@@ -106,10 +128,13 @@ impl SimulatedDevice {
         facts.power_limit_w = Some(limit_w.round());
         facts.power_limit_default_w = Some(POWER_LIMIT_W);
 
+        facts.memory_temperature_c = has(Kind::HotMemory).then_some(115.0);
+        let overheated = has(Kind::Overheat).then_some(104.0);
+
         let card = &mut self.cards[gpu as usize];
         let since_ns = now_ns.saturating_sub(std::mem::replace(&mut card.read_at_ns, now_ns));
         let settled = 1.0 - (-(since_ns as f64) / HEATING_NS).exp();
         card.degrees_over_idle += (power_w * DEGREES_PER_WATT - card.degrees_over_idle) * settled;
-        facts.temperature_c = Some((IDLE_C + card.degrees_over_idle).round());
+        facts.temperature_c = overheated.or(Some((IDLE_C + card.degrees_over_idle).round()));
     }
 }

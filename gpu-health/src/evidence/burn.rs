@@ -1,7 +1,5 @@
 //! What a GPU did in the burn-in tests.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::Evidence;
@@ -18,6 +16,10 @@ pub struct TestEvidence {
     pub all: TestTimes,
     /// Those that shared no link with another card's.
     pub alone: TestTimes,
+    /// The longest that each of those took, for half a second on end.
+    pub slowest_ns: Option<u64>,
+    /// For how long the card was at work on it. Only format 1 lacks this.
+    pub ran_ns: Option<u64>,
     /// Its floor, if its run stored that in place of the user's floors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored_floor: Option<f64>,
@@ -60,22 +62,27 @@ impl Evidence {
     pub(crate) fn floor(&self, test: Test, standard: &Standard) -> Option<f64> {
         let offered =
             self.tests.get(&test).filter(|it| it.work.is_some() || it.skipped.is_some())?;
-        offered.stored_floor.or_else(|| standard.floors.of(test, &self.facts))
+        offered.stored_floor.or_else(|| standard.floors.of(test, self))
     }
 
-    /// Each test's rate, for a summary. One that shared a link is shown with no floor.
-    pub fn rates(&self, standard: &Standard) -> BTreeMap<String, Rate> {
-        let round = |figure: f64| (figure * 1e3).round() / 1e3;
-        let rate = |(&test, it): (&Test, &TestEvidence)| {
-            let is_shared = self.rate(test).is_none() && it.has_run();
-            let rate = Rate {
-                value: self.rate(test).or(it.rate(test, it.all)).map(round),
-                unit: test.unit().0.into(),
-                floor: self.floor(test, standard).filter(|_| !is_shared).map(round),
-                skipped: it.skipped.clone(),
-            };
-            (test.to_string(), rate)
-        };
-        self.tests.iter().map(rate).collect()
+    /// The rate of its slowest half second, or of the whole run if that is lower.
+    pub(crate) fn lowest_rate(&self, test: Test) -> Option<f64> {
+        let (whole, evidence) = (self.rate(test)?, &self.tests[&test]);
+        let slowest = evidence.slowest_ns.map(|ns| TestTimes { count: 1, device_ns: ns as f64 });
+        Some(slowest.and_then(|it| evidence.rate(test, it)).map_or(whole, |rate| rate.min(whole)))
+    }
+
+    /// For a summary. A rate that shared a link is shown with no floor.
+    pub(crate) fn shown_rate(&self, test: Test, standard: &Standard) -> Rate {
+        let (it, round) = (&self.tests[&test], |figure: f64| (figure * 1e3).round() / 1e3);
+        let is_shared = self.rate(test).is_none() && it.has_run();
+        let value = self.rate(test).or(it.rate(test, it.all)).map(round);
+        Rate {
+            value,
+            lowest: self.lowest_rate(test).map(round).filter(|&lowest| Some(lowest) < value),
+            unit: test.unit().0.into(),
+            floor: self.floor(test, standard).filter(|_| !is_shared).map(round),
+            skipped: it.skipped.clone(),
+        }
     }
 }

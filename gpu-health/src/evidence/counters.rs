@@ -12,6 +12,8 @@ use crate::{
 const LOADED_PERCENT: f64 = 50.0;
 /// A link takes a moment to speed up, and facts are a little old when they come.
 const SLOW_READINGS: u32 = 2;
+/// Readings that are closer together may be the same one of the driver's.
+const APART_NS: u64 = 900_000_000;
 const MINUTE_NS: f64 = 60e9;
 /// The error rate that PCIe allows, as in DCGM: 16 a minute on Gen4 x16, and 31 on Gen5 x16.
 const ERRORS_PER_GIGABIT: f64 = 1e-3;
@@ -23,8 +25,23 @@ pub struct Slowdowns {
     pub reasons: Option<String>,
     /// How many readings in a row have given a faulty one. It stays once there are two.
     pub faulty_readings: u32,
-    /// It was at its power cap, and nothing worse, under work whose clock is judged.
-    pub was_capped: bool,
+    /// Of the readings under work whose clock is judged.
+    pub capped: Capped,
+    /// Of those that followed a low clock.
+    pub capped_when_low: Capped,
+    #[serde(skip)]
+    faulty_since_ns: u64,
+}
+
+/// How many readings showed the power cap and nothing worse, and of how many.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Capped(pub u64, pub u64);
+
+impl Capped {
+    /// A card at its cap shows that in most readings, and not in all.
+    pub(crate) fn is_usual(self) -> bool {
+        self.0 > 0 && self.0 >= self.1 - self.1 / 2
+    }
 }
 
 impl Slowdowns {
@@ -32,13 +49,24 @@ impl Slowdowns {
         use Slowdown::*;
         let given = facts.throttle_reasons.as_ref().filter(|list| !list.items.is_empty());
         let reasons = given.map_or(&[][..], |list| &list.items);
-        self.was_capped |= reasons == [SwPowerCap] && !moment.is_burning;
+        for (Capped(capped, all), counts) in [
+            (&mut self.capped, moment.has_worked),
+            (&mut self.capped_when_low, moment.was_clock_low),
+        ] {
+            if counts && !moment.is_burning {
+                (*capped, *all) = (*capped + u64::from(reasons == [SwPowerCap]), *all + 1);
+            }
+        }
+        if self.faulty_readings == 0 {
+            self.faulty_since_ns = moment.at_ns;
+        }
         if self.faulty_readings < 2 {
+            let in_a_row = 1 + u32::from(moment.at_ns >= self.faulty_since_ns + APART_NS);
             let count = |reason: &Slowdown| match reason {
                 HwThermalSlowdown | HwPowerBrakeSlowdown => 2,
                 // These can show for a moment while a sound card changes state.
-                HwSlowdown | SwThermalSlowdown => self.faulty_readings + 1,
-                Other(name) if name.contains("slowdown") => self.faulty_readings + 1,
+                HwSlowdown | SwThermalSlowdown => in_a_row,
+                Other(name) if name.contains("slowdown") => in_a_row,
                 _ => 0,
             };
             self.faulty_readings = reasons.iter().map(count).max().unwrap_or(0);

@@ -74,6 +74,15 @@ impl<T: Value> Track<T> {
     }
 }
 
+impl Track<u64> {
+    /// How far a counter rose in the run.
+    pub fn rise(&self) -> u64 {
+        self.highest()
+            .zip(self.first())
+            .map_or(0, |(highest, first)| highest.saturating_sub(*first))
+    }
+}
+
 /// Values are stored as they are sent.
 #[derive(Serialize, Deserialize)]
 struct Stored {

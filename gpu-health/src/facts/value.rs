@@ -28,7 +28,17 @@ macro_rules! spelled_as_displayed {
         }
     )*};
 }
-spelled_as_displayed!(String, u32, u64, Switch, Slowdown, Recovery, TensorPath, PeerLink);
+spelled_as_displayed!(
+    String,
+    u32,
+    u64,
+    Switch,
+    FabricState,
+    Slowdown,
+    Recovery,
+    TensorPath,
+    PeerLink
+);
 
 impl Value for f64 {
     fn parse(text: &str) -> Option<Self> {
@@ -90,11 +100,25 @@ pub enum Recovery {
     None,
     #[strum(default)]
     Other(String),
+    RecoverImexDomain,
     DrainAndReset,
     #[strum(serialize = "drain-p2p")]
     DrainP2p,
     Reset,
+    BusReset,
     Reboot,
+    SystemReboot,
+}
+
+/// A card's registration with the fabric manager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+#[allow(missing_docs)]
+pub enum FabricState {
+    Failed,
+    NotStarted,
+    InProgress,
+    Completed,
 }
 
 /// PTX's instructions for tensor cores.

@@ -59,7 +59,12 @@ fn explains(cause: &Finding, symptom: &Finding, standard: &Standard) -> bool {
         (MissingGpu | Xid, ActionErrors | Timeout) => cause.gpu.is_some(),
         (CorruptOutput | Xid, NoProgress) => !symptom.says("cause", "stall"),
         (CorruptOutput | MissingGpu | Xid, SlowGpu) => is_lack_of_work(symptom),
-        (Throttled, BelowSpec) => !symptom.says("unit", "GB/s"),
+        (Throttled, BelowSpec) => symptom.model.is_some() && !symptom.says("unit", "GB/s"),
+        (LinkDegraded, BelowSpec) => {
+            symptom.says("reference", "peers")
+                && symptom.says("cause", "pcie")
+                && cause.evidence.contains_key("link")
+        }
         (BelowSpec, SlowGpu) => cause.model == symptom.model,
         (Drift, SlowGpu) => is_same_work,
         (Interference, SlowGpu) if symptom.says("reference", "earlier") => is_same_work,

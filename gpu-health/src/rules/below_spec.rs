@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Case, Needs, Rule, Ruling, Stage, slow_pairs};
-use crate::{Conclusion, Evidence, Finding, Kind, NextAction, Standard, Test};
+use crate::{Conclusion, Evidence, Finding, Kind, NextAction, Rate, Standard, Test};
 
 pub(super) const RULE: Rule = Rule::new(Kind::BelowSpec, Needs::Work, judge).unless(|standard| {
     (!standard.has_tests()).then_some("it needs a burn-in test, such as --model burn/bf16")
@@ -12,15 +12,37 @@ pub(super) const RULE: Rule = Rule::new(Kind::BelowSpec, Needs::Work, judge).unl
 fn why_not_judged(card: &Evidence, test: Test, standard: &Standard) -> Option<String> {
     let evidence = &card.tests[&test];
     let why = match (&evidence.skipped, card.rate(test), card.floor(test, standard)) {
-        (Some(why), ..) => &format!("was skipped: {why}"),
+        // Whether it may skip the test is for `corrupt-output` to say.
+        (Some(_), ..) => return None,
         (_, None, _) if test.is_link() && evidence.has_run() => {
             "ran too little while the links were otherwise idle"
         }
         (_, None, _) => "ran too little to give a rate",
-        (.., None) => "has no floor for this card",
+        (.., None) if !test.is_link() => "has no floor for this card",
         _ => return None,
     };
     Some(format!("{test} {why}"))
+}
+
+/// Each card's rates, for a summary. The peer test's leaves out a partner that is to blame.
+pub fn rates(case: &Case) -> Vec<BTreeMap<String, Rate>> {
+    let blame = slow_pairs::blame(case);
+    let rate = |card: &Evidence, test: Test| {
+        let mut rate = card.shown_rate(test, case.standard);
+        match blame.get(&(&*card.worker, card.gpu)).filter(|_| test == Test::Nvlink) {
+            Some(Some((lowest, _))) => rate.lowest = Some(*lowest),
+            Some(None) if rate.is_low() => {
+                let sound = card.peer_gb_s.values().filter(|&&it| Some(it) >= rate.floor);
+                match sound.copied().reduce(f64::min) {
+                    Some(sound) => (rate.value, rate.lowest) = (Some(sound), None),
+                    None => rate.floor = None,
+                }
+            }
+            _ => {}
+        }
+        (test.to_string(), rate)
+    };
+    case.cards().map(|card| card.tests.keys().map(|&test| rate(card, test)).collect()).collect()
 }
 
 fn judge(case: &Case) -> Ruling {
@@ -30,7 +52,7 @@ fn judge(case: &Case) -> Ruling {
     let blame = slow_pairs::blame(case);
     // For a test that can be judged: its floor, and if it fell short, its rate and with which peers.
     let measure = |card: &Evidence, test| {
-        let (rate, floor) = card.rate(test).zip(card.floor(test, case.standard))?;
+        let (rate, floor) = card.lowest_rate(test).zip(card.floor(test, case.standard))?;
         let by_pairs = blame.get(&(&*card.worker, card.gpu)).filter(|_| test == Test::Nvlink);
         Some((floor, by_pairs.cloned().unwrap_or((rate < floor).then(|| (rate, String::new())))))
     };
@@ -63,7 +85,14 @@ fn judge(case: &Case) -> Ruling {
             _ => Some(finding),
         }
     };
-    case.each(|card| {
+    let has_unjudged_link = |card: &Evidence| {
+        let mut links = card.tests.keys().filter(|test| test.is_link());
+        links.any(|&test| card.rate(test).is_some() && card.floor(test, case.standard).is_none())
+    };
+    let note = case.count(has_unjudged_link).map(|gpus| format!(
+        "the machine sets the rate of a link, and no floor is known for one of those of {gpus}; --baseline or --floors would give one"
+    ));
+    let ruling = case.each(|card| {
         let tests = card.tests.keys().copied();
         let gaps = tests.clone().filter_map(|test| why_not_judged(card, test, case.standard));
         let gaps = gaps.reduce(|all, one| all + ", " + &one);
@@ -74,5 +103,6 @@ fn judge(case: &Case) -> Ruling {
             findings,
             gaps.map_or(Conclusion::Passed, |it| Conclusion::NotTested(it.into())),
         )
-    })
+    });
+    Ruling { note, ..ruling }
 }

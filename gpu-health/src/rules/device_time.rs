@@ -14,7 +14,7 @@ pub(super) const RULE: Rule = Rule::new(Kind::SlowGpu, Needs::Work, judge);
 
 fn judge(case: &Case) -> Ruling {
     // Each at its slowest plausible, so that a lucky mean sets no standard.
-    let best = lowest(case.cards().flat_map(|card| {
+    let best = lowest(case.peers().flat_map(|card| {
         let times = card.device_times.iter().filter_map(|it| Some((it.task, it.times?)));
         times.map(|(task, mean)| ((card.model(), task), mean.ns + mean.margin()))
     }));
@@ -24,7 +24,7 @@ fn judge(case: &Case) -> Ruling {
             && card.device_times.iter().all(|it| peers_ns(card, it.task).is_none())
     };
     let lone = case.cards().filter(is_lone).count() as u64;
-    let note = (lone > 0).then(|| format!(
+    let note = (lone > 0 && !case.standard.is_check()).then(|| format!(
         "{} had no like GPU at work beside it, and so is held only to its own profile: a card that was already slow when it was profiled would pass",
         counting(lone, "GPU")
     ));
@@ -65,7 +65,7 @@ fn conclude(card: &Evidence, peers_ns: impl Fn(Task) -> Option<f64>, case: &Case
     }
     match lack {
         // Its speed is judged by the tests' rates.
-        Some(_) if card.has_only_burned() => {
+        Some(_) if card.has_only_burned() || case.standard.is_check() => {
             Conclusion::found_or(findings, Conclusion::NotApplicable)
         }
         _ => Conclusion::of(findings, lack.is_none(), lack.unwrap_or_default()),

@@ -1,5 +1,5 @@
-//! `missing-gpu`: a worker lists fewer GPUs than it did, than was expected, or than its peers, or
-//! says that one has dropped out.
+//! `missing-gpu`: a worker lists fewer GPUs than it did, than was expected, or than its board or its
+//! peers have, or says that one has dropped out.
 
 use std::{
     cmp::Reverse,
@@ -22,27 +22,39 @@ fn absent(listed: &[u32], count: usize) -> impl Iterator<Item = u32> {
 fn judge(case: &Case) -> Ruling {
     let mut cards_of = HashMap::<_, Vec<_>>::new();
     case.cards().for_each(|card| cards_of.entry(&card.worker).or_default().push(card));
-    let model_of = |host: &Host| Some(cards_of.get(&host.worker)?.last()?.model());
+    // A container may be shown any number of cards.
+    let sees_all = |card: &&Evidence| card.facts.partial_view.last() != Some(&true);
+    let card_of = |host: &Host| cards_of.get(&host.worker)?.last().copied().filter(sees_all);
     // By model: how many workers list each number of GPUs.
     let mut counts = BTreeMap::<_, BTreeMap<usize, usize>>::new();
     for host in &case.fleet.hosts {
-        *counts.entry(model_of(host)).or_default().entry(host.listed_gpus.len()).or_default() += 1;
+        *counts
+            .entry(card_of(host).map(Evidence::model))
+            .or_default()
+            .entry(host.listed_gpus.len())
+            .or_default() += 1;
+    }
+    let baseline = case.fleet.baseline.iter().filter(sees_all);
+    for (_, model, gpus) in
+        HashSet::<_>::from_iter(baseline.map(|it| (&it.worker, it.model(), it.machine_gpus)))
+    {
+        *counts.entry(Some(model)).or_default().entry(gpus).or_default() += 1;
     }
 
     let (mut findings, mut tested) = (Vec::new(), HashSet::new());
     let is_server = case.standard.workers.is_server();
     for host in &case.fleet.hosts {
         findings.extend(gone(host, cards_of.get(&host.worker).map_or(&[], Vec::as_slice)));
-        let by_peers = (model_of(host).filter(|_| !is_server && host.expected_gpus.is_none()))
-            .and_then(|model| against_peers(host, &counts[&Some(model)]));
+        let card = card_of(host).filter(|_| !is_server && host.expected_gpus.is_none());
+        let by_peers = card.and_then(|card| usual_count(host, card, &counts[&Some(card.model())]));
         if host.expected_gpus.is_some() || by_peers.is_some() {
             tested.insert(&host.worker);
         }
-        findings.extend(by_peers.into_iter().flatten());
+        findings.extend(by_peers.into_iter().flat_map(|usual| too_few(host, usual, case)));
     }
     let why_not = "nothing says how many GPUs there should be: add --expect-gpus";
     let ruling = case.each(|card| match tested.contains(&card.worker) {
-        false if is_server => Conclusion::NotApplicable,
+        false if is_server || case.standard.is_check() => Conclusion::NotApplicable,
         is_tested => Conclusion::of(None, is_tested, why_not),
     });
     Ruling { findings, ..ruling }
@@ -99,23 +111,38 @@ fn name(mut finding: Finding, Evidence { gpu, facts, .. }: &Evidence) -> Finding
     Finding { gpu: Some(*gpu), ..finding }
 }
 
+/// How many GPUs the worker should have, and what says so. `None` if nothing can tell.
+///
 /// Fleets mix machines of 8, 4 and 2, so a count is odd only if few share it or none is built so.
-/// `None` if its peers cannot tell.
-fn against_peers(host: &Host, counts: &BTreeMap<usize, usize>) -> Option<Vec<Finding>> {
+fn usual_count(
+    host: &Host,
+    card: &Evidence,
+    counts: &BTreeMap<usize, usize>,
+) -> Option<(usize, &'static str)> {
     let count = host.listed_gpus.len();
+    let sizes = card.catalogue().map_or(&[][..], |model| &model.board);
+    let of_board = sizes.iter().find(|&&size| size >= count).map(|&size| (size, "its board has"));
     let larger = counts.range(count + 1..).max_by_key(|&(&gpus, workers)| (workers, Reverse(gpus)));
-    let Some((&usual, &workers)) = larger else {
-        return (counts.values().sum::<usize>() > 1).then(Vec::new);
+    let of_peers = match larger {
+        Some((&usual, &workers)) => {
+            (workers >= counts[&count] || !count.is_power_of_two()).then_some(usual)
+        }
+        None => (counts.values().sum::<usize>() > 1).then_some(count),
     };
+    // A count that a board has is the builder's choice.
+    of_board.or(of_peers.map(|usual| (usual, "others like it have")))
+}
+
+fn too_few(host: &Host, (usual, whose): (usize, &str), case: &Case) -> Vec<Finding> {
+    let count = host.listed_gpus.len();
     let remedy = Kind::MissingGpu.remedy().to_owned()
         + " If it is meant to have fewer, give the counts with --expect-gpus.";
     let finding = |number| {
-        Finding::new(format!("the worker lists {count} GPUs, and others like it have {usual}"))
+        let finding = Finding::new(format!("the worker lists {count} GPUs, and {whose} {usual}"))
             .at(&host.worker, Some(number))
             .remedy(&remedy)
-            .text("cause", "peers")
-            .minor()
+            .text("cause", "peers");
+        if case.standard.is_check() && !count.is_power_of_two() { finding } else { finding.minor() }
     };
-    let is_odd = workers >= counts[&count] || !count.is_power_of_two();
-    is_odd.then(|| absent(&host.listed_gpus, usual - count).map(finding).collect())
+    absent(&host.listed_gpus, usual - count).map(finding).collect()
 }

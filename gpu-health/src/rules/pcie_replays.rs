@@ -5,11 +5,13 @@ use std::time::Duration;
 use super::{Needs, Rule};
 use crate::{Conclusion, Evidence, Finding, Kind, evidence::Replays};
 
-pub(super) const RULE: Rule = Rule::new(Kind::LinkDegraded, Needs::Facts, |case| case.each(judge));
+pub(super) const RULE: Rule = Rule::new(Kind::LinkDegraded, Needs::Facts, |case| {
+    case.each(|card| judge(card, case.standard.is_passive()))
+});
 
 const UNREAD: &str = "PCIe replays could not be read";
 
-fn judge(Evidence { facts, pcie, .. }: &Evidence) -> Conclusion {
+fn judge(Evidence { facts, pcie, .. }: &Evidence, is_passive: bool) -> Conclusion {
     let Some((replays, &link)) = pcie.replays.zip(facts.pcie_link_max.last()) else {
         return Conclusion::NotTested(UNREAD.into());
     };
@@ -28,5 +30,5 @@ fn judge(Evidence { facts, pcie, .. }: &Evidence) -> Conclusion {
     }
     let is_clear = period_ns > 0 && count as f64 <= limit * replays.minutes();
     let why_not = "PCIe replays were counted too briefly: raise --duration";
-    Conclusion::of(finding, is_clear || pcie.has_whole_minute, why_not)
+    Conclusion::of(finding, is_clear || is_passive || pcie.has_whole_minute, why_not)
 }

@@ -5,7 +5,7 @@ use crate::{Conclusion, Evidence, Finding, Kind, NextAction, facts::Capability};
 
 pub(super) const RULE: Rule = Rule::new(Kind::Ecc, Needs::Facts, |case| case.each(judge));
 
-fn judge(Evidence { facts, .. }: &Evidence) -> Conclusion {
+fn judge(card @ Evidence { facts, .. }: &Evidence) -> Conclusion {
     let replace =
         (NextAction::Replace, "Take the card out of service, and send this report to its vendor.");
     let reset = (
@@ -37,8 +37,13 @@ fn judge(Evidence { facts, .. }: &Evidence) -> Conclusion {
     let finding = raised.map(|(_, cause, message, (action, remedy))| {
         Finding::new(message).remedy(remedy).action(action).text("cause", cause)
     });
-    // Cards before Ampere remap no rows.
-    if facts.compute_capability.last().is_some_and(|&it| it < Capability(8, 0)) {
+    // Cards before Ampere remap no rows, nor do those with no ECC, and MIG hides the remaps.
+    let is_old = facts.compute_capability.last().is_some_and(|&it| it < Capability(8, 0));
+    let has_none = is_old
+        || card.is_mig()
+        || facts.ecc_uncorrected.is_empty()
+        || !facts.retired_pages.is_empty();
+    if has_none && facts.remap_pending.is_empty() {
         return Conclusion::found_or(finding, Conclusion::NotApplicable);
     }
     // Only newer drivers tell of the SRAM, so its silence leaves the rest tested.

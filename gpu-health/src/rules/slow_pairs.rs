@@ -23,6 +23,8 @@ pub(super) fn blame<'a>(case: &Case<'a>) -> Blame<'a> {
             *known = known.min(rate);
         }
     }
+    // With no slow pair to explain it, a low rate is the card's own.
+    workers.retain(|_, (_, slow)| !slow.is_empty());
     let of_worker = |(worker, (numbers, slow)): (&'a str, (Vec<u32>, SlowPairs))| {
         let mut culprits = culprits(&slow);
         numbers.into_iter().map(move |number| ((worker, number), culprits.remove(&number)))

@@ -12,7 +12,7 @@ use crate::{
 pub(super) const RULE: Rule = Rule::new(Kind::SlowGpu, Needs::Work, judge);
 
 fn judge(case @ &Case { standard, stage, .. }: &Case) -> Ruling {
-    let all = case.cards().flat_map(|card| {
+    let all = case.peers().flat_map(|card| {
         card.server_speeds.iter().filter_map(|it| Some(((card.model(), it.model), it.overall?)))
     });
     let medians = lowest(all.clone().map(|(key, [_, median])| (key, median.ns)));

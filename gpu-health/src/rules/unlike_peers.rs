@@ -22,7 +22,7 @@ fn setup(Evidence { facts, .. }: &Evidence) -> [Option<String>; COMPARED.len()] 
 fn judge(case: &Case) -> Ruling {
     // By model: how many cards there are, and how many have each value of each fact.
     let mut models = BTreeMap::<_, (usize, [BTreeMap<String, usize>; COMPARED.len()])>::new();
-    for card in case.cards() {
+    for card in case.peers() {
         let (cards, counts) = models.entry(card.model()).or_default();
         *cards += 1;
         for (counts, value) in counts.iter_mut().zip(setup(card)) {
@@ -42,7 +42,10 @@ fn judge(case: &Case) -> Ruling {
                 format!("its {name} is {own}, against {usual} on {count} of {cards} like GPUs");
             Some(Finding::new(message).text("cause", cause).text("value", own).text("usual", usual))
         });
+        // Some models have no ECC mode.
+        let is_read = own.iter().zip(counts).all(|(own, peers)| own.is_some() || peers.is_empty());
+        let is_read = is_read && own.iter().any(Option::is_some);
         let why_not = "the driver, VBIOS or ECC mode could not be read";
-        Conclusion::of(findings, own.iter().all(Option::is_some), why_not)
+        Conclusion::of(findings, is_read, why_not)
     })
 }

@@ -1,12 +1,14 @@
 //! `slow-gpu` and `no-progress` by work done, for a GPU that reports sound device times and yet
 //! completes little. They clear no GPU: that is for the checks of device time and of stalls.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use clockwork_proto::ActionKind;
 
 use super::{Case, Needs, Rule, Ruling, Stage};
 use crate::{
-    Conclusion, Evidence, Finding, Kind,
-    evidence::{LaneEvidence, Shortfall},
+    Conclusion, Evidence, Finding, Kind, NextAction,
+    evidence::{DeviceTimes, LaneEvidence, Shortfall},
     lanes::{LANES, lane_name},
     peers::highest,
     text::{Nanos, counting},
@@ -16,11 +18,58 @@ pub(super) const SLOW: Rule = Rule::new(Kind::SlowGpu, Needs::Work, |it| judge(K
 pub(super) const STALLED: Rule =
     Rule::new(Kind::NoProgress, Needs::Work, |it| judge(Kind::NoProgress, it));
 
+/// In a health check, a host that holds up most of its cards has kept them from being tested.
+pub(super) const STARVED_HOST: Rule = Rule::new(Kind::Incomplete, Needs::Nothing, |case| {
+    let finding = |worker| {
+        Finding::new("its cards waited on their host, which is short of CPU or was paused, so their speed could not be judged")
+            .at(worker, None)
+            .remedy("Stop what else runs on that host, or give the worker more cores, and run again.")
+            .action(NextAction::Retest)
+            .text("cause", "host-starved")
+            .text("check", "host")
+    };
+    let findings = starved_hosts(case).into_iter().map(finding).collect();
+    Ruling { findings, ..case.each(|_| Conclusion::NotApplicable) }
+});
+
 pub(crate) const WORK_DONE: &str = "work-done";
 /// Over less, one pause of the host would decide.
 const LEAST_HELD_NS: f64 = 1e9;
 
-fn judge(kind: Kind, case @ &Case { standard, stage, .. }: &Case) -> Ruling {
+fn starved_hosts<'a>(case: &Case<'a>) -> BTreeSet<&'a str> {
+    if !case.standard.is_check() {
+        return BTreeSet::new();
+    }
+    // A slow device also gets little done.
+    let is_slow = |it: &DeviceTimes| {
+        let limit_ns = it.profiled_ns as f64 * (1.0 + case.standard.slow_threshold);
+        it.profiled_ns > 0 && it.times.is_some_and(|mean| mean.ns > limit_ns)
+    };
+    let mut hosts = BTreeMap::<_, (usize, usize)>::new();
+    for (card, conclusion) in case.cards().zip(shortfalls(Kind::SlowGpu, case).cards) {
+        let is_short = matches!(conclusion, Conclusion::Found(_)) && !card.has_failed_work;
+        let (waiting, all) = hosts.entry(&*card.worker).or_default();
+        *waiting += usize::from(is_short && !card.device_times.iter().any(is_slow));
+        *all += usize::from(!case.was_idle(card));
+    }
+    hosts
+        .into_iter()
+        .filter(|&(_, (waiting, all))| 2 * waiting > all)
+        .map(|(host, _)| host)
+        .collect()
+}
+
+fn judge(kind: Kind, case: &Case) -> Ruling {
+    let (mut ruling, starved) = (shortfalls(kind, case), starved_hosts(case));
+    for (card, conclusion) in case.cards().zip(&mut ruling.cards) {
+        if starved.contains(&*card.worker) {
+            *conclusion = Conclusion::NotApplicable;
+        }
+    }
+    ruling
+}
+
+fn shortfalls(kind: Kind, case @ &Case { standard, stage, .. }: &Case) -> Ruling {
     let best = highest(case.cards().flat_map(|card| {
         let pace = |lane| Some(((card.model(), lane), card.lanes[lane].work.pace()?));
         LANES.into_iter().filter_map(pace)

@@ -72,6 +72,9 @@ pub(crate) struct GpuRecord {
     /// When its clock is taken to be back up after a burn-in test.
     recovered_at: Time,
     successes_at_last_reading: u64,
+    /// These two are since that reading.
+    pub(super) was_clock_low: bool,
+    has_copied_alone: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -108,6 +111,7 @@ impl Records {
             standard: settings.standard(&capabilities),
             fleet: Fleet {
                 hosts: workers.into_iter().zip(0..).map(host).collect(),
+                baseline: settings.baseline.for_models(&settings.models),
                 ..Default::default()
             },
             settings,
@@ -173,7 +177,10 @@ impl Records {
             has_worked: successes
                 > std::mem::replace(&mut gpu.successes_at_last_reading, successes),
             is_burning: now < gpu.recovered_at,
+            was_clock_low: std::mem::take(&mut gpu.was_clock_low),
+            has_copied_alone: std::mem::take(&mut gpu.has_copied_alone),
         };
+        card.machine_gpus = self.fleet.hosts[gpu.place.worker as usize].listed_gpus.len();
         self.has_changed |= facts != Facts::default();
         card.read(facts, moment);
     }
@@ -186,7 +193,12 @@ impl Records {
         if let Some(test) =
             Test::of_model(self.standard.model(sample.entry)).filter(|_| is_measured)
         {
-            self.burns.add(test, sample, gpu.place.worker, self.standard.level.is_some(), card);
+            let at = (gpu.place.worker, now);
+            let is_alone = self.burns.add(test, sample, at, self.standard.is_check(), card);
+            // The facts give the latest copies' rates.
+            if test == Test::Nvlink {
+                gpu.has_copied_alone = is_alone;
+            }
         }
     }
 

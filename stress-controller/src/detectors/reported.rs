@@ -2,7 +2,7 @@
 
 use clockwork_proto::ActionKind;
 use gpu_health::{
-    Conclusion, Finding, Kind, Needs, NextAction, Stage, Test,
+    Conclusion, Finding, Kind, LOST_COPY, Needs, NextAction, Stage, Test,
     text::{Count, Nanos, counting},
 };
 
@@ -88,6 +88,12 @@ fn describe(incident: Incident, seen: &Occurrences, run: &Records) -> Finding {
                     "untried-kernel",
                     NextAction::Retest,
                     "Try a like card that is known to be sound. If it fails too, the test is at fault: please report it.",
+                )
+            } else if sample.contains(LOST_COPY) {
+                (
+                    "lost-copy",
+                    NextAction::FixSoftware,
+                    "The machine drops copies between cards over PCIe. Boot it with iommu=pt, or turn ACS off, and run again.",
                 )
             } else if test.is_some_and(Test::is_link) {
                 (

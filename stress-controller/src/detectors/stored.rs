@@ -4,7 +4,9 @@ mod format_1;
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
-use gpu_health::{Finding, Fleet, Kind, Severity, Stage, Standard, facts::key};
+use gpu_health::{
+    Case, Evidence, Finding, Fleet, GpuStatus, Kind, Severity, Stage, Standard, facts::key,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -18,6 +20,7 @@ use crate::{
         for_merge::{ForMerge, Histograms},
         requirement::Requirement,
     },
+    settings::Baseline,
     types::printable,
 };
 
@@ -123,14 +126,26 @@ impl<'a> RunEvidence<'a> {
 
     /// The first setting in which another differs, with both values.
     pub fn difference(&self, other: &Self) -> Option<(String, Value, Value)> {
-        // Format 1 kept each card's floors in place of these. The stored flags name their file.
+        // Format 1 lacks these. The stored flags, from which they follow, are compared too.
+        let is_compared = |key: &str| !matches!(key, "floors" | "planned_ns");
         let settings = |it: &Self| serde_json::json!([it.standard, it.load]);
         let (own, other) = (settings(self), settings(other));
         let pairs = (0..2).flat_map(|part| Some((own[part].as_object()?, &other[part])));
         let mut all =
             pairs.flat_map(|(own, other)| own.iter().map(move |(key, it)| (key, it, &other[key])));
-        let (key, own, other) = all.find(|&(key, own, other)| own != other && key != "floors")?;
+        let (key, own, other) = all.find(|&(key, own, other)| own != other && is_compared(key))?;
         Some((key.clone(), own.clone(), other.clone()))
+    }
+
+    /// Its cards that passed, as peers for another run.
+    pub fn passed_cards(&self, summary: &Summary) -> Baseline {
+        let (indexes, mut cards) = (card_indexes(&self.fleet), Vec::new());
+        for row in summary.gpus.iter().filter(|row| row.status == GpuStatus::Pass) {
+            cards.extend(
+                indexes.get(&(&*row.worker, row.gpu)).map(|&it| self.fleet.cards[it].clone()),
+            );
+        }
+        Baseline { cards, models: self.standard.models.clone() }
     }
 
     /// Judges several runs' GPUs as one fleet, into a summary that has them all. `findings` are about
@@ -190,9 +205,10 @@ pub(super) fn judge(
     verifier: Option<&Verifier>,
     stage: Stage,
 ) {
+    let mut rates = gpu_health::rates(&Case::new(fleet, standard, stage));
     for (row, index) in rows(summary, fleet) {
-        let card @ gpu_health::Evidence { facts, .. } = &fleet.cards[index];
-        row.rates = card.rates(standard);
+        let card @ Evidence { facts, .. } = &fleet.cards[index];
+        row.rates = std::mem::take(&mut rates[index]);
         row.outputs_checked = standard.verify.then_some(card.outputs_checked);
         // Numbers can shift when a card drops out. A row goes on naming the card that it began with.
         if facts.uuid.first() != facts.uuid.last() {

@@ -151,6 +151,12 @@ impl<P> Context<'_, P> {
         start..end
     }
 
+    pub(crate) fn churn_groups(&self) -> usize {
+        self.engine
+            .settings
+            .churn_groups(self.engine.membership.gpus_in_run(self.engine.gpus.len()))
+    }
+
     /// A seed that is the same on every thread, and is the first of `random_u64` on the first.
     pub(crate) fn common_seed(&self) -> u64 {
         Xoshiro256PlusPlus::seed_from_u64(self.engine.settings.seed).next_u64()

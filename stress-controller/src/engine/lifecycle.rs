@@ -218,7 +218,10 @@ impl Engine {
 
     /// Someone outside wants the run to end, which is how a run without a duration is meant to.
     pub fn stop(&mut self) {
-        if self.settings.duration.is_some() || !self.schedule.has_started() {
+        if self.settings.duration.is_some()
+            || self.settings.level.is_some()
+            || !self.schedule.has_started()
+        {
             self.abort("it was told to stop".into());
         }
         self.begin_drain();

@@ -18,7 +18,7 @@ use crate::{
 const GATHER_FOR: Duration = Duration::from_millis(5);
 /// However short the timeout, a worker gets this long before it is taken for dead.
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_FACTS: usize = 64;
+const MAX_FACTS: usize = 128;
 const FACT_CHARS: usize = 200;
 
 #[derive(Default)]

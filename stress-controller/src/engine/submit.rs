@@ -7,6 +7,7 @@ use clockwork_proto::{ActionKind, MAX_BODY_BYTES};
 
 use super::{
     Engine, Sink,
+    inputs::Inputs,
     pending::{Pending, Purpose, Sending, Work},
 };
 use crate::types::{
@@ -15,6 +16,8 @@ use crate::types::{
 
 /// A GPU may save up its share of the budget for checked outputs for this long.
 const BURST: Duration = Duration::from_millis(100);
+/// A health check may run from a head node with a link of 1 Gb/s.
+const CHECK_BYTES_PER_SECOND: u64 = 5_000_000;
 
 impl Engine {
     #[inline(always)]
@@ -40,7 +43,7 @@ impl Engine {
         let profile = session.profile(model);
         let (pages, mut profiled_ns) = (profile.pages, profile.load_ns);
 
-        let (mut input, mut checked_input) = (None, None);
+        let (mut input, mut checked_input, mut is_compressed) = (None, None, false);
         if kind == ActionKind::Infer {
             (_, profiled_ns) = profile.padded(batch).ok_or(Refused::BatchSize)?;
             let input_bytes = profile.input_bytes.saturating_mul(batch.into());
@@ -48,7 +51,8 @@ impl Engine {
                 Some(own) if own.len() > MAX_BODY_BYTES => return Err(Refused::InputTooLarge),
                 Some(own) => input = Some(own).filter(|own| !own.is_empty()),
                 None if self.settings.send_inputs || self.settings.verify.is_some() => {
-                    (input, checked_input) = self.seeded_input(gpu, input_bytes)?;
+                    is_compressed = self.settings.level.is_some() && batch == 1;
+                    (input, checked_input) = self.seeded_input(gpu, input_bytes, is_compressed)?;
                 }
                 None => {}
             }
@@ -76,7 +80,18 @@ impl Engine {
         }
         let (gpu, model, ask) = (gpu_id, model_id, action.ask);
         let id = self.record_sending(worker, kind, Purpose::Work(work), expires);
-        let job = Job { kind, gpu, model, batch, input, earliest, latest, profiled_ns, ask };
+        let job = Job {
+            kind,
+            gpu,
+            model,
+            batch,
+            input,
+            is_compressed,
+            earliest,
+            latest,
+            profiled_ns,
+            ask,
+        };
         self.out.orders.push((worker, Order { id, task: Task::Run(job) }));
         Ok(())
     }
@@ -87,26 +102,27 @@ impl Engine {
         &mut self,
         gpu: GpuId,
         bytes: u64,
+        is_compressed: bool,
     ) -> Result<(Option<Bytes>, Option<u8>), Refused> {
         match bytes {
             0 => return Ok((None, None)),
             _ if bytes > MAX_BODY_BYTES as u64 => return Err(Refused::InputTooLarge),
             _ => {}
         }
-        let checked = self.next_to_check(gpu, bytes);
+        let make = if is_compressed { Inputs::compressed } else { Inputs::get };
+        let sent_bytes = make(&mut self.workload.inputs, 0, bytes as usize).len();
+        let checked = self.next_to_check(gpu, sent_bytes);
         let is_sent = checked.is_some() || self.settings.send_inputs;
-        Ok((
-            is_sent.then(|| self.workload.inputs.get(checked.unwrap_or(0), bytes as usize)),
-            checked,
-        ))
+        let inputs = &mut self.workload.inputs;
+        Ok((is_sent.then(|| make(inputs, checked.unwrap_or(0), bytes as usize)), checked))
     }
 
     /// Which seeded input to send next, if the GPU's share of the budget allows one.
-    fn next_to_check(&mut self, gpu: GpuId, bytes: u64) -> Option<u8> {
-        let (budget, gpus) = (
-            self.settings.verify.as_ref()?.bytes_per_second,
-            self.membership.gpus_in_run(self.gpus.len()),
-        );
+    fn next_to_check(&mut self, gpu: GpuId, bytes: usize) -> Option<u8> {
+        let most = if self.settings.level.is_some() { CHECK_BYTES_PER_SECOND } else { u64::MAX };
+        let budget = self.settings.verify.as_ref()?.bytes_per_second.min(most);
+        let gpus = self.membership.gpus_in_run(self.gpus.len());
+        let gpus = gpus.div_ceil(self.settings.churn_groups(gpus));
         let (asked, paid_until) = &mut self.gpus[gpu.index()].checks;
         if *paid_until > self.now {
             return None;

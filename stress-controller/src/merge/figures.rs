@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Part;
+use super::EndedRun;
 use crate::report::{
     ActionCounts, Breakdown, Breakdowns, Distribution, Interval, ModelSummary, Requests, Stats,
     Summary, Tokens, Usage, Verdict,
@@ -155,7 +155,7 @@ impl Sums {
     }
 
     /// With no GPUs and no judgement. There is at least one part, and all have the same models.
-    pub fn summary(&self, parts: &[Part]) -> Summary {
+    pub fn summary(&self, parts: &[EndedRun]) -> Summary {
         let runs = || parts.iter().map(|part| (&part.summary, &part.evidence.histograms));
         let fleet = |kind: usize, of: fn(&Summary) -> &Stats| {
             self.stats(runs().map(|(own, all)| (of(own), Some(&all.fleet[kind]))).enumerate())
@@ -242,7 +242,7 @@ fn breakdown(parts: Vec<(&Option<Breakdown>, [u64; 5])>) -> Option<Breakdown> {
     })
 }
 
-fn actions(parts: &[Part]) -> ActionCounts {
+fn actions(parts: &[EndedRun]) -> ActionCounts {
     let all = |count: fn(&ActionCounts) -> u64| total(parts, |part| count(&part.summary.actions));
     ActionCounts {
         sent: all(|own| own.sent),

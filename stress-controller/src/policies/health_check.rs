@@ -2,9 +2,12 @@
 
 mod schedule;
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
-use gpu_health::facts::TestState;
+use gpu_health::{Facts, facts::TestState};
 
 use self::schedule::{Schedule, Step};
 use crate::{
@@ -20,6 +23,7 @@ const KEPT_RESIDENT: usize = 3;
 const OUTSTANDING: u32 = 2;
 /// How often idle GPUs are looked at. One whose action failed also waits for this.
 const TICK: Duration = Duration::from_millis(50);
+const READ_AGAIN: Duration = Duration::from_secs(1);
 const POWER_STEP: Duration = Duration::from_millis(1500);
 const SHORTEST: Duration = Duration::from_secs(10);
 
@@ -46,7 +50,10 @@ type Cx<'a, 'b> = &'a mut Context<'b, HealthCheck>;
 #[derive(Clone, Debug)]
 pub struct HealthCheck {
     level: Level,
-    duration: Duration,
+    /// If the user chose them.
+    length: Option<Duration>,
+    only: Option<Vec<Test>>,
+    includes_busy: bool,
     schedule: Schedule,
     tests: Vec<(Test, ModelId)>,
     churned: Vec<ModelId>,
@@ -63,7 +70,7 @@ struct Worker {
 
 #[derive(Clone, Debug, Default)]
 struct GpuPlace {
-    /// Its place among its worker's GPUs.
+    /// Its place among its worker's GPUs, unless it is left alone.
     turn: Option<u32>,
     infers_sent: usize,
     /// Its place in the ring of copies that churn goes round.
@@ -73,15 +80,42 @@ struct GpuPlace {
 impl HealthCheck {
     /// A check of that level's usual length.
     pub fn new(level: Level) -> Self {
-        let duration = match level {
-            Level::Passive => Duration::from_millis(100),
-            Level::Quick => Duration::from_secs(60),
-            Level::Standard => Duration::from_secs(600),
-            Level::Long => Duration::from_secs(3600),
-        };
         let (tests, churned, gpus, workers) = Default::default();
-        let schedule = Schedule::new(level, duration);
-        Self { level, duration, schedule, tests, churned, gpus, workers }
+        let (length, only, schedule) = (None, None, Schedule::new(level, usual_length(level)));
+        Self { level, length, only, includes_busy: false, schedule, tests, churned, gpus, workers }
+    }
+
+    fn replan(self) -> Self {
+        let schedule = match &self.only {
+            Some(tests) => {
+                Schedule::new(self.level, usual_length(self.level)).only(tests, self.length)
+            }
+            None => Schedule::new(self.level, self.duration()),
+        };
+        Self { schedule, ..self }
+    }
+
+    /// Runs only the tests with these names, such as `bf16`, and no churn.
+    pub fn only_tests(self, names: &[impl AsRef<str>]) -> Result<Self, ConfigError> {
+        let parse = |name: &str| {
+            name.trim().to_lowercase().parse::<Test>().map_err(|_| {
+                let all = Vec::from_iter(Test::ALL.iter().map(|test| test.name())).join(", ");
+                ConfigError::new("tests", format!("there is no test {name:?}, only {all}"))
+            })
+        };
+        let tests: Vec<_> =
+            names.iter().map(|name| parse(name.as_ref())).collect::<Result<_, _>>()?;
+        match (self.level, tests.is_empty()) {
+            (Level::Passive, _) => Err(ConfigError::new("tests", "a passive check runs no tests")),
+            (_, true) => Err(ConfigError::new("tests", "name at least one test")),
+            _ => Ok(Self { only: Some(tests), ..self }.replan()),
+        }
+    }
+
+    /// Also tests the cards that another program is using. They are left alone by default.
+    #[must_use]
+    pub fn include_busy(self, includes_busy: bool) -> Self {
+        Self { includes_busy, ..self }
     }
 
     /// Stretches or shrinks its steps to this length in all: 10 s or more, and not if it is passive.
@@ -95,12 +129,19 @@ impl HealthCheck {
                 format!("a check takes at least {SHORTEST:?}"),
             ));
         }
-        Ok(Self { duration, schedule: Schedule::new(self.level, duration), ..self })
+        Ok(Self { length: Some(duration), ..self }.replan())
     }
 
     /// How long it takes, once the workers are ready.
     pub fn duration(&self) -> Duration {
-        self.duration
+        let of_tests = || {
+            self.only
+                .as_ref()
+                .map(|_| self.schedule.tests().map(|(_, time)| time).sum::<Duration>())
+        };
+        let of_tests =
+            || of_tests().map(|time| Duration::from_secs(time.as_secs_f64().round() as u64));
+        self.length.or_else(of_tests).unwrap_or(usual_length(self.level))
     }
 
     /// What it does that long after it began, in words for a person.
@@ -114,15 +155,37 @@ impl HealthCheck {
 
     /// Each with its copies. A run needs one even if it sends nothing.
     pub(crate) fn models(&self) -> Vec<(&'static str, u32)> {
-        let tests = Test::ALL.iter().map(|test| (test.model(), 1));
+        let tests = self.schedule.tests().map(|(test, _)| (test.model(), 1));
         match self.level {
             Level::Passive => vec![(Test::Fp32.model(), 1)],
-            _ => tests.chain([(CHURNED_MODEL, CHURNED_COPIES)]).collect(),
+            _ => tests
+                .chain(self.only.is_none().then_some((CHURNED_MODEL, CHURNED_COPIES)))
+                .collect(),
         }
     }
 
+    /// Cards take turns at the links, so those tests have no set length.
+    pub(crate) fn planned(&self) -> BTreeMap<Test, Duration> {
+        self.schedule.tests().filter(|(test, _)| !test.is_link()).collect()
+    }
+
+    /// Ends a passive check, unless a worker shows something that may soon pass.
+    fn read_on(&self, cx: Cx) -> Result<(), Refused> {
+        let mut workers = HashMap::<_, Vec<_>>::new();
+        for gpu in cx.gpus().map(|gpu| cx.gpu(gpu)) {
+            workers.entry(gpu.worker()).or_default().push(Facts::from_iter(gpu.facts()));
+        }
+        let longest = workers.into_values().map(gpu_health::time_to_settle).max();
+        if Some(cx.now() - cx.measured_from()) < longest {
+            return cx.set_timer(cx.now() + READ_AGAIN, 0);
+        }
+        cx.finish();
+        Ok(())
+    }
+
     fn pump(&mut self, cx: Cx, gpu: GpuId) -> Result<(), Refused> {
-        if !cx.gpu(gpu).is_ready() || gpu.index() >= self.gpus.len() {
+        if !cx.gpu(gpu).is_ready() || self.gpus.get(gpu.index()).is_none_or(|it| it.turn.is_none())
+        {
             return Ok(());
         }
         let (step, into, length) = self.schedule.at(cx.now() - cx.measured_from());
@@ -138,7 +201,10 @@ impl HealthCheck {
                 Ok(())
             }
             Step::PowerSteps => self.burn(cx, gpu, &[Test::Bf16], OUTSTANDING),
-            Step::Churn => self.churn(cx, gpu),
+            Step::Churn if has_churn_turn(cx, gpu, into.div_duration_f64(length)) => {
+                self.churn(cx, gpu)
+            }
+            Step::Churn => Ok(()),
         }
     }
 
@@ -221,6 +287,26 @@ impl HealthCheck {
     }
 }
 
+fn usual_length(level: Level) -> Duration {
+    match level {
+        Level::Passive => Duration::from_millis(100),
+        Level::Quick => Duration::from_secs(60),
+        Level::Standard => Duration::from_secs(600),
+        Level::Long => Duration::from_secs(3600),
+    }
+}
+
+/// Whether it is in the group whose turn it is, that far through the churn.
+fn has_churn_turn(cx: Cx, gpu: GpuId, progress: f64) -> bool {
+    let groups = cx.churn_groups();
+    let share = cx.share();
+    let place =
+        share.start + (share.end - share.start) * gpu.index() as f64 / cx.gpus().len() as f64;
+    let [own, current] =
+        [place, progress].map(|it| ((it * groups as f64) as usize).min(groups - 1));
+    own == current
+}
+
 /// Evicts the first of these that is resident and has no Infer outstanding.
 fn evict_idle(
     cx: Cx,
@@ -246,15 +332,20 @@ impl Policy for HealthCheck {
                 None => self.churned.push(model),
             }
         }
-        if self.level != Level::Passive && self.tests.len() < Test::ALL.len() {
+        if self.tests.len() < self.schedule.tests().count() {
             cx.mark_incomplete("it lacks the tests' models, which Builder::health_check adds");
             cx.finish();
         }
-        cx.set_timer(cx.now() + TICK, 0)
+        let wait = if self.level == Level::Passive { self.duration() } else { TICK };
+        cx.set_timer(cx.now() + wait, 0)
     }
 
     fn gpu_ready(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) -> Result<(), Refused> {
         self.gpus.resize_with(cx.gpus().len(), GpuPlace::default);
+        let facts = Facts::from_iter(cx.gpu(gpu).facts());
+        if facts.left_alone.is_some() || (facts.other_processes > Some(0) && !self.includes_busy) {
+            return Ok(());
+        }
         self.gpus[gpu.index()].turn.get_or_insert_with(|| {
             let worker = self.workers.entry(cx.gpu(gpu).worker().into()).or_default();
             worker.gpus += 1;
@@ -268,6 +359,9 @@ impl Policy for HealthCheck {
     }
 
     fn timer(&mut self, cx: &mut Context<'_, Self>, _: u64) -> Result<(), Refused> {
+        if self.level == Level::Passive {
+            return self.read_on(cx);
+        }
         cx.set_timer(cx.now() + TICK, 0)?;
         cx.gpus().try_for_each(|gpu| self.pump(cx, gpu))
     }

@@ -2,8 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+use gpu_health::{Test, facts::key};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{Finding, GpuSummary, ModelSummary, Summary};
 use crate::types::{ConfigError, Count, Nanos};
@@ -56,7 +56,11 @@ fn figures() -> Vec<(String, bool)> {
             );
         }
     }
-    add("gpu", &["outputs_checked"], false);
+    add("gpu", &["outputs_checked", "peak_temperature_c", "peak_power_w"], false);
+    add("gpu.facts", key::ALL, false);
+    for test in Test::ALL {
+        add(&format!("gpu.rates.{test}"), &["value", "lowest", "floor"], false);
+    }
     add("actions", &["sent", "succeeded", "failed", "timed_out", "lost", "late", "shed"], false);
     for stats in ["infer", "gpu.infer", "model.infer"] {
         add(stats, &["cache_hit_rate"], false);
@@ -111,7 +115,11 @@ impl FromStr for Requirement {
         let (figure, value) = (figure.trim(), rest[COMPARISONS[comparison].0.len()..].trim());
 
         let mut figures = figures();
-        if figure.strip_prefix("figures.").is_some_and(is_figure_name) {
+        // A worker may have facts of its own, but one that is nearly ours is a slip.
+        let is_own_fact = figure.strip_prefix("gpu.facts.").is_some_and(|name| {
+            is_figure_name(name) && key::ALL.iter().all(|it| strsim::levenshtein(it, name) > 2)
+        });
+        if is_own_fact || figure.strip_prefix("figures.").is_some_and(is_figure_name) {
             figures.push((figure.into(), false));
         }
         let Some(&(_, is_time)) = figures.iter().find(|(name, _)| name == figure) else {
@@ -174,7 +182,12 @@ impl Requirement {
             let value = path.split('.').try_fold(&figures, |node, name| {
                 node.get(name).or_else(|| node.get(format!("{name}_ns")))
             });
-            value.and_then(Value::as_f64)
+            // Facts are text.
+            value.and_then(|it| it.as_f64().or_else(|| it.as_str()?.parse().ok()))
+        };
+        // A rate has a lowest only where that differs.
+        let read = |path: &str| {
+            read(path).or_else(|| read(&format!("{}.value", path.strip_suffix(".lowest")?)))
         };
         let group = path.rsplit_once('.').map_or("", |(group, _)| group);
         let total: f64 =
@@ -225,6 +238,8 @@ mod tests {
         for (text, expected) in [
             ("infer.e2e.p99", "expected a figure"),
             ("infer.e2e_ns.p99<1ms", "the nearest is \"infer.e2e.p99\""),
+            ("gpu.facts.ecc_corected<9", "the nearest is \"gpu.facts.ecc_corrected\""),
+            ("gpu.rates.bf17.value>9", "the nearest is \"gpu.rates.bf16.value\""),
             ("infer.e2e.p99<15", "needs a unit"),
             ("infer.per_second>7ms", "a plain number"),
             ("infer.count!=NaN", "a plain number"),

@@ -14,6 +14,7 @@ use crate::{
     detectors::{Detector, Records, check_testable},
     engine::{Coordinator, Engine, Reader, Setup},
     links::clockwork::tcp::Access,
+    merge::EndedRun,
     policies::HealthCheck,
     report::{Kind, Severity, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
@@ -210,14 +211,17 @@ impl Builder {
     }
 
     /// Sets the run up for that policy: its models, in place of any others, its length, and checked
-    /// outputs. `link-degraded`, `below-spec`, `throttled` and `slow-gpu` become failures.
+    /// outputs. `link-degraded`, `below-spec`, `throttled`, `overheating` and `slow-gpu` become failures.
     pub fn health_check(mut self, check: &HealthCheck) -> Self {
         self.settings.level = Some(check.level());
+        self.settings.planned = check.planned();
+        // A passive check ends itself, once the readings have settled.
+        self.settings.duration = Some(check.duration()).filter(|_| !self.settings.is_passive());
         if !self.settings.is_passive() {
             self.settings.verify.get_or_insert_default();
         }
         self.settings.models.clear();
-        let builder = self.warmup(Duration::ZERO).duration(check.duration());
+        let builder = self.warmup(Duration::ZERO);
         check.models().into_iter().fold(builder, |it, (path, copies)| it.model(path, copies))
     }
 
@@ -226,6 +230,15 @@ impl Builder {
     pub fn floors(mut self, json: &str) -> Result<Self, ConfigError> {
         let added = self.settings.floors.extend(json);
         added.map(|()| self).map_err(|error| ConfigError::new("floors", error.to_string()))
+    }
+
+    /// Makes the cards that passed in a stored run peers of this run's cards.
+    pub fn baseline(mut self, run: &EndedRun) -> Result<Self, ConfigError> {
+        self.settings.baseline = Arc::new(run.passed_cards());
+        match self.settings.baseline.cards.is_empty() {
+            true => Err(ConfigError::new("baseline", "no GPU passed in that run")),
+            false => Ok(self),
+        }
     }
 
     /// Sets how far a GPU may stray before it is a finding.

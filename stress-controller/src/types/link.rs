@@ -118,6 +118,8 @@ pub(crate) struct Job {
     pub batch: u32,
     /// Never empty. Dropping even an empty `Bytes` takes a call.
     pub input: Option<Bytes>,
+    /// The input is one LZ4 block.
+    pub is_compressed: bool,
     /// Those without one run first, in the order sent.
     pub earliest: Option<Time>,
     pub latest: Time,
@@ -135,6 +137,7 @@ impl Job {
             model,
             batch: 1,
             input,
+            is_compressed: false,
             earliest: None,
             latest,
             profiled_ns: 0,

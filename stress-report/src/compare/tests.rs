@@ -143,7 +143,8 @@ fn checks_compare_by_their_rates_and_only_the_same_test_mends_a_card() {
 #[test]
 fn cards_and_workers_that_go_and_come_back_are_named() {
     let (whole, short) = (passive(2, 4, &[]), passive(2, 4, &["missing-gpu:worker=1,gpu=2"]));
-    assert_changes(&whole, &short, &[("newly bad (1)", "GPU 2: missing-gpu")], "1 GPU newly bad");
+    let worse = "a new missing-gpu failure, 1 GPU newly bad";
+    assert_changes(&whole, &short, &[("newly bad (1)", "GPU 2: missing-gpu")], worse);
     assert_changes(&short, &whole, &[("mended (1)", "it had missing-gpu")], "");
     // With no peer, only the earlier run shows that one is lacking.
     assert_changes(&whole, &passive(1, 3, &[]), &[("gone (1)", "SIM-0-3")], "1 GPU gone");

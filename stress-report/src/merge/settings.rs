@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashSet};
 use serde_json::{Map, Value};
 use stress_controller::print::printable;
 
-use super::name;
 use crate::StoredRun;
 
 /// `INDEX/COUNT`, in a run that took its part of a whole fleet's workers and load.
@@ -79,7 +78,7 @@ fn shares(runs: &[StoredRun]) -> Result<Option<Shares<'_>>, String> {
             return Err(unlike(SHARE, &runs[0], run));
         }
         if let Some(other) = index.and_then(|index| given.insert(index, run)) {
-            return Err(format!("{} and {} are the same share", name(other), name(run)));
+            return Err(format!("{} and {} are the same share", other.name(), run.name()));
         }
     }
     Ok(count.map(|count| (count, given)))
@@ -127,5 +126,5 @@ fn unlike(key: &str, first: &StoredRun, other: &StoredRun) -> String {
     let [usual, own] =
         [first, other].map(|it| printable(&it.settings[key].to_string(), SHOWN_CHARS));
     let key = printable(key, SHOWN_CHARS);
-    format!("{key} is {usual} in {}, and {own} in {}", name(first), name(other))
+    format!("{key} is {usual} in {}, and {own} in {}", first.name(), other.name())
 }

@@ -115,7 +115,7 @@ fn rates(summary: &Summary, cards: &[Card]) -> Markup {
                     tr {
                         td { (name(summary, gpu)) }
                         @for rate in tests.iter().map(|(test, _)| gpu.rates.get(*test)) {
-                            @let is_low = rate.is_some_and(|it| it.value.is_some() && it.value < it.floor);
+                            @let is_low = rate.is_some_and(|it| it.is_low());
                             td.tone[is_low].failure[is_low] {
                                 (rate.map_or("-".into(), ToString::to_string))
                                 @if let Some(why) = rate.and_then(|it| it.skipped.as_ref()) { div.aside.words { (text(why)) } }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use serde::Serialize;
-use stress_controller::{Builder, Endpoint, findings::Kind, policies::Level};
+use stress_controller::{Builder, Endpoint, findings::Kind};
 use stress_launch::{
     Failure,
     retest::Retest,
@@ -16,7 +16,6 @@ use stress_launch::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::own_worker;
 use crate::flags::{FleetFlags, VerdictFlags, values::Span};
 
 const SSH_START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -123,7 +122,7 @@ impl NodeFlags {
 
     pub fn start(
         &self,
-        level: Level,
+        worker: &[&str],
         length: Duration,
         interrupt: &CancellationToken,
     ) -> Result<Fleet, Failure> {
@@ -132,7 +131,7 @@ impl NodeFlags {
         let request = Request {
             mode,
             nodes: &self.nodes,
-            worker: &own_worker::arguments(level),
+            worker,
             has_secret: !self.no_secret,
             start_timeout: self.start_timeout.map_or(usual, |span| span.0),
             length,

@@ -22,10 +22,12 @@ const EXIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: u64 = 1000;
 
 /// What makes this program the worker of a check, on any machine.
-pub fn arguments(level: Level) -> [&'static str; 3] {
+pub fn arguments(level: Level, includes_busy: bool) -> Vec<&'static str> {
     let mode = if level == Level::Passive { "--passive" } else { "--checksums" };
     // A check sends no larger batch, and each size takes time to profile.
-    ["worker-cuda", mode, "--max-batch=1"]
+    let mut words = vec!["worker-cuda", mode, "--max-batch=1"];
+    words.extend((!includes_busy).then_some("--leave-busy"));
+    words
 }
 
 /// It ends when this is dropped, or when this process dies and so closes its standard input.
@@ -34,12 +36,15 @@ pub struct OwnWorker(Child);
 impl OwnWorker {
     /// `None` if it could not start and has said why, as when there is no GPU. The secret keeps
     /// this machine's other users out.
-    pub fn start(level: Level) -> Result<Option<(Self, SocketAddr, Secret)>, Failure> {
+    pub fn start(
+        level: Level,
+        arguments: &[&str],
+    ) -> Result<Option<(Self, SocketAddr, Secret)>, Failure> {
         let limit = if level == Level::Passive { PASSIVE_START_LIMIT } else { START_LIMIT };
         let text = Secret::invent().map_err(cannot_start)?;
         let secret = Secret::new(text.as_bytes()).map_err(cannot_start)?;
         let mut command = Command::new(std::env::current_exe().map_err(cannot_start)?);
-        command.args(arguments(level));
+        command.args(arguments);
         command.args(["--listen=127.0.0.1:0", "--until-stdin-closes", "--secret-file=-"]);
         Ok(Self::spawn(command, &text, limit)?.map(|(worker, address)| (worker, address, secret)))
     }

@@ -1,5 +1,7 @@
 //! The flags that say what fails a run.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use serde::{Serialize, Serializer};
 use stress_controller::{
@@ -7,6 +9,7 @@ use stress_controller::{
     findings::{Kind, Requirement, Severity, Thresholds, Verify},
 };
 use stress_launch::Failure;
+use stress_report::StoredRun;
 
 use super::values::{self, Share, Span, Spelled};
 
@@ -37,6 +40,10 @@ pub struct VerdictFlags {
     #[arg(long, value_name = "N", value_delimiter = ',')]
     #[serde(serialize_with = "one_or_a_list")]
     pub expect_gpus: Vec<u32>,
+    /// Count the cards that passed in this stored run, of a known good machine, as peers
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<PathBuf>,
     /// slow-gpu: device time this far over like GPUs' or the profile
     #[arg(long, value_name = "SHARE", default_value_t = Share(Thresholds::default().slow))]
     pub slow_threshold: Share,
@@ -90,6 +97,11 @@ impl VerdictFlags {
         thresholds.idle = self.idle_threshold.0;
         thresholds.stall = self.stall_threshold.0;
 
+        if let Some(folder) = &self.baseline {
+            let run = StoredRun::read(folder).and_then(|run| run.evidence());
+            builder = builder
+                .baseline(&run.map_err(|error| Failure::bad_input(error).about("--baseline"))?)?;
+        }
         for Spelled(requirement) in &self.require {
             builder = builder.require(requirement.clone());
         }

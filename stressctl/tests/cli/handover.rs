@@ -74,12 +74,12 @@ fn bad_missing_and_unreached_gpus_are_handed_over() {
 }
 
 #[test]
-fn a_worker_with_fewer_gpus_than_its_peers_is_a_bad_host_even_as_a_warning() {
+fn a_worker_with_fewer_gpus_than_its_peers_fails_a_check() {
     let (folder, workers) = (tempfile::tempdir().unwrap(), [worker(4, &[]), worker(3, &[])]);
     let [whole, short] = workers.each_ref().map(|worker| worker.address());
     let line = format!("check --level passive --workers {whole},{short} --out o");
-    assert!(stressctl(folder.path(), &line).stdout.ends_with("\nbad hosts: 127.0.0.1\n"));
-    assert_case(&cases(folder.path()), &format!("{short} GPU 3"), "skipped", "missing-gpu");
+    assert!(stressctl(folder.path(), &line).expect(1).stdout.contains("\nbad hosts: 127.0.0.1\n"));
+    assert_case(&cases(folder.path()), &format!("{short} GPU 3"), "failure", "missing-gpu");
 }
 
 #[test]

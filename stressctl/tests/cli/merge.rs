@@ -32,7 +32,6 @@ fn format_1_is_merged_into_a_run_that_opens_like_any_other() {
 
     assert_has(&run(&line).expect(2).stderr, &["--overwrite"]);
     run(&format!("{line} --overwrite")).expect(1);
-    assert_has(&run("merge all --out again").expect(2).stderr, &["itself a merge"]);
     let earlier = format!("merge {FIXTURES}/healthy --out again");
     assert_has(&run(&earlier).expect(2).stderr, &["no merge.json", "an earlier version"]);
     assert_has(&run("merge absent --out again").expect(2).stderr, &["holds no run's results"]);
@@ -52,9 +51,12 @@ fn format_1_checks_merge_to_the_verdict_that_they_had() {
             Vec::from_iter(items.map(|item| keys.map(|key| item[key].clone())))
         };
         let findings = pick("findings", ["kind", "severity", "worker", "gpu", "action", "message"]);
-        let gpus =
-            pick("gpus", ["worker", "gpu", "status", "not_tested", "rates", "outputs_checked"]);
-        (findings, gpus, ["verdict", "checks", "coverage"].map(|key| summary[key].clone()))
+        let gpus = pick("gpus", ["worker", "gpu", "status", "facts", "infer", "outputs_checked"]);
+        let rates =
+            summary["gpus"].as_array().unwrap().iter().flat_map(|gpu| gpu["rates"].as_object());
+        let rates =
+            rates.flatten().map(|(_, rate)| ["value", "floor"].map(|key| rate[key].clone()));
+        (findings, gpus, Vec::from_iter(rates), summary["verdict"].clone())
     };
     assert_eq!(judged("all"), judged(&format!("{FIXTURES}/merged-checks")));
     assert_has(

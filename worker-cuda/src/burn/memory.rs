@@ -15,7 +15,7 @@ use super::{
 use crate::{
     card::{Card, PROFILING_PAGES},
     driver::{self, Address},
-    gpu::HEADROOM_BYTES,
+    gpu::spare_pages,
     pages::Contents,
 };
 
@@ -150,8 +150,7 @@ impl Memory {
 
 /// What `--cache-pages`, or a fuller card of the same size, kept out of the arena.
 fn take_free_memory(card: &Card) -> driver::Result<Vec<Address>> {
-    let (free_bytes, _) = card.context.memory()?;
-    let count = free_bytes.saturating_sub(HEADROOM_BYTES) / PAGE_BYTES;
+    let count = spare_pages(card.attributes, card.context.memory()?);
     if count == 0 {
         return Ok(Vec::new());
     }

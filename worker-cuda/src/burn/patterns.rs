@@ -92,7 +92,7 @@ impl Arguments for FlipArgs {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Mismatch {
-    words: u32,
+    pub words: u32,
     step: u32,
     pub address: Address,
     pub expected: u64,

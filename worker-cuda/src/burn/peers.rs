@@ -5,7 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use gpu_health::{Facts, facts::PeerRate};
+use gpu_health::{
+    Facts, LOST_COPY,
+    facts::{PeerLink, PeerRate},
+};
 
 use super::{
     Action, Check, Stop, TRANSFER_BYTES, TRANSFERS,
@@ -28,8 +31,8 @@ struct Link {
 
 pub struct Peers {
     copier: Copier,
-    /// The UUIDs of the cards whose memory this one can map.
-    reachable: Vec<String>,
+    /// The UUIDs of the cards whose memory this one can map, and what joins it to each.
+    reachable: BTreeMap<String, Option<PeerLink>>,
     /// By the peer's number; or why its outbox could not be mapped.
     links: BTreeMap<u32, Result<Link, String>>,
 }
@@ -53,11 +56,24 @@ impl Peers {
         let card = &gpu.card;
         let is_reachable = |&&peer: &&Device| card.device.can_reach(peer).unwrap_or(false);
         let reachable = gpu.neighbours.iter().filter(is_reachable);
-        let reachable: Vec<_> = reachable.filter_map(|peer| peer.uuid().ok()).collect();
+        let link = |uuid: String| {
+            let is_nvlink = gpu.assignment.links.get(&uuid);
+            (uuid, is_nvlink.map(|&it| if it { PeerLink::Nvlink } else { PeerLink::Pcie }))
+        };
+        let mut reachable: BTreeMap<_, _> =
+            reachable.filter_map(|peer| peer.uuid().ok()).map(link).collect();
+        let why_none = match (gpu.neighbours.is_empty(), reachable.is_empty()) {
+            (true, _) => "there is no other GPU",
+            (_, true) => "it has no peer access",
+            _ => {
+                "an IOMMU translates its addresses, so peer copies over PCIe are unsupported: boot with iommu=pt to use them"
+            }
+        };
+        // CUDA offers them all the same.
+        reachable
+            .retain(|_, link| !gpu.assignment.iommu_translates || *link == Some(PeerLink::Nvlink));
         if reachable.is_empty() {
-            let is_alone = gpu.neighbours.is_empty();
-            let why = if is_alone { "there is no other GPU" } else { "it has no peer access" };
-            return Err(Stop::Skipped(why.into()));
+            return Err(Stop::Skipped(why_none.into()));
         }
 
         let inbox = Span::movable(inbox()?, TRANSFER_BYTES);
@@ -89,7 +105,7 @@ impl Copier {
             Ok(finding)
         })?;
         finding.map_or(Ok(()), |finding| {
-            Err(Stop::Wrong(format!("in this card's own memory, {finding}")))
+            Err(Stop::WrongMemory(format!("in the buffer that its peers copy, {finding}")))
         })
     }
 
@@ -98,7 +114,7 @@ impl Copier {
         &mut self,
         card: &Card,
         peer: &Peer,
-        from: Address,
+        (from, link): (Address, Option<PeerLink>),
         plants_wrong_bit: bool,
     ) -> Result<u64, Stop> {
         let Self { sweeper, stopwatch, inbox, .. } = self;
@@ -114,6 +130,11 @@ impl Copier {
             sweeper.check(&[*inbox], pattern)?;
             let Some(finding) = sweeper.finish()? else { return stopwatch.elapsed_ns().map(Ok) };
 
+            if link != Some(PeerLink::Nvlink)
+                && u64::from(finding.mismatch.words) >= TRANSFER_BYTES / 16
+            {
+                return Ok(Err(Stop::Wrong(format!("a copy {source} {LOST_COPY}"))));
+            }
             let offset = (finding.mismatch.address - inbox.start).min(TRANSFER_BYTES - 8);
             let is_right_there = sweeper.read::<u64>(from + offset)? == finding.mismatch.expected;
             let there = if is_right_there { "right" } else { "wrong too" };
@@ -134,7 +155,8 @@ impl Check for Peers {
         self.copier.check_outbox(card)?;
         let (bytes, mut why_none) = (self.work(), "no peer is working".to_owned());
         let (mut total_ns, mut tested, mut rates) = (0, Vec::new(), Vec::new());
-        for peer in action.peers.iter().filter(|peer| self.reachable.contains(&peer.uuid)) {
+        for peer in action.peers {
+            let Some(&kind) = self.reachable.get(&peer.uuid) else { continue };
             let link = self.links.entry(peer.id).or_insert_with(|| {
                 let outbox = card.context.map(peer.outbox).map_err(|error| {
                     let why = format!("cannot map the memory of GPU {}: {error}", peer.id);
@@ -146,17 +168,23 @@ impl Check for Peers {
             match link {
                 Err(why) => why_none.clone_from(why),
                 Ok(Link { outbox, rate }) => {
-                    let fetch = |_| self.copier.fetch(card, peer, *outbox, action.plants_wrong_bit);
+                    let fetch =
+                        |_| self.copier.fetch(card, peer, (*outbox, kind), action.plants_wrong_bit);
                     let device_ns = (0..TRANSFERS).map(fetch).sum::<Result<u64, _>>()?;
                     total_ns += device_ns;
-                    tested.push(peer.id);
+                    tested.push(kind);
                     rates.push(PeerRate { gpu: peer.id, gb_s: rate.note(bytes, device_ns) });
                 }
             }
         }
         let mean_ns = total_ns.checked_div(tested.len() as u64).ok_or(Stop::Skipped(why_none))?;
-        card.state(Facts { peer_gb_s: Some(rates.into_iter().collect()), ..Default::default() });
-        card.report(&Report::Peers(tested));
+        // One peer without NVLink is enough to keep the mean from NVLink's rate.
+        let peer_link = tested.into_iter().min().flatten();
+        card.state(Facts {
+            peer_gb_s: Some(rates.into_iter().collect()),
+            peer_link,
+            ..Default::default()
+        });
         Ok(mean_ns)
     }
 }

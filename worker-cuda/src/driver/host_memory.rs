@@ -4,7 +4,7 @@ use std::slice;
 
 use cudarc::driver::sys;
 
-use super::{Address, Context, Error, Event, Handle, Result, Stream, create, failed};
+use super::{Address, Context, Error, Event, Handle, Result, Stream, create};
 
 /// Bytes that never change, and so can be uploaded at any time.
 #[derive(Debug)]

@@ -2,9 +2,7 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::{
-    Address, Arguments, Event, Exchange, Function, Graph, Handle, Pinned, Result, create, failed,
-};
+use super::{Address, Arguments, Event, Exchange, Function, Graph, Handle, Pinned, Result, create};
 
 /// A queue of work on one GPU. No method waits for the work.
 #[derive(Clone, Copy, Debug)]

@@ -7,23 +7,40 @@ use gpu_health::{
 use nvml_wrapper::{
     Device,
     bitmasks::device::ThrottleReasons,
-    enum_wrappers::device::{Clock, EccCounter, MemoryError, TemperatureSensor},
+    enum_wrappers::device::{
+        Clock, EccCounter, GpuVirtualizationMode, MemoryError, TemperatureSensor,
+        TemperatureThreshold,
+    },
     enums::device::SampleValue,
     error::NvmlError,
+    struct_wrappers::device::FieldValueSample,
     structs::device::FieldId,
 };
-use nvml_wrapper_sys::bindings::{NVML_NVLINK_MAX_LINKS, field_id};
+use nvml_wrapper_sys::bindings::field_id;
 
 use super::unwrapped;
+use crate::machine;
 
 /// By their numbers in NVML.
-const RECOVERY_ACTIONS: [Recovery; 5] = [
+const RECOVERY_ACTIONS: [Recovery; 8] = [
     Recovery::None,
     Recovery::Reset,
     Recovery::Reboot,
     Recovery::DrainP2p,
     Recovery::DrainAndReset,
+    Recovery::RecoverImexDomain,
+    Recovery::BusReset,
+    Recovery::SystemReboot,
 ];
+/// As in `nvml.h` 13.5.
+const MAX_NVLINKS: u32 = 36;
+/// Of each link. A card has the first two or, from Blackwell on, the last.
+const NVLINK_ERRORS: [u32; 3] = [
+    field_id::NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
+    field_id::NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+    field_id::NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
+];
+const NAME_BYTES: usize = 4096;
 
 /// Being idle is left out: it holds no work back.
 const THROTTLE_REASONS: [(ThrottleReasons, Slowdown); 8] = [
@@ -40,13 +57,17 @@ const THROTTLE_REASONS: [(ThrottleReasons, Slowdown); 8] = [
 /// What never changes.
 pub fn identity(device: &Device<'_>) -> Facts {
     let (address, capability) = (device.pci_info().ok(), device.cuda_compute_capability().ok());
+    // As CUDA spells it.
+    let pci_address =
+        address.map(|at| format!("{:04X}:{:02X}:{:02X}.0", at.domain, at.bus, at.device));
+    let is_bare_metal = matches!(device.virtualization_mode(), Ok(GpuVirtualizationMode::Bare));
     Facts {
         name: device.name().ok(),
         uuid: device.uuid().ok(),
         serial: device.serial().ok(),
-        // As CUDA spells it.
-        pci_address: address
-            .map(|at| format!("{:04X}:{:02X}:{:02X}.0", at.domain, at.bus, at.device)),
+        pcie_slot: pci_address.as_deref().filter(|_| is_bare_metal).and_then(machine::slot),
+        iommu_translates: pci_address.as_deref().and_then(machine::iommu_translates),
+        pci_address,
         driver: device.nvml().sys_driver_version().ok(),
         vbios: device.vbios_version().ok(),
         compute_capability: capability.map(|it| Capability(it.major as u32, it.minor as u32)),
@@ -57,8 +78,24 @@ pub fn identity(device: &Device<'_>) -> Facts {
         pcie_link_max: link(device.max_pcie_link_gen(), device.max_pcie_link_width()),
         power_limit_default_w: watts(device.power_management_limit_default()),
         ecc_mode: device.is_ecc_enabled().ok().map(|ecc| ecc.currently_enabled.into()),
+        mig_mode: device.mig_mode().ok().map(|mode| (mode.current != 0).into()),
+        temperature_limit_c: temperature_limit(device),
+        memory_temperature_limit_c: threshold(device, TemperatureThreshold::MemoryMax),
         ..Default::default()
     }
+}
+
+/// Newer cards give a margin in place of degrees. It is the least of any sensor's, so once the
+/// memory is the hotter it says too little.
+fn temperature_limit(device: &Device<'_>) -> Option<f64> {
+    threshold(device, TemperatureThreshold::GpuMax).or_else(|| {
+        let degrees: f64 = number(device.temperature(TemperatureSensor::Gpu))?;
+        Some(degrees + f64::from(unwrapped::temperature_margin(device)?))
+    })
+}
+
+fn threshold(device: &Device<'_>, kind: TemperatureThreshold) -> Option<f64> {
+    number(device.temperature_threshold(kind)).filter(|degrees| (50.0..150.0).contains(degrees))
 }
 
 /// What follows the load.
@@ -76,6 +113,14 @@ pub fn frequent(device: &Device<'_>, facts: &mut Facts) {
     facts.clock_mhz = number(device.clock_info(Clock::SM));
     facts.utilization_pct = number(device.utilization_rates().map(|busy| busy.gpu));
     facts.throttle_reasons = device.current_throttle_reasons().ok().map(reasons);
+    let time_us = |id| field(device, id).map(|ns| ns / 1000);
+    let thermal = [
+        field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_SW_THERM_SLOWDOWN,
+        field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_THERM_SLOWDOWN,
+    ];
+    facts.thermal_slowdown_us = thermal.into_iter().map(time_us).sum();
+    facts.power_brake_us =
+        time_us(field_id::NVML_FI_DEV_CLOCKS_EVENT_REASON_HW_POWER_BRAKE_SLOWDOWN);
     facts.ecc_corrected = ecc(MemoryError::Corrected);
     facts.ecc_uncorrected = ecc(MemoryError::Uncorrected);
     facts.pcie_replays = number(device.pcie_replay_counter());
@@ -83,31 +128,60 @@ pub fn frequent(device: &Device<'_>, facts: &mut Facts) {
 
 /// What seldom changes, and takes many calls.
 pub fn occasional(device: &Device<'_>, facts: &mut Facts) {
-    let state = |link| device.link_wrapper_for(link).is_active().ok();
-    let links: Vec<_> = (0..NVML_NVLINK_MAX_LINKS).filter_map(state).collect();
+    let state = |link| Some((link, device.link_wrapper_for(link).is_active().ok()?));
+    let links: Vec<_> = (0..MAX_NVLINKS).filter_map(state).collect();
     facts.nvlinks = Some(links.len() as u64).filter(|&count| count > 0);
-    facts.nvlinks_up = facts.nvlinks.and(Some(links.into_iter().map(u64::from).sum()));
+    facts.nvlinks_up =
+        facts.nvlinks.and(Some(links.iter().map(|&(_, is_up)| u64::from(is_up)).sum()));
+    let errors = links.iter().flat_map(|&(link, _)| {
+        NVLINK_ERRORS
+            .into_iter()
+            .filter_map(move |id| value(unwrapped::link_field(device, id, link)?))
+    });
+    facts.nvlink_errors = errors.reduce(u64::saturating_add);
+    facts.fabric_state = unwrapped::fabric_state(device);
+    let retired = [field_id::NVML_FI_DEV_RETIRED_SBE, field_id::NVML_FI_DEV_RETIRED_DBE];
+    facts.retired_pages = retired.into_iter().map(|id| field(device, id)).sum();
+    facts.retirement_pending = device.are_pages_pending_retired().ok();
     let remaps = unwrapped::remaps(device);
     facts.remap_pending = remaps.map(|remaps| remaps.is_pending);
     facts.remap_failed = remaps.map(|remaps| remaps.has_failed);
     facts.sram_threshold_exceeded = unwrapped::sram_threshold_exceeded(device);
     let recovery = field(device, field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
-    facts.recovery_action =
-        recovery.and_then(|action| RECOVERY_ACTIONS.into_iter().nth(action as usize));
+    facts.recovery_action = recovery.map(|action| {
+        RECOVERY_ACTIONS
+            .into_iter()
+            .nth(action as usize)
+            .unwrap_or(Recovery::Other(action.to_string()))
+    });
     facts.power_limit_w = watts(device.enforced_power_limit());
 }
 
-/// How many processes compute on the card, besides the worker's `own` one.
-pub fn other_processes(device: &Device<'_>, own: Option<u32>, siblings: &[u32]) -> Option<u64> {
-    let ids = Vec::from_iter(device.running_compute_processes().ok()?.iter().map(|it| it.pid));
+/// The processes that compute on the card, besides the worker's `own` one.
+pub fn programs(device: &Device<'_>, own: Option<u32>, siblings: &[u32], facts: &mut Facts) {
+    (facts.other_processes, facts.programs) = (None, None);
+    let Ok(all) = device.running_compute_processes() else { return };
     // In a container NVML may give the host's ids, and then one of these is ours.
-    let is_disguised = own.is_some_and(|own| !ids.contains(&own));
-    let unknown = ids.iter().filter(|&&id| Some(id) != own && !siblings.contains(&id));
-    Some(unknown.count().saturating_sub(is_disguised.into()) as u64)
+    let is_disguised = own.is_some_and(|own| all.iter().all(|it| it.pid != own));
+    let unknown =
+        all.iter().map(|it| it.pid).filter(|&id| Some(id) != own && !siblings.contains(&id));
+    let count = unknown.clone().count().saturating_sub(is_disguised.into());
+    let named = |id| {
+        // The arguments may hold secrets.
+        let command = device.nvml().sys_process_name(id, NAME_BYTES).unwrap_or_default();
+        let program = command.split([' ', ',']).next().and_then(|path| path.rsplit('/').next());
+        format!("{id} {}", program.unwrap_or_default()).trim().to_owned()
+    };
+    facts.other_processes = Some(count as u64);
+    facts.programs = Some(unknown.filter(|_| count > 0).map(named).collect());
 }
 
 fn field(device: &Device<'_>, id: u32) -> Option<u64> {
-    match device.field_values_for(&[FieldId(id)]).ok()?.pop()?.ok()?.value.ok()? {
+    value(device.field_values_for(&[FieldId(id)]).ok()?.pop()?.ok()?)
+}
+
+fn value(sample: FieldValueSample) -> Option<u64> {
+    match sample.value.ok()? {
         SampleValue::U32(value) => Some(value.into()),
         SampleValue::U64(value) => Some(value),
         SampleValue::I64(value) => value.try_into().ok(),

@@ -23,7 +23,7 @@ use super::{
     health::Health,
     process::Process,
     registration::Model,
-    start::Started,
+    start::{Absence, Started},
 };
 use crate::messages::{self, Direction, INFER_DEPTH, MOVE_DEPTH, Report, Request, Run};
 
@@ -61,7 +61,8 @@ impl Supervised {
         for (id, (card, requests)) in cards.into_iter().zip(requests).enumerate() {
             match card.process {
                 Ok(process) => shared.attend(id, process, requests)?,
-                Err(why) => shared.dispatch.lock().lose(id, &why),
+                Err(Absence::Lost(why)) => shared.dispatch.lock().lose(id, &why),
+                Err(Absence::LeftAlone(why)) => shared.dispatch.lock().leave_alone(id, &why),
             }
         }
         let inspected = shared.clone();
@@ -118,24 +119,8 @@ impl Shared {
     }
 
     fn read_reports(&self, id: usize, mut reports: BufReader<UnixStream>) {
-        let mut known_peers = Vec::new();
         while let Ok(report) = Report::deserialize_reader(&mut reports) {
-            match report {
-                Report::Peers(peers) if peers != known_peers => {
-                    self.name_peer_link(id, &peers);
-                    known_peers = peers;
-                }
-                report => self.dispatch.lock().on_report(id, report),
-            }
-        }
-    }
-
-    /// One peer without NVLink is enough to keep the mean from NVLink's rate.
-    fn name_peer_link(&self, id: usize, peers: &[u32]) {
-        let own = &self.healths[id];
-        let link = |&peer: &u32| own.monitor.link_to(&self.healths[peer as usize].facts().uuid?);
-        if let Some(links) = peers.iter().map(link).collect::<Option<Vec<_>>>() {
-            own.stated.lock().peer_link = links.into_iter().min();
+            self.dispatch.lock().on_report(id, report);
         }
     }
 }

@@ -90,6 +90,10 @@ impl Gpu {
         let _ = self.requests.as_ref().map(|requests| requests.send(request));
     }
 
+    fn is_left_alone(&self) -> bool {
+        self.health.stated.lock().left_alone.is_some()
+    }
+
     fn needs_link_turn(&self, model: Model) -> bool {
         let runs =
             |test| matches!(self.health.stated.lock().tests.get(&test), Some(TestState::Work(_)));
@@ -161,8 +165,6 @@ impl Dispatch {
             Report::Facts(facts) => gpu.health.stated.lock().update(facts.into_iter().collect()),
             Report::Outbox(outbox) => gpu.outbox = Some(outbox),
             Report::Broken(why) => self.lose(id, &why),
-            // Its reader deals with this, since the driver may keep it waiting.
-            Report::Peers(_) => {}
         }
     }
 
@@ -201,6 +203,14 @@ impl Dispatch {
         self.answer_registration(id, Err(failure));
         self.link_turns.leave(id);
         self.pass_link_turn();
+    }
+
+    /// For a card that has no process, and is not to blame. Its actions fail.
+    pub fn leave_alone(&mut self, id: usize, why: &str) {
+        let (gpu, message) = (&mut self.gpus[id], format!("GPU {id} is left alone, since {why}"));
+        tracing::warn!("{message}");
+        gpu.health.stated.lock().left_alone = Some(why.into());
+        gpu.requests = Err(Failure::new(Status::RUNTIME_ERROR, message));
     }
 
     /// Lets every process end, without calling its card lost.
@@ -303,13 +313,17 @@ impl Dispatch {
     fn conclude_registration(&mut self) {
         let is_complete = |it: &mut Registration| it.answers.iter().all(Option::is_some);
         let Some(registration) = self.registration.take_if(is_complete) else { return };
-        let (model, profile) = (registration.model, registration.conclude());
+        // With no card to profile it on, any model is taken, so that the cards can still be read.
+        let is_idle = self.gpus.iter().all(|gpu| gpu.requests.is_err())
+            && self.gpus.iter().any(Gpu::is_left_alone);
+        let model = registration.model;
+        let profile = if is_idle { Ok(Profile::of_test().into()) } else { registration.conclude() };
         match &profile {
             Err(failure) => tracing::warn!("a model was refused: {}", failure.message),
             Ok(_) => {
                 for (gpu, answer) in self.gpus.iter_mut().zip(registration.answers) {
                     let Some(Err(Failure { message, .. })) = answer else { continue };
-                    if let Some(test) = model.test {
+                    if let Some(test) = model.test.filter(|_| !gpu.is_left_alone()) {
                         gpu.health.skip(test, &message);
                     }
                     gpu.unreported.get_or_insert(Failure::new(Status::RUNTIME_ERROR, message));

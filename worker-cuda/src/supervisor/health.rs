@@ -29,6 +29,9 @@ pub trait Monitor: Send + Sync {
     /// The CPUs of the card's NUMA node, if they are known.
     fn nearest_cpus(&self) -> Vec<usize>;
 
+    /// Whether any program computes on it now. This waits for the driver.
+    fn is_in_use(&self) -> bool;
+
     /// What joins it to the card with that UUID.
     fn link_to(&self, uuid: &str) -> Option<PeerLink>;
 

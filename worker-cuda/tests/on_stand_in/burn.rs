@@ -174,10 +174,10 @@ fn pcie_is_checked_each_way() {
 
 #[test]
 fn each_pair_is_copied_and_checked() {
-    let mut worker = Worker::start_with(3, small(&["--plant-wrong-bit"]), &[(1, "no-peers", "")]);
+    let planted = [(1, "no-peers", ""), (2, "nvlinks-up", "0")];
+    let mut worker = Worker::start_with(3, small(&["--plant-wrong-bit"]), &planted);
     worker.register("burn/nvlink", 0);
     (0..3).for_each(|gpu| _ = worker.succeeds(load(gpu, 0)));
-    worker.plant(2, "nvlinks-up", "0");
     [0, 2].into_iter().for_each(|gpu| worker.send(infer(gpu, 0, &[])));
     [0, 2].into_iter().for_each(|_| assert!(inferred(worker.receive()).exec_timing.duration > 0));
 
@@ -192,4 +192,7 @@ fn each_pair_is_copied_and_checked() {
         worker.plant(0, fault, "");
         assert_fails(&mut worker, 0, WRONG, &["nvlink: ", "from GPU 2", "own word reads right"]);
     }
+    assert_fails(&mut worker, 2, WRONG, &["nvlink: ", "bits 0x20000;"]);
+    worker.plant(2, "lose-peer-copy", "");
+    assert_fails(&mut worker, 2, WRONG, &["nvlink: ", gpu_health::LOST_COPY]);
 }

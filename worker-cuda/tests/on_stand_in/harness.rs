@@ -44,7 +44,8 @@ static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
 /// The worker's command, on the stand-in.
 pub fn command(flags: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_worker-cuda"));
-    command.env("LD_LIBRARY_PATH", &*STAND_IN).env_remove("CUDA_VISIBLE_DEVICES");
+    command.env("LD_LIBRARY_PATH", &*STAND_IN).env("WORKER_CUDA_ROOT", &*STAND_IN);
+    command.env_remove("CUDA_VISIBLE_DEVICES").env_remove("NVIDIA_VISIBLE_DEVICES");
     command.arg("--until-stdin-closes").args(flags);
     if !flags.contains(&"--listen") {
         command.args(["--listen", "127.0.0.1:0"]);

@@ -89,7 +89,7 @@ fn a_passive_worker_gives_every_fact_and_does_no_work() {
         ("memory_bus_bits", "64"),
         ("memory_mib", "4096"),
         ("nvlinks", "4"),
-        ("power_limit_default_w", "700.0"),
+        ("power_limit_default_w", "700"),
     ] {
         assert_eq!(sick[key], value);
     }

@@ -7,4 +7,5 @@ mod failures;
 mod harness;
 mod health;
 mod inference;
+mod machine;
 mod startup;

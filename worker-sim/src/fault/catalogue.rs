@@ -62,6 +62,18 @@ catalogue! {
     RemapPending  "remap-pending"  remap_pending()  "gpu from"                              ""                 "a row of memory waits to be remapped";
     RemapFailed   "remap-failed"   remap_failed()   "gpu from"                              ""                 "a row of memory could not be remapped";
     SramErrors    "sram-errors"    sram_errors()    "gpu from"                              ""                 "SRAM errors are over their threshold";
+    CorrectedErrors "corrected-errors" corrected_errors() "gpu from"                         ""                 "the card corrects 17,000 ECC errors a second";
+    RetiredPages  "retired-pages"  retired_pages()  "gpu from"                              ""                 "the card has retired 63 pages of memory";
+    RetirementPending "retirement-pending" retirement_pending() "gpu from"                  ""                 "a page of memory waits to be retired";
+    SmallMemory   "small-memory"   small_memory()   "gpu"                                   ""                 "the card has half of its model's memory";
+    MemoryHeld    "memory-held"    memory_held()    "gpu"                                   ""                 "the memory test finds only a twentieth of the memory free";
+    Overheat      "overheat"       overheat()       "gpu from for"                          ""                 "the card reads 104 °C, and gives no reason to throttle";
+    HotMemory     "hot-memory"     hot_memory()     "gpu from for"                          ""                 "its memory reads 115 °C";
+    HwSlowdown    "hw-slowdown"    hw_slowdown()    "gpu from for"                          ""                 "the card reports hw_slowdown, at a steady clock";
+    SilentThrottle "silent-throttle" silent_throttle(by) "gpu from for by"                  "by=30%"           "the clock falls as in `throttle`, and the card gives no reason";
+    PowerCap      "power-cap"      power_cap()      "gpu from for"                          ""                 "the card reports sw_power_cap";
+    NoFabric      "no-fabric"      no_fabric()      "gpu from for"                          ""                 "the card has not joined its NVSwitches";
+    NvlinkErrors  "nvlink-errors"  nvlink_errors()  "gpu from"                              ""                 "NVLinks count 600 errors a minute";
     PowerBrake    "power-brake"    power_brake()    "gpu from for"                          ""                 "the card reports a power brake, at a steady clock";
     NarrowPcie    "narrow-pcie"    narrow_pcie()    "gpu from for"                          ""                 "the PCIe link reads x8 of x16";
     SlowPcie      "slow-pcie"      slow_pcie()      "gpu from for"                          ""                 "the PCIe link reads Gen1 under load too";
@@ -90,7 +102,7 @@ pub(crate) fn help() -> String {
          test=NAME         only this burn-in test, such as bf16\n\n",
     );
     for (name, _, _, defaults, effect) in CATALOGUE {
-        text += &format!("  {name:14} {defaults:17} {effect}\n");
+        text += &format!("  {name:18} {defaults:17} {effect}\n");
     }
     text
 }

@@ -5,35 +5,61 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use gpu_health::{Evidence, Test};
+use gpu_health::{Evidence, Test, evidence::WINDOW};
 
-use crate::{stats::Sample, types::GpuId};
+use crate::{
+    stats::Sample,
+    types::{GpuId, Time, nanos},
+};
 
 /// A card's clock is taken to be back up this long after a test.
 pub(crate) const RECOVERY: Duration = Duration::from_millis(1500);
 /// A card has its worker's links to itself once it has ended this many tests of them in a row.
 const ALONE_AFTER: u32 = 3;
+/// Fewer slow Infers in a row may be one pause of the host.
+const LEAST_SLOW_INFERS: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Burns {
-    last_tests: HashMap<GpuId, Test>,
+    latest: HashMap<GpuId, Latest>,
     /// By worker: the GPU that last ended a test of its links, and how many it has in a row.
     link_users: HashMap<u32, (GpuId, u32)>,
 }
 
+#[derive(Default)]
+struct Latest {
+    test: Option<Test>,
+    ended: Time,
+    /// Infers in a row that were all slower than the test's slowest window so far.
+    slower: Option<Window>,
+}
+
+struct Window {
+    infers: u32,
+    length_ns: u64,
+    fastest_ns: u64,
+}
+
 impl Burns {
+    /// Returns whether the card had the links to itself, if the test uses them.
     pub fn add(
         &mut self,
         test: Test,
         sample: &Sample,
-        worker: u32,
+        (worker, now): (u32, Time),
         is_check: bool,
         card: &mut Evidence,
-    ) {
-        let Some(device_ns @ 1..) = sample.measured.device_ns else { return };
-        let times = card.tests.entry(test).or_default();
+    ) -> bool {
+        let Some(device_ns @ 1..) = sample.measured.device_ns else { return false };
+        let (times, latest) =
+            (card.tests.entry(test).or_default(), self.latest.entry(sample.gpu).or_default());
         times.all.add(device_ns);
-        let is_repeat = self.last_tests.insert(sample.gpu, test) == Some(test);
+        // Infers overlap in the worker's queue, and a controller that was paused sees one long gap.
+        let in_worker_ns = sample.measured.in_worker_ns.unwrap_or(sample.measured.e2e_ns);
+        let gap_ns = nanos(now - std::mem::replace(&mut latest.ended, now));
+        *times.ran_ns.get_or_insert(0) += gap_ns.min(in_worker_ns).max(device_ns);
+
+        let is_repeat = latest.test.replace(test) == Some(test);
         let (user, in_a_row) = self.link_users.entry(worker).or_insert((sample.gpu, 0));
         if test.is_link() {
             *in_a_row = if *user == sample.gpu { in_a_row.saturating_add(1) } else { 1 };
@@ -52,5 +78,17 @@ impl Burns {
             }
             times.alone.add(device_ns);
         }
+        if is_alone && is_repeat && Some(device_ns) > times.slowest_ns {
+            let window = Window { infers: 0, length_ns: 0, fastest_ns: device_ns };
+            let Window { infers, length_ns, fastest_ns } = latest.slower.get_or_insert(window);
+            (*infers, *length_ns) = (*infers + 1, *length_ns + device_ns);
+            *fastest_ns = device_ns.min(*fastest_ns);
+            if *infers >= LEAST_SLOW_INFERS && *length_ns >= nanos(WINDOW) {
+                times.slowest_ns = latest.slower.take().map(|window| window.fastest_ns);
+            }
+        } else {
+            latest.slower = None;
+        }
+        is_alone
     }
 }

@@ -133,7 +133,7 @@ impl Checker for ServerInterference {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if run.stage == Stage::Interval {
+        if run.stage == Stage::Interval || !run.capabilities.can_load {
             return Conclusion::NotApplicable;
         }
         let threshold = run.settings.thresholds.interference;

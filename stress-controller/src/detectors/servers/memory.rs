@@ -133,7 +133,10 @@ impl Checker for MemoryGrowth {
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
-        if !run.capabilities.is_server() || run.stage == Stage::Interval {
+        if !run.capabilities.is_server()
+            || !run.capabilities.can_load
+            || run.stage == Stage::Interval
+        {
             return Conclusion::NotApplicable;
         }
         let (mut findings, mut is_tested) = (Vec::<Finding>::new(), false);

@@ -23,9 +23,10 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
         (_, true) => WorkerKind::LlmServer { streams: rules["streams"] == true },
         _ => WorkerKind::InferenceServer,
     };
+    let duration_ns = Some(&rules["duration_ns"]).filter(|_| rules["level"] != "passive");
     let settings = with(
         &rules,
-        json!({ "models": paths, "copies": copies, "workers": workers, "floors": {} }),
+        json!({ "models": paths, "copies": copies, "workers": workers, "floors": {}, "duration_ns": duration_ns }),
     );
     for host in hosts.as_array_mut().into_iter().flatten() {
         let has_listed = items(&host["listed_gpus"]).next().is_some();
@@ -46,6 +47,8 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
     let mut new: RunEvidence = serde_json::from_value(new)?;
 
     let fleet = new.fleet.to_mut();
+    let counts =
+        BTreeMap::from_iter(fleet.hosts.iter().map(|it| (it.worker.clone(), it.listed_gpus.len())));
     for ((card, old), row) in fleet.cards.iter_mut().zip(items(&gpus)).zip(&summary.gpus) {
         let mut facts = Facts::from_iter(&row.facts);
         facts.other_processes = Some((old["is_busy"] == true).into());
@@ -55,6 +58,7 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
         let slowdowns = card.slowdowns.clone();
         card.read(facts, Moment::default());
         (card.slowdowns, card.xids) = (slowdowns, Default::default());
+        card.machine_gpus = counts.get(&row.worker).copied().unwrap_or(0);
         card.concluded.remove(&Kind::ConfigMismatch);
     }
     // Rules make these findings now, so what they saw goes back into the evidence.
@@ -103,10 +107,11 @@ fn card(old: &Value, row: &GpuSummary, standings: &Value, models: &[&Value]) -> 
             "stalled": old["pace"]["spells"]["no-progress"][lane],
         })
     });
+    let capped = [u8::from(old["clock"]["was_capped"] == true), 1];
     json!({
         "worker": row.worker,
         "gpu": row.gpu,
-        "slowdowns": old["clock"],
+        "slowdowns": with(&old["clock"], json!({ "capped": capped, "capped_when_low": capped })),
         "tests": BTreeMap::from_iter(tests),
         "peer_gb_s": old["peer_gb_s"],
         "lanes": lanes,
@@ -115,6 +120,6 @@ fn card(old: &Value, row: &GpuSummary, standings: &Value, models: &[&Value]) -> 
         "server_speeds": Vec::from_iter(items(&old["speeds"]).map(with_episode)),
         "outputs_checked": row.outputs_checked.unwrap_or(0),
         "concluded": old["standings"].as_u64().map(|index| &standings[index as usize]),
-        "unrecorded": [Kind::Ecc, Kind::Xid, Kind::LinkDegraded],
+        "unrecorded": [Kind::Ecc, Kind::Xid, Kind::LinkDegraded, Kind::Overheating],
     })
 }

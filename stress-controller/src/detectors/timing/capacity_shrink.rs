@@ -26,8 +26,7 @@ impl Checker for CapacityShrink {
         let halfway = run.measured_from + (run.now - run.measured_from) / 2;
         let has_shrunk = run.incidents.has(gpu.place, Incident::Shrink);
         let is_tested = has_shrunk || gpu.cache_full_at >= Some(halfway);
-        // A health check does not set out to fill the cache.
-        if run.capabilities.is_server() || (run.standard.level.is_some() && !is_tested) {
+        if run.capabilities.is_server() {
             return Conclusion::NotApplicable;
         }
         let why_not = match gpu.cache_pages {

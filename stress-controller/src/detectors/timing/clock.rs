@@ -63,6 +63,7 @@ impl Checker for Clocks {
             let seen =
                 Throttling { mhz, usual_mhz, is_against_peers: usual_mhz > watch.settled_mhz };
             let low = seen.is_fault(&run.standard).then_some((-mhz, seen));
+            run.gpus[gpu].was_clock_low = low.is_some();
             run.has_changed |= watch.low.add(low, run.now, &mut clock.episode);
         }
     }

@@ -147,7 +147,10 @@ impl Wire {
                     latest,
                     expected_duration,
                     batch_size: job.batch,
-                    input_sizes: Vec::new(),
+                    input_sizes: match &job.input {
+                        Some(block) if job.is_compressed => vec![block.len() as u32],
+                        _ => Vec::new(),
+                    },
                     input: job.input.take().unwrap_or_default(),
                 };
                 self.unsent.push(&proto::Action::Infer(infer), stamp)

@@ -69,6 +69,28 @@ impl Schedule {
         Self(ends.collect())
     }
 
+    /// Only these tests, each for as long as it has here, or all together for `length`.
+    pub fn only(&self, tests: &[Test], length: Option<Duration>) -> Self {
+        let kept = Vec::from_iter(self.tests().filter(|(test, _)| tests.contains(test)));
+        let usual: Duration = kept.iter().map(|&(_, time)| time).sum();
+        let (scale, mut end) =
+            (length.map_or(1.0, |it| it.div_duration_f64(usual)), Duration::ZERO);
+        let ends = kept.into_iter().map(|(test, time)| {
+            end += time.mul_f64(scale);
+            (Step::Alone(test), end)
+        });
+        Self(ends.collect())
+    }
+
+    /// How long each test runs on its own.
+    pub fn tests(&self) -> impl Iterator<Item = (Test, Duration)> {
+        let begins = [Duration::ZERO].into_iter().chain(self.0.iter().map(|&(_, end)| end));
+        self.0.iter().zip(begins).filter_map(|(&(step, end), begin)| match step {
+            Step::Alone(test) => Some((test, end - begin)),
+            _ => None,
+        })
+    }
+
     /// The step at that time, how far it has come, and its length. The last goes on for ever.
     pub fn at(&self, elapsed: Duration) -> (Step, Duration, Duration) {
         let index = self.0.partition_point(|&(_, end)| end <= elapsed).min(self.0.len() - 1);
