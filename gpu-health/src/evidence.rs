@@ -48,6 +48,9 @@ pub struct Fleet {
     pub is_cut_short: bool,
     /// The cards are from several runs, and so were not compared window by window.
     pub is_joined: bool,
+    /// The run's counts and rates are of only the workers that were retested.
+    #[serde(default)]
+    pub has_partial_totals: bool,
 }
 
 impl Fleet {
@@ -142,6 +145,8 @@ pub struct Evidence {
     pub clock: Clock,
     /// If it is a server, its speed for each model.
     pub server_speeds: Vec<ServerSpeed>,
+    /// Its run ended before its time, or has yet to end.
+    pub is_cut_short: bool,
     /// One of its actions failed or timed out.
     pub has_failed_work: bool,
     /// How many of its outputs were compared with another.

@@ -92,6 +92,8 @@ facts! {
     UUID uuid: String,
     /// Its serial number.
     SERIAL serial: String,
+    /// If it is simulated: what tells its simulator from others, whose cards have the same UUIDs.
+    SIMULATOR simulator: String,
     /// Its PCI address.
     PCI_ADDRESS pci_address: String,
     /// The driver's version.
@@ -156,6 +158,8 @@ facts! {
     ECC_CORRECTED ecc_corrected: u64,
     /// Uncorrected ECC errors since the driver was loaded.
     ECC_UNCORRECTED ecc_uncorrected: u64,
+    /// How many rows of memory have been remapped in its life.
+    REMAPPED_ROWS remapped_rows: u64,
     /// A bad row of memory waits to be remapped.
     REMAP_PENDING remap_pending: bool,
     /// A bad row of memory could not be remapped.
@@ -208,6 +212,20 @@ facts! {
     PEER_GB_S peer_gb_s: List<PeerRate>,
     /// What those copies crossed.
     PEER_LINK peer_link: PeerLink,
+}
+
+impl Facts {
+    /// What no other card has. There is nothing such for a MIG slice, which gives its card's UUID.
+    pub fn identity(&self) -> Option<(String, Option<String>)> {
+        let is_ambiguous = self.mig_mode == Some(Switch::On)
+            || (self.simulator.is_none() && self.name.as_deref().is_some_and(is_simulated));
+        Some((self.uuid.clone().filter(|_| !is_ambiguous)?, self.simulator.clone()))
+    }
+}
+
+/// Whether a card of this name is one of `worker-sim`'s.
+pub fn is_simulated(name: &str) -> bool {
+    name.starts_with("Simulated ")
 }
 
 fn spelled(key: String, value: &impl Value) -> Fact {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Evidence, ParseError, Test,
+    Evidence, ParseError, Standard, Test,
     catalogue::is_same_name,
     facts::{Capability, PeerLink, TensorPath},
     text::printable,
@@ -45,12 +45,35 @@ impl Floors {
                     "the floor for {test} must be over 0, not {floor}"
                 )));
             }
-            for name in names {
-                let known = self.0.keys().find(|known| is_same_name(known, &name)).cloned();
-                self.0.entry(known.unwrap_or(name)).or_default().extend(&floors);
-            }
+            names.into_iter().for_each(|name| self.add(name, &floors));
         }
         Ok(())
+    }
+
+    /// Adds `first`'s where there is no other. Returns whether one of its own is lower than what that
+    /// standard held any of these cards to.
+    pub fn inherit(&mut self, first: &Standard, cards: &[Evidence]) -> bool {
+        let is_lower = |card: &Evidence| {
+            let own = self.0.iter().find(|(name, _)| is_same_name(name, card.model()));
+            own.into_iter()
+                .flat_map(|(_, floors)| floors)
+                .any(|(&test, &floor)| Some(floor) < card.floor(test, first))
+        };
+        let is_looser = cards.iter().any(is_lower);
+        for (name, floors) in std::mem::replace(&mut self.0, first.floors.0.clone()) {
+            self.add(name, &floors);
+        }
+        is_looser
+    }
+
+    fn add(&mut self, name: String, floors: &BTreeMap<Test, f64>) {
+        let known = self.0.keys().find(|known| is_same_name(known, &name)).cloned();
+        self.0.entry(known.unwrap_or(name)).or_default().extend(floors);
+    }
+
+    /// Whether the user gave none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {

@@ -43,7 +43,8 @@ pub enum Verdict {
 pub enum GpuStatus {
     /// It did work, and nothing was found.
     Pass,
-    /// Nothing was found, but it did no measured work, or a check that was asked for did not test it.
+    /// Nothing was found, but it did no measured work, its run did not end, or a check that was asked
+    /// for did not test it.
     Untested,
     /// It has a warning.
     Warning,
@@ -150,7 +151,11 @@ fn statuses(case: &Case, findings: &[Finding]) -> Vec<CardResult> {
     let result = |card: &Evidence| {
         let found =
             [Some(card.gpu), None].map(|gpu| worst.get(&(Some(&*card.worker), gpu)).copied());
-        let least = if case.was_idle(card) { GpuStatus::Untested } else { GpuStatus::Pass };
+        let least = if case.was_idle(card) || card.is_cut_short {
+            GpuStatus::Untested
+        } else {
+            GpuStatus::Pass
+        };
         let status = found.into_iter().flatten().fold(least, GpuStatus::max);
         CardResult { status, not_tested: Vec::new() }
     };

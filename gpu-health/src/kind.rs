@@ -47,7 +47,7 @@ macro_rules! kinds {
 
 kinds! {
     /// A worker never answered.
-    MissingWorker "missing-worker" Failure "Check that the worker is running, and its address and firewall.",
+    MissingWorker "missing-worker" Failure "Check that the machine is up and can be reached, and that its worker can start.",
     /// A worker has fewer GPUs than expected or than its peers, or lost one.
     MissingGpu "missing-gpu" Failure "Check nvidia-smi, the kernel log (Xid 79) and CUDA_VISIBLE_DEVICES on that host.",
     /// A connection ended.

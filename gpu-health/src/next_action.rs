@@ -32,9 +32,11 @@ impl NextAction {
             CorruptOutput => Self::Replace,
             MissingGpu => Self::Reboot,
             Ecc | Xid => Self::ResetGpu,
-            Throttled | SlowGpu | LinkDegraded | BelowSpec | Overheating => Self::Inspect,
-            MissingWorker | Protocol | MemoryGrowth | Interference | CapacityShrink
-            | ControllerBound | ConfigMismatch => Self::FixSoftware,
+            MissingWorker | Throttled | SlowGpu | LinkDegraded | BelowSpec | Overheating => {
+                Self::Inspect
+            }
+            Protocol | MemoryGrowth | Interference | CapacityShrink | ControllerBound
+            | ConfigMismatch => Self::FixSoftware,
             _ => Self::Retest,
         }
     }

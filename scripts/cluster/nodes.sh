@@ -30,6 +30,7 @@ on() { nsenter --target "${holders[$1]}" --net --uts --mount "${@:2}"; }
 add_node() {
     mkdir -p "$TEST_NODES/$1"
     cp "$state/libnvidia-ml.so.1" "$TEST_NODES/$1"
+    for gpu in 0 1; do printf 'GPU-%s-%s' "$1" $gpu >"$TEST_NODES/$1/gpu$gpu.uuid"; done
     unshare --net --uts --mount sleep infinity &
     holders[$1]=$!
     until [ "$(cat "/proc/$!/comm")" = sleep ]; do sleep 0.02; done

@@ -26,6 +26,7 @@ NUMBERS = {
     "memory_clock_mhz": "memory-clock-max",
     "memory_mib": "memory-mib",
     "memory_temperature_limit_c": "memory-temperature-limit",
+    "remapped_rows": "remapped-rows",
     "ecc_corrected": "ecc-corrected",
     "ecc_uncorrected": "ecc-uncorrected",
 }

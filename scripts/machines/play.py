@@ -56,6 +56,7 @@ NUMBERS = {
     "temperature-margin": "GPU T.Limit Temp|gpu_temp_tlimit",
     "retired-single": "Retired Pages/Single Bit ECC|multiple_single_bit_retirement/retired_count",
     "retired-double": "Retired Pages/Double Bit ECC|double_bit_retirement/retired_count",
+    "remapped-rows": "Remapped Rows/(?:Unc|C)orrectable Error|remapped_row_(?:corr|unc)",
     "memory-mib": "FB Memory Usage/Total|fb_memory_usage/total",
     "ecc-corrected": "ECC Errors/Volatile/.RAM Correctable|volatile/.ram_correctable",
     "ecc-uncorrected": "ECC Errors/Volatile/.RAM Uncorrectable.*|volatile/.ram_uncorrectable.*",

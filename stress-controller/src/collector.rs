@@ -13,6 +13,7 @@ pub(crate) use self::{
 };
 use crate::{
     detectors::{Detector, Detectors, Event, Pause, Records},
+    merge::Retest,
     report::observer::{Report, Wanted},
     settings::Settings,
     stats::{Recorder, TokenRecorder},
@@ -46,6 +47,7 @@ pub(crate) struct Collector {
     measured_until: Time,
     interval_from: Time,
     pub reports: Vec<Report>,
+    pub retest: Option<Arc<Retest>>,
 }
 
 impl Collector {
@@ -72,6 +74,7 @@ impl Collector {
             measured_until: Time::MAX,
             interval_from: Time::MAX,
             reports: Vec::new(),
+            retest: None,
         }
     }
 
@@ -130,6 +133,9 @@ impl Collector {
             Entry::Note(text) => self.reports.extend(self.notes.add(text).map(Report::Note)),
             Entry::Progress(text) => {
                 self.reports.extend(self.progress_notes.add(text.into()).map(Report::Note))
+            }
+            Entry::Starting { worker, state } => {
+                self.reports.push(Report::Starting(records.worker(worker).into(), state))
             }
             Entry::Actions(log) => self.reports.push(Report::Actions(log)),
         }

@@ -173,7 +173,7 @@ impl Detectors {
         let (run, verifier) = (&self.records, self.verifier.as_ref());
         if let Some((histograms, epoch_ns)) = to_store {
             summary.for_merge =
-                RunEvidence::of(run, verifier, summary, histograms, epoch_ns).into();
+                (&RunEvidence::of(run, verifier, summary, histograms, epoch_ns)).into();
         }
         for (row, index) in stored::rows(summary, &run.fleet) {
             run.gpus[index].sensors.fill_in(row);

@@ -4,7 +4,7 @@ mod figures;
 
 use std::collections::HashMap;
 
-use gpu_health::Finding;
+use gpu_health::{Facts, Finding, Floors};
 
 use self::figures::Sums;
 use crate::{
@@ -45,8 +45,58 @@ impl EndedRun {
         Ok(Self { name, evidence: RunEvidence::parse(evidence_json, &summary)?, summary })
     }
 
+    /// Whether it holds the user's floors, and so needs their file no longer.
+    pub fn has_floors(&self) -> bool {
+        !self.evidence.standard.floors.is_empty()
+    }
+
+    /// Whether it holds a baseline's cards, and so needs that run no longer.
+    pub fn has_baseline(&self) -> bool {
+        !self.evidence.fleet.baseline.is_empty()
+    }
+
+    /// How many GPUs a worker was told that it should have.
+    pub fn expected_gpus(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.evidence
+            .fleet
+            .hosts
+            .iter()
+            .filter_map(|host| Some((&*host.worker, host.expected_gpus?)))
+    }
+
+    /// Gives its only worker another name.
+    pub fn rename_worker(&mut self, name: &str) {
+        let (fleet, summary) = (self.evidence.fleet.to_mut(), &mut self.summary);
+        let findings = fleet.findings.iter_mut().chain(&mut summary.findings);
+        (fleet.hosts.iter_mut().map(|it| &mut it.worker))
+            .chain(fleet.cards.iter_mut().map(|it| &mut it.worker))
+            .chain(summary.gpus.iter_mut().map(|it| &mut it.worker))
+            .chain(findings.flat_map(|it| &mut it.worker))
+            .for_each(|worker| *worker = name.into());
+    }
+
     pub(crate) fn passed_cards(&self) -> Baseline {
         self.evidence.passed_cards(&self.summary)
+    }
+}
+
+/// The run of which another tests some workers again.
+pub(crate) struct Retest {
+    first: EndedRun,
+    pub loosened: Option<String>,
+}
+
+impl Retest {
+    pub fn new(first: EndedRun, loosened: Option<String>, floors: &mut Floors) -> Self {
+        let has_lower_floor = floors.inherit(&first.evidence.standard, &first.evidence.fleet.cards);
+        Self { first, loosened: loosened.or(has_lower_floor.then(|| "floors".into())) }
+    }
+
+    /// `own` is the retest's last summary, with its evidence.
+    pub fn whole_fleet(&self, own: Summary) -> Summary {
+        let json = evidence_json(&own).expect("a retest keeps its evidence");
+        let again = serde_json::from_str(json).expect("evidence reads as it was written");
+        self.first.evidence.after_retest(&self.first.summary, again, own, self.loosened.as_deref())
     }
 }
 
@@ -91,16 +141,36 @@ impl Merged {
 
 fn refuse_misfits(parts: &[EndedRun]) -> Result<(), String> {
     let first = parts.first().ok_or("none of the runs ended")?;
-    let mut homes = HashMap::new();
-    for EndedRun { name, evidence, .. } in parts {
+    let (mut homes, mut owners) = (HashMap::new(), HashMap::new());
+    for EndedRun { name, evidence, summary } in parts {
         if let Some((key, usual, own)) = first.evidence.difference(evidence) {
             let [usual, own] = [usual, own].map(|value| printable(&value.to_string(), SHOWN_CHARS));
             return Err(format!("{key} is {usual} in {}, and {own} in {name}", first.name));
+        }
+        if !summary.models.iter().map(|it| &it.name).eq(first
+            .summary
+            .models
+            .iter()
+            .map(|it| &it.name))
+        {
+            return Err(format!("{} and {name} ran different models", first.name));
         }
         for host in &evidence.fleet.hosts {
             if let Some(other) = homes.insert(&host.worker, name) {
                 let worker = printable(&host.worker, SHOWN_CHARS);
                 return Err(format!("worker {worker} is in both {other} and {name}"));
+            }
+        }
+        for row in &summary.gpus {
+            let Some(card) = Facts::from_iter(&row.facts).identity() else { continue };
+            if let Some(other) =
+                owners.insert(card.clone(), &row.worker).filter(|it| **it != row.worker)
+            {
+                let [other, own, uuid] =
+                    [other, &row.worker, &card.0].map(|it| printable(it, SHOWN_CHARS));
+                return Err(format!(
+                    "{other} and {own} are one machine: both have the card {uuid}"
+                ));
             }
         }
     }

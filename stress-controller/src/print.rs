@@ -13,7 +13,7 @@ use std::io::Write;
 use self::table::LiveTable;
 use crate::report::{Interval, observer::Observer};
 
-pub use gpu_health::text::{Count, Nanos, printable};
+pub use gpu_health::text::{Count, Nanos, counting, printable};
 
 /// How a [`Printer`] shows an interval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,7 @@ mod tokens;
 
 use std::collections::BTreeMap;
 
+use gpu_health::facts::{is_simulated, key};
 pub(crate) use gpu_health::{Check, Coverage, Finding, Kind, NextAction, Severity};
 pub use gpu_health::{GpuStatus, Rate, Verdict};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,9 @@ pub struct Summary {
     pub version: Option<String>,
     /// The length of the measured period.
     pub measured_ns: u64,
+    /// A health check's steps, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
     /// Every action of every type, from connecting to closing.
     pub actions: ActionCounts,
     /// LoadWeights over the fleet.
@@ -74,7 +78,22 @@ pub struct Summary {
     pub(crate) for_merge: for_merge::ForMerge,
 }
 
+/// One step of a health check.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Such as `bf16` or `model churn`.
+    pub name: String,
+    /// When it began, counted from the start of the measured period.
+    pub from_ns: u64,
+}
+
 impl Summary {
+    /// Whether any of its cards is one of `worker-sim`'s.
+    pub fn is_simulated(&self) -> bool {
+        self.gpus.iter().filter_map(|gpu| gpu.facts.get(key::NAME)).any(|name| is_simulated(name))
+    }
+
     /// A server that was under pressure explains many a finding about it.
     pub(crate) fn add_pressure_to_findings(&mut self) {
         for gpu in &self.gpus {
@@ -253,6 +272,9 @@ pub struct GpuSummary {
     /// The checks that apply to it and did not test it.
     #[serde(default)]
     pub not_tested: Vec<Kind>,
+    /// When its own run began, if this is a retest that did not test it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tested_at: Option<String>,
     /// What its worker last said of the card.
     pub facts: BTreeMap<String, String>,
     /// What it reached in each burn-in test, such as `bf16` or `memory`.

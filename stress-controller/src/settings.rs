@@ -16,7 +16,7 @@ pub(crate) use gpu_health::{Level, Test};
 pub(crate) use self::baseline::Baseline;
 pub use self::thresholds::{Thresholds, Verify};
 use crate::{
-    report::requirement::Requirement,
+    report::{Step, requirement::Requirement},
     types::{Capabilities, ConfigError, nanos},
 };
 
@@ -60,6 +60,7 @@ pub(crate) struct Settings {
     pub level: Option<Level>,
     /// How long that check gives each test on its own.
     pub planned: BTreeMap<Test, Duration>,
+    pub steps: Vec<Step>,
     pub floors: Floors,
     pub baseline: Arc<Baseline>,
 }
@@ -89,6 +90,7 @@ impl Default for Settings {
             watches_memory: false,
             level: None,
             planned: BTreeMap::new(),
+            steps: Vec::new(),
             floors: Floors::default(),
             baseline: Arc::default(),
         }

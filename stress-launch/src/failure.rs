@@ -51,6 +51,7 @@ impl From<StartError> for Failure {
             StartError::Unreachable { .. } => {
                 "\n--connect-timeout waits longer, and --ignore-worker-errors starts with the workers that do answer"
             }
+            StartError::SameCard { .. } => return Self::bad_input(error),
             _ => "",
         };
         Self::could_not_start(format!("{error}{hint}"))

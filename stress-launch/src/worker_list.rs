@@ -1,6 +1,7 @@
 //! Turns `--workers` and `--nodes` into addresses and names: ranges, `dns:` and `@file`.
 
 mod file;
+mod sheet;
 #[cfg(test)]
 mod tests;
 
@@ -9,9 +10,9 @@ use std::{
     net::{SocketAddr, ToSocketAddrs},
 };
 
-use stress_controller::Endpoint;
+use stress_controller::{Endpoint, print::counting};
 
-use crate::{Failure, experiment::MAX_WORKERS as MAX_NODES, host_range};
+use crate::{Failure, experiment::MAX_WORKERS as MAX_NODES, host_range, messages::say};
 
 const MAX_FILE_MIB: u64 = 16;
 /// As many as a controller takes. Each needs far more memory than its few bytes in the file.
@@ -92,7 +93,7 @@ impl<T, F: Fn(&str) -> Result<T, Failure>> List<T, F> {
         let text =
             clockwork_io::text::read(path.as_ref(), MAX_FILE_MIB).map_err(Failure::bad_input)?;
         // A hostfile names a host for each slot, and a sheet may have a row for each GPU.
-        let mut seen = HashSet::new();
+        let (mut seen, before) = (HashSet::new(), self.items.len());
         file::read(&text, |host, port| {
             let entry = match port.filter(|_| self.has_ports) {
                 None => host.to_owned(),
@@ -103,7 +104,12 @@ impl<T, F: Fn(&str) -> Result<T, Failure>> List<T, F> {
             };
             if seen.insert(entry.clone()) { self.add(&entry) } else { Ok(()) }
         })?;
-        if seen.is_empty() { Err(Failure::bad_input("it lists no worker")) } else { Ok(()) }
+        let count = self.items.len() - before;
+        if count == 0 {
+            return Err(Failure::bad_input("it lists no worker"));
+        }
+        say(format!("read {} from {path:?}", counting(count as u64, "host")));
+        Ok(())
     }
 
     fn add(&mut self, entry: &str) -> Result<(), Failure> {

@@ -168,8 +168,9 @@ Result nvmlDeviceGetCurrentClocksThrottleReasons(long handle, Count* reasons) {
 Result nvmlDeviceGetTotalEccErrors(long handle, int uncorrected, int, Count* count) {
     return reading(handle, uncorrected ? "ecc-uncorrected" : "ecc-corrected", count, 0);
 }
-Result nvmlDeviceGetRemappedRows(long handle, unsigned*, unsigned*, unsigned* pending,
+Result nvmlDeviceGetRemappedRows(long handle, unsigned* corrected, unsigned*, unsigned* pending,
                                  unsigned* failed) {
+    reading(handle, "remapped-rows", corrected, 0);
     reading(handle, "remap-failed", failed, 0);
     return reading(handle, "remap-pending", pending, 0);
 }

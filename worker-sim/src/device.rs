@@ -55,6 +55,8 @@ pub(crate) struct SimulatedGpu {
 pub(crate) struct SimulatedDevice {
     simulator: Simulator,
     pub worker: u32,
+    /// Over TCP, what tells it from other simulators.
+    pub id: Option<String>,
     pub cards: Vec<SimulatedGpu>,
     /// Those that are registered.
     pub tests: Vec<Test>,
@@ -70,6 +72,7 @@ impl SimulatedDevice {
         let cards = vec![SimulatedGpu::default(); simulator.gpus as usize];
         Self {
             cards,
+            id: None,
             simulator,
             worker,
             planted,

@@ -24,6 +24,7 @@ impl SimulatedDevice {
         let mut facts = Facts {
             name: Some("Simulated V100".into()),
             serial: Some(format!("SIM-{}-{gpu}", self.worker)),
+            simulator: self.id.clone(),
             ..Default::default()
         };
         self.add_tests(&mut facts, gpu, now_ns);

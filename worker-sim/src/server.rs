@@ -1,6 +1,7 @@
 //! Runs simulated workers on threads of their own, which share nothing but the word to stop.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     io,
     net::{SocketAddr, TcpListener, ToSocketAddrs},
     thread::JoinHandle,
@@ -87,7 +88,10 @@ impl Simulator {
             let mut tasks = JoinSet::new();
             // Made here, so that no two threads' workers share a cache line.
             for (worker, listener) in workers {
-                let service = Expanding::new(simulator.service(worker), helpers > 1);
+                let mut service = simulator.service(worker);
+                service.device_mut().id =
+                    Some(format!("{:016x}", RandomState::new().hash_one(worker)));
+                let service = Expanding::new(service, helpers > 1);
                 let serving = worker_core::serve(listener, secret.clone(), service, clock);
                 tasks.spawn_on(async { serving.await.err() }, runtime.handle());
             }

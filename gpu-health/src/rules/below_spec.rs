@@ -79,7 +79,7 @@ fn judge(case: &Case) -> Ruling {
             (judged @ 2.., short) if short == judged => {
                 finding.message +=
                     &format!("; so did all {judged} like cards, so the floor may not suit them");
-                let remedy = "Look for a cause that they share, such as a power limit. If they are sound, give your own floor with --floors.";
+                let remedy = "Look for a cause that they share, such as a power limit. If they are sound, give your own with --floors, in a new check.";
                 Some(finding.remedy(remedy).action(NextAction::Retest))
             }
             _ => Some(finding),

@@ -43,6 +43,10 @@ pub(crate) enum Entry {
     Note(String),
     /// A note that the summary leaves out.
     Progress(&'static str),
+    Starting {
+        worker: u32,
+        state: String,
+    },
     Actions(Vec<ActionRecord>),
 }
 

@@ -87,6 +87,7 @@ impl Collector {
                 peak_temperature_c: None,
                 peak_power_w: None,
                 readings: Vec::new(),
+                tested_at: None,
                 facts: BTreeMap::clone(&self.facts[gpu.index()]),
                 outputs_checked: None,
                 load,
@@ -106,6 +107,7 @@ impl Collector {
             started_at: Some(humantime::format_rfc3339_seconds(started).to_string()),
             version: Some(env!("CARGO_PKG_VERSION").into()),
             measured_ns,
+            steps: self.settings.steps.clone(),
             actions: self.counts(),
             load,
             infer,
@@ -128,10 +130,13 @@ impl Collector {
         summary.notes.extend(self.recorder.caveat());
         summary.notes.extend(tokens.into_iter().flat_map(|all| all.caveats()));
         let stage = if is_over { Stage::End } else { Stage::Checkpoint };
-        let is_stored = is_over && self.wanted.intervals;
+        let is_stored = is_over && (self.wanted.intervals || self.retest.is_some());
         let to_store = is_stored.then(|| (self.recorder.export(tokens), self.epoch_ns));
         self.detectors.conclude(&mut summary, stage, now, to_store);
-        summary
+        match self.retest.as_ref().filter(|_| is_over) {
+            Some(retest) => retest.whole_fleet(summary),
+            None => summary,
+        }
     }
 
     fn counts(&self) -> ActionCounts {

@@ -228,6 +228,7 @@ impl Records {
         (self.stage, self.now, self.fleet.is_cut_short) = (stage, now, self.cut_short.is_some());
         for (gpu, card) in self.gpus.iter().zip(&mut self.fleet.cards) {
             self.has_infers |= card.lanes.infer.successes > 0;
+            card.is_cut_short = self.fleet.is_cut_short || stage < Stage::End;
             card.has_failed_work = self.incidents.has_failed_work(gpu.place);
             card.clock.spare_readings = gpu.clock_mhz.1;
             for (series, evidence) in gpu.series.iter().zip(&mut card.device_times) {

@@ -1,6 +1,7 @@
 //! A run's evidence as `merge.json` stores it, and the judging of evidence into a summary.
 
 mod format_1;
+mod retest;
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
@@ -27,7 +28,7 @@ use crate::{
 const FORMAT: u64 = 2;
 const VOTES_APART: &str = "outputs were compared only within each run: those that stand for its answers under --verify-tolerance were too large or too unlike to keep";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RunEvidence<'a> {
     format: u64,
     /// These two are the summary's, and tell whether the two files belong together.
@@ -35,16 +36,17 @@ pub(crate) struct RunEvidence<'a> {
     measured_ns: u64,
     pub measured_from_unix_ns: u64,
     load: Load,
-    standard: Standard,
+    pub standard: Standard,
     pub histograms: Histograms,
     /// Without those that a judgement makes afresh.
     pub notes: Vec<String>,
     pub fleet: Cow<'a, Fleet>,
-    votes: Option<Votes>,
+    /// Those of each run that its cards are from, in their order.
+    votes: Vec<Votes>,
 }
 
 /// The settings that no rule reads, and that runs must still share for their cards to be compared.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Load {
     copies: Vec<u32>,
     batch: u32,
@@ -77,7 +79,9 @@ impl<'a> RunEvidence<'a> {
             histograms,
             notes: summary.notes.clone(),
             fleet: Cow::Borrowed(&run.fleet),
-            votes: verifier.map(|verifier| verifier.save(standard.workers.is_server())),
+            votes: Vec::from_iter(
+                verifier.map(|verifier| verifier.save(standard.workers.is_server())),
+            ),
         }
     }
 
@@ -112,7 +116,7 @@ impl<'a> RunEvidence<'a> {
         let (models, cards) = (self.standard.models.len(), self.fleet.cards.len());
         let indexes = card_indexes(&self.fleet);
         (&self.started_at, self.measured_ns) == (&summary.started_at, summary.measured_ns)
-            && [summary.models.len(), self.histograms.models.len()] == [models; 2]
+            && summary.models.len() == self.histograms.models.len()
             && [summary.gpus.len(), indexes.len()] == [cards; 2]
             && summary.gpus.iter().all(|row| indexes.contains_key(&(&*row.worker, row.gpu)))
             && self
@@ -121,7 +125,9 @@ impl<'a> RunEvidence<'a> {
                 .iter()
                 .flat_map(|it| &it.device_times)
                 .all(|it| (it.task.model as usize) < models)
-            && self.votes.as_ref().map_or(!self.standard.verify, |it| it.fits(cards, models))
+            && self.votes.iter().all(|votes| votes.fits(models))
+            && self.votes.iter().map(Votes::gpus).sum::<usize>()
+                == if self.standard.verify { cards } else { 0 }
     }
 
     /// The first setting in which another differs, with both values.
@@ -151,33 +157,47 @@ impl<'a> RunEvidence<'a> {
     /// Judges several runs' GPUs as one fleet, into a summary that has them all. `findings` are about
     /// runs that stored no evidence. There is at least one run.
     pub fn judge_together(runs: Vec<Self>, findings: Vec<Finding>, summary: &mut Summary) {
-        let (standard, tolerance) = (runs[0].standard.clone(), runs[0].load.verify_tolerance);
-        let (mut fleet, mut votes) = (Fleet::default(), Vec::new());
+        let mut runs = runs.into_iter();
+        let mut whole = runs.next().expect("there is a run");
         for run in runs {
-            fleet.join(run.fleet.into_owned());
-            votes.extend(run.votes);
+            whole.fleet.to_mut().join(run.fleet.into_owned());
+            whole.histograms.add(&run.histograms);
+            whole.votes.extend(run.votes);
+            whole.measured_from_unix_ns =
+                whole.measured_from_unix_ns.min(run.measured_from_unix_ns);
         }
-        fleet.findings.extend(findings);
+        whole.fleet.to_mut().findings.extend(findings);
+        whole.notes.clone_from(&summary.notes);
+        whole.judge_and_store(summary);
+    }
+
+    /// The summary has a row for each card. Its notes become these, and those of the judgement.
+    fn judge_and_store(&mut self, summary: &mut Summary) {
+        let fleet = self.fleet.to_mut();
+        fleet.is_joined = true;
         // A fleet of which a part was cut short never passes, whatever is allowed.
         let is_cut_short = |it: &&mut Finding| it.kind == Kind::Incomplete && it.worker.is_none();
         for finding in fleet.findings.iter_mut().filter(is_cut_short) {
             (finding.severity, fleet.is_cut_short) = (Severity::Failure, true);
         }
-        let mut verifier = standard.verify.then(|| Verifier::new(tolerance));
+        summary.notes.clone_from(&self.notes);
+        let mut verifier = self.standard.verify.then(|| Verifier::new(self.load.verify_tolerance));
         if let Some(verifier) = &mut verifier {
             fleet.cards.iter().for_each(|_| verifier.add_gpu());
-            if !verifier.restore(votes) {
+            if !verifier.restore(self.votes.clone()) {
                 summary.notes.push(VOTES_APART.into());
             }
             verifier.count_checks(&mut fleet.cards);
         }
-        judge(summary, &fleet, &standard, verifier.as_ref(), Stage::End);
+        judge(summary, fleet, &self.standard, verifier.as_ref(), Stage::End);
+        (self.started_at, self.measured_ns) = (summary.started_at.clone(), summary.measured_ns);
+        summary.for_merge = (&*self).into();
     }
 }
 
-impl From<RunEvidence<'_>> for ForMerge {
-    fn from(evidence: RunEvidence<'_>) -> Self {
-        Self(serde_json::to_string(&evidence).ok().map(Arc::new))
+impl From<&RunEvidence<'_>> for ForMerge {
+    fn from(evidence: &RunEvidence<'_>) -> Self {
+        Self(serde_json::to_string(evidence).ok().map(Arc::new))
     }
 }
 
@@ -224,6 +244,9 @@ pub(super) fn judge(
     let mut more = verifier.map(|it| it.findings(&fleet.cards, standard)).unwrap_or_default();
     let requirements = standard.requirements.iter().filter(|_| stage == Stage::End);
     for requirement in requirements.flat_map(|text| text.parse::<Requirement>()) {
+        if fleet.has_partial_totals && requirement.needs_whole_fleet() {
+            continue;
+        }
         let breaches = requirement.breaches(summary).into_iter();
         more.extend(breaches.map(|finding| standard.complete(Kind::Requirement, finding)));
     }

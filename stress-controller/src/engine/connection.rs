@@ -15,7 +15,7 @@ use crate::{
     detectors::Incident,
     types::{
         ActionKind, ByLane, Capabilities, LinkCommand, LinkFailure, ModelId, Outcome, StartError,
-        Time, nanos,
+        Time, nanos, printable,
     },
 };
 
@@ -64,10 +64,23 @@ impl Engine {
             session.is_excused = true;
             return;
         }
+        let is_first = session.last_failure.is_empty();
         session.connection = Connection::Connecting;
         tracing::debug!(parent: &session.span, "connecting");
         self.out.link_commands.push((worker, LinkCommand::Connect));
         self.workers.set_deadline(worker, deadline);
+        if is_first {
+            self.tell_of_start(worker, "connecting".into());
+        }
+    }
+
+    /// Says how far a worker has come, until the run starts.
+    pub(super) fn tell_of_start(&mut self, worker: u32, state: String) {
+        let told = &mut self.workers[worker as usize].told_state;
+        if self.schedule.phase == Phase::Connecting && *told != state {
+            told.clone_from(&state);
+            self.write(Entry::Starting { worker: self.workers.first + worker, state });
+        }
     }
 
     pub fn link_up(&mut self, worker: u32, capabilities: Capabilities) {
@@ -116,6 +129,7 @@ impl Engine {
         self.workers.set_deadline(worker, retry_at);
         self.out.link_commands.push((worker, LinkCommand::Disconnect));
 
+        self.tell_of_start(worker, printable(&self.workers[worker as usize].last_failure, 300));
         let place = self.workers.place_of(worker);
         match (&failure, &was) {
             (LinkFailure::Closed(_), Connection::Ready) => {

@@ -2,6 +2,7 @@
 //! No action comes here, and a run on one thread decides the same way, alone.
 
 use std::{
+    collections::HashMap,
     ops::Range,
     sync::{
         Arc,
@@ -50,6 +51,8 @@ struct State {
     members: Vec<Member>,
     decisions: Decisions,
     has_measured: bool,
+    /// The worker that has each card.
+    owners: HashMap<(String, Option<String>), String>,
     start_error: Option<StartError>,
 }
 
@@ -131,10 +134,18 @@ impl Membership {
         own + self.share.1 - self.share.0.len()
     }
 
+    /// Returns another worker that has this card, if there is one.
+    pub(super) fn claim(&self, card: (String, Option<String>), worker: &str) -> Option<String> {
+        let owners = &mut self.coordinator.state.lock().owners;
+        Some(owners.entry(card).or_insert_with(|| worker.into()))
+            .filter(|it| *it != worker)
+            .cloned()
+    }
+
     pub(super) fn refuse(&self, error: StartError, is_strict: bool) {
         self.coordinator.change(|state| {
             if state.decisions.started.is_none() && !state.decisions.must_drain {
-                state.start_error.get_or_insert(error);
+                state.start_error = state.start_error.take().filter(|_| !is_strict).or(Some(error));
                 state.decisions.must_drain = is_strict;
             }
         });

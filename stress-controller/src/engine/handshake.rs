@@ -5,6 +5,8 @@ use std::{collections::HashSet, time::Duration};
 
 use clockwork_proto::{ActionKind, MAX_BODY_BYTES, Status};
 
+use gpu_health::Facts;
+
 use super::{
     Engine, Event,
     pending::{Pending, Purpose},
@@ -13,9 +15,10 @@ use super::{
 };
 use crate::{
     collector::{Entry, GpuEntry},
+    report::observer::READY,
     types::{
         ByLane, Ending, GpuId, Inventory, Job, LinkFailure, ListedGpu, ListedModel,
-        MAX_OUTSTANDING, ModelId, Outcome, Profile, Registration, Task,
+        MAX_OUTSTANDING, ModelId, Outcome, Profile, Registration, StartError, Task, printable,
     },
 };
 
@@ -62,7 +65,8 @@ impl Engine {
         let progress = match (action.kind, outcome, ending) {
             (_, _, Some(Ending::Described(inventory))) => {
                 handshake.state = *inventory;
-                self.prepare(worker, &mut handshake)
+                self.claim_cards(worker, &handshake)
+                    .and_then(|()| self.prepare(worker, &mut handshake))
             }
             (_, _, Some(Ending::Registered(profile))) => {
                 handshake.awaited -= 1;
@@ -98,6 +102,7 @@ impl Engine {
         };
         match progress {
             Ok(()) if handshake.awaited > 0 => {
+                self.tell_of_start(worker, "registering its models".into());
                 self.workers[worker as usize].connection =
                     Connection::Handshake(Box::new(handshake))
             }
@@ -252,8 +257,30 @@ impl Engine {
                 self.out.events.push_back(Event::GpuReady(gpu));
             }
         }
+        self.tell_of_start(worker, READY.into());
         self.plan_probe(worker);
         self.start_if_ready();
+    }
+
+    /// One machine under two names would count twice, and stand in for one that is never tested.
+    fn claim_cards(&mut self, worker: u32, handshake: &Handshake) -> Result<(), LinkFailure> {
+        let name = &self.workers[worker as usize].name;
+        for gpu in &handshake.state.gpus {
+            let card = Facts::from_iter(gpu.facts.iter().map(|(key, it)| (key, it))).identity();
+            let Some((first, (uuid, _))) =
+                card.and_then(|it| Some((self.membership.claim(it.clone(), name)?, it)))
+            else {
+                continue;
+            };
+            let uuid = printable(&uuid, 100);
+            let error =
+                StartError::SameCard { workers: [first.clone(), name.clone()], uuid: uuid.clone() };
+            self.membership.refuse(error, true);
+            return Err(LinkFailure::Refused(format!(
+                "has the card {uuid}, which {first} has too"
+            )));
+        }
+        Ok(())
     }
 
     /// Opens a GPU's records afresh, from what the worker says of it.

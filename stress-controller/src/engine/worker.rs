@@ -84,6 +84,8 @@ pub(crate) struct WorkerSession {
     pub(super) deadline: Time,
     pub(super) backoff: Duration,
     pub(super) last_failure: String,
+    /// What observers last heard of it while the run was starting.
+    pub(super) told_state: String,
     pub(super) has_been_ready: bool,
     /// The run does not wait for it.
     pub(super) is_excused: bool,
@@ -117,6 +119,7 @@ impl WorkerSession {
             deadline: Time::ZERO,
             backoff: Duration::ZERO,
             last_failure: String::new(),
+            told_state: String::new(),
             has_been_ready: false,
             is_excused: false,
             connected_at: Time::ZERO,

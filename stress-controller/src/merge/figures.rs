@@ -183,6 +183,7 @@ impl Sums {
             started_at: runs().filter_map(|(own, _)| own.started_at.clone()).min(),
             version: parts[0].summary.version.clone(),
             measured_ns: runs().map(|(own, _)| own.measured_ns).max().unwrap_or(0),
+            steps: parts[0].summary.steps.clone(),
             actions: actions(parts),
             load: fleet(0, |own| &own.load),
             infer: fleet(1, |own| &own.infer),

@@ -164,6 +164,10 @@ impl HealthCheck {
         }
     }
 
+    pub(crate) fn steps(&self) -> Vec<crate::report::Step> {
+        self.schedule.steps()
+    }
+
     /// Cards take turns at the links, so those tests have no set length.
     pub(crate) fn planned(&self) -> BTreeMap<Test, Duration> {
         self.schedule.tests().filter(|(test, _)| !test.is_link()).collect()

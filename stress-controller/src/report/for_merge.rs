@@ -22,7 +22,7 @@ impl fmt::Debug for ForMerge {
 }
 
 /// The histograms behind a summary's percentiles, and the counts behind its means.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Histograms {
     /// LoadWeights, Infer and EvictWeights.
     pub fleet: [ActionTimes; 3],
@@ -36,7 +36,7 @@ pub(crate) struct Histograms {
     pub model_tokens: Vec<TokenTimes>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ActionTimes {
     pub profiled: u64,
     pub cache_hits: u64,
@@ -47,9 +47,39 @@ pub(crate) struct ActionTimes {
 /// TTFT, ITL and TPOT.
 pub(crate) type TokenTimes = [Times; 3];
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Times {
     pub count: u64,
     /// Each bucket's highest value, and its count.
     pub histogram: Vec<(u64, u64)>,
+}
+
+impl Histograms {
+    /// Adds those of a run of the same models.
+    pub fn add(&mut self, other: &Self) {
+        let actions = self.fleet.iter_mut().chain(self.models.iter_mut().flatten());
+        for (own, other) in actions.zip(other.fleet.iter().chain(other.models.iter().flatten())) {
+            own.profiled = own.profiled.saturating_add(other.profiled);
+            own.cache_hits = own.cache_hits.saturating_add(other.cache_hits);
+            own.exec.add(&other.exec);
+            own.e2e.add(&other.e2e);
+        }
+        for (own, other) in
+            self.breakdown.as_flattened_mut().iter_mut().zip(other.breakdown.as_flattened())
+        {
+            *own = own.saturating_add(*other);
+        }
+        let requests = self.requests.iter_mut().flatten().zip(other.requests.iter().flatten());
+        let own_tokens = self.tokens.iter_mut().chain(&mut self.model_tokens).flatten();
+        let tokens = own_tokens.zip(other.tokens.iter().chain(&other.model_tokens).flatten());
+        requests.chain(tokens).for_each(|(own, other)| own.add(other));
+    }
+}
+
+impl Times {
+    /// A value may then have several buckets.
+    fn add(&mut self, other: &Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.histogram.extend(&other.histogram);
+    }
 }

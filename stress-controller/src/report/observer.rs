@@ -4,12 +4,18 @@ use std::sync::Arc;
 
 use super::{ActionRecord, Fleet, GpuInterval, GpuSummary, Interval, Summary};
 
+pub(crate) const READY: &str = "ready";
+
 /// Prints or stores a run's reports, on a thread of its own, where it may block.
 ///
 /// One that falls 64 MiB behind misses reports, and is told. Every hook has a default that does
 /// nothing.
 #[allow(unused_variables)]
 pub trait Observer: Send + 'static {
+    /// A worker's state has changed, before the run starts. It is `connecting`, `registering its
+    /// models`, `ready`, or what went wrong.
+    fn starting(&mut self, worker: &str, state: &str) {}
+
     /// Every worker is ready, and the warm-up begins.
     fn started(&mut self, fleet: &Fleet) {}
 
@@ -49,6 +55,7 @@ pub trait Observer: Send + 'static {
 
 #[derive(Debug)]
 pub(crate) enum Report {
+    Starting(String, String),
     Started(Fleet),
     Note(String),
     Interval(Box<Interval>),
@@ -76,6 +83,7 @@ impl Report {
 
     pub fn show(&self, observer: &mut dyn Observer) {
         match self {
+            Self::Starting(worker, state) => observer.starting(worker, state),
             Self::Started(fleet) => observer.started(fleet),
             Self::Note(text) => observer.note(text),
             Self::Interval(interval) => observer.interval(interval),

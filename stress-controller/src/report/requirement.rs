@@ -162,6 +162,15 @@ impl fmt::Display for Requirement {
 }
 
 impl Requirement {
+    /// Whether it asks for an amount that only the whole fleet can be held to.
+    pub(crate) fn needs_whole_fleet(&self) -> bool {
+        let is_amount =
+            !self.is_time && self.total.is_empty() && total_of(&self.figure) != Some(&[]);
+        is_amount
+            && !self.figure.starts_with("gpu.")
+            && COMPARISONS[self.comparison].0.starts_with('>')
+    }
+
     /// For each place where it does not hold, a finding that lacks its kind.
     pub(crate) fn breaches(&self, summary: &Summary) -> Vec<Finding> {
         if let Some(path) = self.figure.strip_prefix("gpu.").filter(|_| !summary.gpus.is_empty()) {

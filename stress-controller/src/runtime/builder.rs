@@ -14,7 +14,7 @@ use crate::{
     detectors::{Detector, Records, check_testable},
     engine::{Coordinator, Engine, Reader, Setup},
     links::clockwork::tcp::Access,
-    merge::EndedRun,
+    merge::{EndedRun, Retest},
     policies::HealthCheck,
     report::{Kind, Severity, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
@@ -35,6 +35,7 @@ pub struct Builder {
     pub(super) threads: Threads,
     pub(super) observers: Vec<SharedObserver>,
     detectors: Vec<Arc<dyn Fn() -> Box<dyn Detector> + Send + Sync>>,
+    retest: Option<Arc<Retest>>,
     #[cfg(feature = "http")]
     pub(super) servers: crate::links::servers::http::Servers,
 }
@@ -48,6 +49,7 @@ impl Builder {
             threads: Threads::Count(1),
             observers: Vec::new(),
             detectors: Vec::new(),
+            retest: None,
             #[cfg(feature = "http")]
             servers: Default::default(),
         }
@@ -214,7 +216,7 @@ impl Builder {
     /// outputs. `link-degraded`, `below-spec`, `throttled`, `overheating` and `slow-gpu` become failures.
     pub fn health_check(mut self, check: &HealthCheck) -> Self {
         self.settings.level = Some(check.level());
-        self.settings.planned = check.planned();
+        (self.settings.planned, self.settings.steps) = (check.planned(), check.steps());
         // A passive check ends itself, once the readings have settled.
         self.settings.duration = Some(check.duration()).filter(|_| !self.settings.is_passive());
         if !self.settings.is_passive() {
@@ -239,6 +241,18 @@ impl Builder {
             true => Err(ConfigError::new("baseline", "no GPU passed in that run")),
             false => Ok(self),
         }
+    }
+
+    /// Makes this a retest of some of a stored run's workers, with that run's floors under any that
+    /// were given before this. The last summary is of that run's whole fleet, with these workers'
+    /// new evidence in place of the old.
+    ///
+    /// `loosened` names a setting that asks less than that run did. Such a retest clears nothing.
+    /// This also returns that setting, or `floors` if one of those is lower.
+    pub fn retest(mut self, first: EndedRun, loosened: Option<String>) -> (Self, Option<String>) {
+        let retest = Retest::new(first, loosened, &mut self.settings.floors);
+        let loosened = retest.loosened.clone();
+        (Self { retest: Some(Arc::new(retest)), ..self }, loosened)
     }
 
     /// Sets how far a GPU may stray before it is a finding.
@@ -339,6 +353,7 @@ impl Builder {
         let records = Records::new(settings.clone(), capabilities, workers.clone());
         let detectors = self.detectors.iter().map(|make| make()).collect();
         let mut collector = Some(Collector::new(records, detectors, wanted, epoch_ns));
+        collector.iter_mut().for_each(|collector| collector.retest.clone_from(&self.retest));
         let reports_completions = !self.detectors.is_empty();
         let setup =
             Setup { settings, workers, capabilities, wanted, reports_completions, epoch_ns };

@@ -39,6 +39,15 @@ pub enum StartError {
         /// What it refused or lacks.
         reason: String,
     },
+    /// Two workers have the same card.
+    #[error("{} and {} are one machine: both have the card {uuid}", workers[0], workers[1])]
+    #[non_exhaustive]
+    SameCard {
+        /// Their addresses.
+        workers: [String; 2],
+        /// The card's UUID.
+        uuid: String,
+    },
     /// The system refused the controller a timer, a thread or enough open files.
     #[error("{0}")]
     System(io::Error),

@@ -144,6 +144,7 @@ pub fn occasional(device: &Device<'_>, facts: &mut Facts) {
     facts.retired_pages = retired.into_iter().map(|id| field(device, id)).sum();
     facts.retirement_pending = device.are_pages_pending_retired().ok();
     let remaps = unwrapped::remaps(device);
+    facts.remapped_rows = remaps.map(|remaps| remaps.rows);
     facts.remap_pending = remaps.map(|remaps| remaps.is_pending);
     facts.remap_failed = remaps.map(|remaps| remaps.has_failed);
     facts.sram_threshold_exceeded = unwrapped::sram_threshold_exceeded(device);

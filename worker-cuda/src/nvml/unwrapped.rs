@@ -11,6 +11,7 @@ use nvml_wrapper_sys::bindings::{
 
 #[derive(Clone, Copy)]
 pub struct Remaps {
+    pub rows: u64,
     pub is_pending: bool,
     pub has_failed: bool,
 }
@@ -22,7 +23,11 @@ pub fn remaps(device: &Device<'_>) -> Option<Remaps> {
     let status = unsafe {
         get(device.handle(), &mut corrected, &mut uncorrected, &mut pending, &mut failed)
     };
-    nvml_try(status).ok().map(|()| Remaps { is_pending: pending != 0, has_failed: failed != 0 })
+    nvml_try(status).ok().map(|()| Remaps {
+        rows: u64::from(corrected) + u64::from(uncorrected),
+        is_pending: pending != 0,
+        has_failed: failed != 0,
+    })
 }
 
 pub fn sram_threshold_exceeded(device: &Device<'_>) -> Option<bool> {

@@ -13,7 +13,7 @@ const MAX_FLOATS: usize = 1 << 21;
 const MAX_COUNT: u64 = 1 << 40;
 const FLAWS: [&str; 3] = ["all zeros", "NaN or infinite", EMPTY];
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(in crate::detectors) struct Votes {
     gpus: Vec<GpuVotes>,
     /// With a tolerance, a fingerprint means nothing outside its run without the output that it
@@ -21,7 +21,7 @@ pub(in crate::detectors) struct Votes {
     references: Option<Vec<Reference>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct GpuVotes {
     answers: Vec<Given>,
     /// By model and flaw.
@@ -31,7 +31,7 @@ struct GpuVotes {
 /// The question, each answer with its count, and the strays.
 type Given = (Question, Vec<(Fingerprint, u64)>, u64);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Reference {
     question: Question,
     fingerprint: Fingerprint,
@@ -42,16 +42,32 @@ struct Reference {
 }
 
 impl Votes {
-    pub fn fits(&self, gpus: usize, models: usize) -> bool {
+    pub fn gpus(&self) -> usize {
+        self.gpus.len()
+    }
+
+    /// `keeps` is asked of each GPU in turn.
+    pub fn retain(&mut self, mut keeps: impl FnMut() -> bool) {
+        self.gpus.retain(|_| keeps());
+    }
+
+    /// Those of GPUs that were asked nothing.
+    pub fn none(gpus: usize) -> Self {
+        Self {
+            gpus: vec![GpuVotes { answers: Vec::new(), unsound: Vec::new() }; gpus],
+            references: Some(Vec::new()),
+        }
+    }
+
+    pub fn fits(&self, models: usize) -> bool {
         let is_sound = |entry: u32, count: u64| (entry as usize) < models && count <= MAX_COUNT;
         let has_sound_counts = |((entry, ..), counts, strays): &Given| {
             is_sound(*entry, *strays) && counts.iter().all(|&(_, count)| count <= MAX_COUNT)
         };
-        self.gpus.len() == gpus
-            && self.gpus.iter().all(|own| {
-                own.answers.iter().all(has_sound_counts)
-                    && own.unsound.iter().all(|&(entry, _, count)| is_sound(entry, count))
-            })
+        self.gpus.iter().all(|own| {
+            own.answers.iter().all(has_sound_counts)
+                && own.unsound.iter().all(|&(entry, _, count)| is_sound(entry, count))
+        })
     }
 }
 

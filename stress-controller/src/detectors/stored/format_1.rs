@@ -16,6 +16,7 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
     let [rules, gpus, standings, mut hosts, findings] =
         ["rules", "gpus", "standings", "workers", "findings"]
             .map(|key| old.remove(key).unwrap_or_default());
+    let votes = Vec::from_iter(old.remove("votes").filter(|votes| !votes.is_null()));
     let (paths, copies): (Vec<_>, Vec<_>) =
         items(&rules["models"]).map(|it| (&it[0], &it[1])).unzip();
     let workers = match (rules["has_lanes"] == true, rules["is_llm"] == true) {
@@ -43,10 +44,15 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
         "is_cut_short": false,
         "is_joined": false,
     });
-    let new = with(&old.into(), json!({ "load": settings, "standard": settings, "fleet": fleet }));
+    let new = with(
+        &old.into(),
+        json!({ "load": settings, "standard": settings, "fleet": fleet, "votes": votes }),
+    );
     let mut new: RunEvidence = serde_json::from_value(new)?;
 
     let fleet = new.fleet.to_mut();
+    let is_cut_short =
+        fleet.findings.iter().any(|it| it.kind == Kind::Incomplete && it.worker.is_none());
     let counts =
         BTreeMap::from_iter(fleet.hosts.iter().map(|it| (it.worker.clone(), it.listed_gpus.len())));
     for ((card, old), row) in fleet.cards.iter_mut().zip(items(&gpus)).zip(&summary.gpus) {
@@ -59,6 +65,7 @@ pub(super) fn read<'a>(json: &str, summary: &Summary) -> serde_json::Result<RunE
         card.read(facts, Moment::default());
         (card.slowdowns, card.xids) = (slowdowns, Default::default());
         card.machine_gpus = counts.get(&row.worker).copied().unwrap_or(0);
+        card.is_cut_short = is_cut_short;
         card.concluded.remove(&Kind::ConfigMismatch);
     }
     // Rules make these findings now, so what they saw goes back into the evidence.

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use crate::settings::{Level, Test};
+use crate::{
+    report,
+    settings::{Level, Test},
+    types::nanos,
+};
 
 /// Each step gets this much, or its share of half the run, before the rest goes by weight.
 const LEAST_STEP: Duration = Duration::from_secs(3);
@@ -80,6 +84,15 @@ impl Schedule {
             (Step::Alone(test), end)
         });
         Self(ends.collect())
+    }
+
+    pub fn steps(&self) -> Vec<report::Step> {
+        let begins = [Duration::ZERO].into_iter().chain(self.0.iter().map(|&(_, end)| end));
+        let step = |(&(step, _), begin): (&(Step, _), _)| report::Step {
+            name: step.name().trim_start_matches("burn/").into(),
+            from_ns: nanos(begin),
+        };
+        self.0.iter().zip(begins).filter(|((step, _), _)| *step != Step::Facts).map(step).collect()
     }
 
     /// How long each test runs on its own.
