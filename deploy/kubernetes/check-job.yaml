@@ -1,4 +1,26 @@
-# Checks every worker of workers.yaml. The Job fails if a card does.
+# Checks every node that has the label stressctl=intake. The Job fails if a card does, or if a node
+# has no worker of workers.yaml.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: stressctl-check
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stressctl-check
+rules:
+  - { apiGroups: [""], resources: [nodes, pods], verbs: [list] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: stressctl-check
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stressctl-check }
+subjects:
+  # The namespace that this file is applied in.
+  - { kind: ServiceAccount, name: stressctl-check, namespace: default }
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -10,19 +32,17 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      automountServiceAccountToken: false
+      serviceAccountName: stressctl-check
       securityContext: { fsGroup: 65532 }
       containers:
         - name: check
           image: stressctl
+          command: [check-nodes.sh]
           args:
-            - check
             - --level=standard
-            - --workers=dns:stressctl-workers:12345
             - --secret-file=/secret/secret
             - --expect-gpus=8
             - --connect-timeout=3m
-            - --ignore-worker-errors
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             requests: { cpu: 2, memory: 1Gi }

@@ -34,7 +34,7 @@ spec:
       containers:
         - name: worker
           image: stressctl
-          args: [worker-cuda, --checksums, "--listen=0.0.0.0:12345", --secret-file=/secret/secret]
+          args: [worker-cuda, --checksums, --leave-busy, "--listen=0.0.0.0:12345", --secret-file=/secret/secret]
           ports:
             - { name: clockwork, containerPort: 12345 }
           readinessProbe:

@@ -133,13 +133,23 @@ impl Rate {
     pub fn is_low(&self) -> bool {
         self.lowest.or(self.value).zip(self.floor).is_some_and(|(rate, floor)| rate < floor)
     }
+
+    /// Its value, or what it fell to if that was under its floor.
+    pub fn reached(&self) -> Option<f64> {
+        self.lowest.filter(|_| self.is_low()).or(self.value)
+    }
+
+    /// A rate to three figures or more, without its unit.
+    pub fn spell(figure: f64) -> String {
+        format!("{figure:.*}", usize::from(figure < 99.95))
+    }
 }
 
 /// Such as `812 > 494`, `12.1 (not judged)` or `skipped`, without the unit.
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = |figure: f64| format!("{figure:.*}", usize::from(figure < 99.95));
-        match (self.lowest.filter(|_| self.is_low()).or(self.value), self.floor) {
+        let shown = Self::spell;
+        match (self.reached(), self.floor) {
             (None, _) if self.skipped.is_some() => f.write_str("skipped"),
             (None, _) => f.write_str("no result"),
             (Some(value), None) => write!(f, "{} (not judged)", shown(value)),

@@ -21,6 +21,7 @@ pub mod peers;
 mod rules;
 mod standard;
 pub mod text;
+pub mod wear;
 
 pub use self::{
     burn::{LOST_COPY, Level, Rate, Test, WRONG_ON_EVERY_SM, WRONG_RESULT},

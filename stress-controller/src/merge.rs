@@ -2,9 +2,9 @@
 
 mod figures;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use gpu_health::{Facts, Finding, Floors};
+use gpu_health::{Facts, Finding, Floors, Kind, facts::key};
 
 use self::figures::Sums;
 use crate::{
@@ -55,24 +55,40 @@ impl EndedRun {
         !self.evidence.fleet.baseline.is_empty()
     }
 
-    /// How many GPUs a worker was told that it should have.
-    pub fn expected_gpus(&self) -> impl Iterator<Item = (&str, u32)> {
-        self.evidence
-            .fleet
-            .hosts
-            .iter()
-            .filter_map(|host| Some((&*host.worker, host.expected_gpus?)))
+    /// Each worker's name, with the name that its machine gave.
+    pub fn workers(&self) -> Vec<(&str, Option<&str>)> {
+        let rows = self.summary.gpus.iter();
+        let hosts: HashMap<_, _> =
+            rows.filter_map(|row| Some((&row.worker, row.facts.get(key::HOST)?))).collect();
+        let workers = self.evidence.fleet.hosts.iter().map(|host| &host.worker);
+        workers.map(|worker| (&**worker, hosts.get(worker).map(|host| &***host))).collect()
     }
 
-    /// Gives its only worker another name.
-    pub fn rename_worker(&mut self, name: &str) {
+    /// How many GPUs each worker should have: what it was told, or what it listed and was found to lack.
+    pub(crate) fn expected_gpus(&self) -> HashMap<&str, u32> {
+        let missing = self.summary.findings.iter().filter(|it| it.kind == Kind::MissingGpu);
+        let missing = missing.filter_map(|finding| finding.worker.as_deref().zip(finding.gpu));
+        let listed = self.summary.gpus.iter().map(|row| (row.worker.as_str(), row.gpu));
+        let mut counts = HashMap::new();
+        for (worker, _) in HashSet::<_>::from_iter(listed.chain(missing)) {
+            *counts.entry(worker).or_default() += 1;
+        }
+        for host in &self.evidence.fleet.hosts {
+            let most = host.expected_gpus.max(counts.get(&*host.worker).copied());
+            counts.extend(most.map(|count| (&*host.worker, count)));
+        }
+        counts
+    }
+
+    /// Gives some of its workers other names.
+    pub fn rename_workers(&mut self, names: &HashMap<String, String>) {
         let (fleet, summary) = (self.evidence.fleet.to_mut(), &mut self.summary);
         let findings = fleet.findings.iter_mut().chain(&mut summary.findings);
         (fleet.hosts.iter_mut().map(|it| &mut it.worker))
             .chain(fleet.cards.iter_mut().map(|it| &mut it.worker))
             .chain(summary.gpus.iter_mut().map(|it| &mut it.worker))
             .chain(findings.flat_map(|it| &mut it.worker))
-            .for_each(|worker| *worker = name.into());
+            .for_each(|worker| *worker = names.get(worker).unwrap_or(worker).clone());
     }
 
     pub(crate) fn passed_cards(&self) -> Baseline {
@@ -89,7 +105,10 @@ pub(crate) struct Retest {
 impl Retest {
     pub fn new(first: EndedRun, loosened: Option<String>, floors: &mut Floors) -> Self {
         let has_lower_floor = floors.inherit(&first.evidence.standard, &first.evidence.fleet.cards);
-        Self { first, loosened: loosened.or(has_lower_floor.then(|| "floors".into())) }
+        Self {
+            first,
+            loosened: loosened.or(has_lower_floor.then(|| "it has a lower floor".into())),
+        }
     }
 
     /// `own` is the retest's last summary, with its evidence.

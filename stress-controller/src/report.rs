@@ -7,6 +7,7 @@ mod health;
 mod memory;
 pub(crate) mod observer;
 pub(crate) mod requirement;
+mod spread;
 pub mod tallies;
 mod tokens;
 
@@ -20,6 +21,8 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     health::Reading,
     memory::{Memory, MemorySample},
+    observer::READY,
+    spread::Spread,
     tokens::{Pressure, Tokens},
 };
 use crate::types::{ActionKind, ModelId, Outcome, Time};
@@ -84,7 +87,7 @@ pub struct Summary {
 pub struct Step {
     /// Such as `bf16` or `model churn`.
     pub name: String,
-    /// When it began, counted from the start of the measured period.
+    /// When it began, counted from the first connection attempt, as readings are.
     pub from_ns: u64,
 }
 

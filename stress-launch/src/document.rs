@@ -1,5 +1,6 @@
 //! A TOML file whose every complaint names its line.
 
+use std::os::unix::fs::PermissionsExt;
 use std::{fmt::Display, path::Path};
 
 use stress_report::json::FORMAT;
@@ -18,13 +19,16 @@ pub struct Document {
     /// What to call it in messages.
     pub origin: String,
     pub text: String,
+    /// Its file is kept from other users, so its copies must be too.
+    pub is_private: bool,
 }
 
 impl Document {
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let text = clockwork_io::text::read(path, MAX_FILE_MIB)
             .map_err(|error| Failure::bad_input(format!("cannot read {path:?}: {error}")))?;
-        let document = Self { origin: path.display().to_string(), text };
+        let is_private = !path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
+        let document = Self { origin: path.display().to_string(), text, is_private };
         match document.text.find(char::REPLACEMENT_CHARACTER) {
             Some(offset) => Err(document.error(offset, "this is not UTF-8; save the file as that")),
             None => Ok(document),
@@ -191,7 +195,7 @@ mod tests {
     use super::*;
 
     fn document(text: String) -> Document {
-        Document { origin: "a.toml".into(), text }
+        Document { origin: "a.toml".into(), text, is_private: false }
     }
 
     #[test]

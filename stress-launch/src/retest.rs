@@ -1,13 +1,12 @@
-//! `--retest`: the workers that a stored run did not pass.
+//! `--retest`: which of a stored run's workers to test again, and under which settings.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    path::Path,
-};
+use std::{collections::HashSet, path::Path};
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use stress_controller::{
-    findings::{Finding, Kind, Severity},
+    findings::{Finding, Severity},
+    merge::EndedRun,
     report::{GpuStatus, Summary, Verdict},
 };
 use stress_report::StoredRun;
@@ -18,14 +17,23 @@ use crate::{
     worker_list::{host_of, node_name},
 };
 
-#[derive(Clone, Debug, Default)]
+/// Where a retest's settings list all of the first run's workers or nodes.
+pub const FLEET: &str = "fleet";
+/// A part of the fleet cannot be given the load or the gauges that the whole had.
+const OF_THE_WHOLE_FLEET: [&str; 4] = ["rate", "trace", "metrics", "pid"];
+
 pub struct Retest {
     /// How the run started its workers, if it did so on other machines.
     pub mode: Option<Mode>,
     /// Addresses or nodes, as that run was given them. None if it had only a worker of its own.
+    pub fleet: Vec<String>,
+    /// Those of them to test again.
     pub workers: Vec<String>,
-    /// By the name that each has in that run's results.
-    gpus: BTreeMap<String, u32>,
+    pub settings: Map<String, Value>,
+    /// `None` if the run was killed, or an early version stored it. Every worker is then tested again.
+    pub first: Option<EndedRun>,
+    pub has_failures: bool,
+    pub measured_ns: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -34,52 +42,113 @@ struct Settings {
     mode: Option<Mode>,
     nodes: Vec<String>,
     workers: Vec<String>,
+    fleet: Option<Vec<String>>,
 }
 
 impl Retest {
-    /// With nothing to test again, the failure has the status of a pass.
-    pub fn read(folder: &Path) -> Result<Self, Failure> {
-        let mut retest = Self::default();
-        let (runs, mut is_needed) = match trial::StoredTrial::of(folder)? {
-            Some(trial) => {
-                let is_needed = !trial.lost_nodes.is_empty();
-                (retest.mode, retest.workers) = (Some(trial.mode), trial.lost_nodes);
-                (trial.runs.into_iter().map(|run| (run, trial.nodes.clone())).collect(), is_needed)
-            }
-            None => (vec![(folder.into(), Vec::new())], false),
+    /// Of a trial's cases, it prefers a check or another run, as `is_check` says. With nothing to
+    /// test again, the failure has the status of a pass.
+    pub fn read(folder: &Path, is_check: bool) -> Result<Self, Failure> {
+        let trial = trial::StoredTrial::of(folder)?;
+        let folders = trial.as_ref().map_or(vec![folder.into()], |trial| trial.runs.clone());
+        let runs = folders.iter().map(|run| StoredRun::read(run).map_err(Failure::bad_input));
+        let run = choose(runs.collect::<Result<_, _>>()?, is_check)?;
+
+        let given: Settings = run.settings().map_err(Failure::bad_input)?;
+        let settings: Map<_, _> = run.settings().map_err(Failure::bad_input)?;
+        let (nodes, lost) =
+            trial.as_ref().map_or((&[][..], &[][..]), |it| (&it.nodes, &it.lost_nodes));
+        let spelled = |worker: String| {
+            nodes.iter().find(|node| node_name(node) == worker).cloned().unwrap_or(worker)
         };
-        for (run, nodes) in runs {
-            is_needed |= retest.add(&StoredRun::read(run).map_err(Failure::bad_input)?, &nodes)?;
-        }
+        let listed = given.fleet.unwrap_or([given.nodes, given.workers].concat());
         let mut seen = HashSet::new();
-        retest.workers.retain(|worker| seen.insert(worker.clone()));
-        let message = format!("every GPU passed in {folder:?}, so there is nothing to test again");
-        is_needed.then_some(retest).ok_or(Failure { status: Status::Passed, message })
-    }
+        let mut fleet = Vec::from_iter(listed.into_iter().map(spelled).chain(lost.iter().cloned()));
+        fleet.retain(|worker| seen.insert(worker.clone()));
 
-    /// How many GPUs a worker or a node should list. Alone, one that lacks a card has no peers to
-    /// show it.
-    pub fn gpus_of(&self, name: &str) -> Option<u32> {
-        let on_node = self.gpus.iter().filter(|(worker, _)| host_of(worker) == name);
-        self.gpus.get(name).or_else(|| on_node.map(|(_, count)| count).max()).copied()
-    }
-
-    /// Returns whether anything did not pass. `nodes` are those of the run's trial.
-    fn add(&mut self, run: &StoredRun, nodes: &[String]) -> Result<bool, Failure> {
-        let settings: Settings = run.settings().map_err(Failure::bad_input)?;
-        self.mode = self.mode.or(settings.mode).filter(|&mode| mode != Mode::Local);
         let passed = run.summary().map(passed_workers).unwrap_or_default();
-        let counts = run.summary().map(gpu_counts).unwrap_or_default();
-        let given = [settings.nodes, settings.workers].concat();
-        for worker in given.iter().filter(|worker| !passed.contains(node_name(worker))) {
-            let spelled = nodes.iter().find(|node| node_name(node) == worker).unwrap_or(worker);
-            self.gpus.extend(
-                counts.get(node_name(worker)).map(|&count| (node_name(worker).into(), count)),
-            );
-            self.workers.push(spelled.clone());
+        let is_due = |it: &&String| lost.contains(it) || !passed.contains(node_name(it));
+        let due = Vec::from_iter(fleet.iter().filter(is_due).cloned());
+        if due.is_empty() && (!fleet.is_empty() || has_passed(&run)) {
+            let message =
+                format!("every GPU passed in {folder:?}, so there is nothing to test again");
+            return Err(Failure { status: Status::Passed, message });
         }
-        Ok(passed.len() < given.len().max(1))
+        let first = run.evidence().ok();
+        let is_set = |key: &str| settings.get(key).is_some_and(is_given);
+        let is_whole = first.is_none() || OF_THE_WHOLE_FLEET.into_iter().any(is_set);
+        Ok(Self {
+            mode: trial.map(|it| it.mode).or(given.mode).filter(|&mode| mode != Mode::Local),
+            workers: if is_whole { fleet.clone() } else { due },
+            has_failures: failures(&run).next().is_some(),
+            measured_ns: run.summary().map_or(0, |summary| summary.measured_ns),
+            fleet,
+            settings,
+            first,
+        })
     }
+
+    /// For a retest that starts one worker on each node, and so names each after its node.
+    pub fn name_by_node(&mut self) {
+        let node = |worker: &String| host_of(worker).to_owned();
+        self.fleet = self.fleet.iter().map(node).collect();
+        self.workers = self.workers.iter().map(node).collect();
+        let Some(first) = &mut self.first else { return };
+        let names = first.workers().into_iter().map(|(it, _)| (it.into(), host_of(it).into()));
+        let names: std::collections::HashMap<_, _> = names.collect();
+        if HashSet::<_>::from_iter(names.values()).len() == names.len() {
+            first.rename_workers(&names);
+        } else {
+            // One worker cannot stand for several, so the whole fleet is judged afresh.
+            (self.first, self.workers) = (None, self.fleet.clone());
+        }
+    }
+
+    /// For a retest of this machine's own cards, whose worker is called `name`.
+    pub fn name_own_worker(&mut self, name: &str) -> Result<(), Failure> {
+        let Some(first) = &mut self.first else { return Ok(()) };
+        let (workers, own_host) = (first.workers(), trial::host_name());
+        let is_own = |(worker, host): &&(&str, _)| *worker == name || *host == Some(&*own_host);
+        let Some(&(worker, _)) = workers.iter().find(is_own) else {
+            return Err(Failure::bad_input(
+                "--retest: that run was not of this machine's cards; retest it where it ran",
+            ));
+        };
+        first.rename_workers(&[(worker.into(), name.into())].into());
+        Ok(())
+    }
+}
+
+/// Whether a stored setting has a value.
+pub fn is_given(value: &Value) -> bool {
+    !matches!(value, Value::Null | Value::Bool(false)) && value.as_array() != Some(&Vec::new())
+}
+
+/// The last of a trial's runs that did not pass, provided that it stands for the others' failures.
+fn choose(mut runs: Vec<StoredRun>, is_check: bool) -> Result<StoredRun, Failure> {
+    runs.sort_by_key(|run| (!has_passed(run), run.is_check() == is_check));
+    let chosen = runs.pop().ok_or_else(|| Failure::bad_input("that trial ran no case"))?;
+    let key = |it: &Finding| (it.kind, it.worker.clone(), it.gpu);
+    let known = HashSet::<_>::from_iter(failures(&chosen).map(key));
+    match runs.iter().flat_map(failures).all(|finding| known.contains(&key(finding))) {
+        true => Ok(chosen),
+        false => Err(Failure::bad_input(
+            "that trial's cases have different failures; retest each case's folder in its results",
+        )),
+    }
+}
+
+fn failures(run: &StoredRun) -> impl Iterator<Item = &Finding> {
+    let findings = run.summary().into_iter().flat_map(|summary| &summary.findings);
+    findings.filter(|finding| finding.severity == Severity::Failure)
+}
+
+fn has_passed(run: &StoredRun) -> bool {
+    run.summary().is_some_and(|summary| {
+        let passed = passed_workers(summary);
+        summary.verdict == Verdict::Pass
+            && summary.gpus.iter().all(|it| passed.contains(&*it.worker))
+    })
 }
 
 /// A worker that never came has no GPU that passed, so it is not among them.
@@ -97,16 +166,4 @@ fn passed_workers(summary: &Summary) -> HashSet<&str> {
         return HashSet::new();
     }
     summary.gpus.iter().map(|gpu| gpu.worker.as_str()).filter(|it| !bad.contains(it)).collect()
-}
-
-/// Those that each worker listed, and those that it was found to lack.
-fn gpu_counts(summary: &Summary) -> BTreeMap<&str, u32> {
-    let missing = summary.findings.iter().filter(|finding| finding.kind == Kind::MissingGpu);
-    let missing = missing.filter_map(|finding| finding.worker.as_deref().zip(finding.gpu));
-    let listed = summary.gpus.iter().map(|gpu| (gpu.worker.as_str(), gpu.gpu));
-    let mut counts = BTreeMap::new();
-    for (worker, _) in BTreeSet::from_iter(listed.chain(missing)) {
-        *counts.entry(worker).or_default() += 1;
-    }
-    counts
 }

@@ -37,6 +37,7 @@ pub use self::{
     inspect::status,
     launcher::Interrupts,
     logs::logs,
+    process::host_name,
     remote::node::run as run_node,
     secondary::run as run_secondary,
     start::{Start, folder_name, start},

@@ -88,6 +88,16 @@ impl<'a> Card<'a> {
         self.findings.iter().filter_map(|finding| finding.action).max()
     }
 
+    /// When the run that last tested it began.
+    pub fn tested_at(&self, summary: &'a Summary) -> Option<&'a str> {
+        self.gpu.and_then(|gpu| gpu.tested_at.as_deref()).or(summary.started_at.as_deref())
+    }
+
+    /// Sorts the gravest first.
+    pub(crate) fn gravity(&self) -> impl Ord + use<> {
+        std::cmp::Reverse((self.is_bad(), self.action(), self.status))
+    }
+
     /// The name of its machine.
     pub fn host(&self) -> &'a str {
         hosts::name(self.worker, self.fact(key::HOST))

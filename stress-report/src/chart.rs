@@ -14,6 +14,7 @@ const LEGEND_ROW: i32 = 20;
 const FONT: &str = "sans-serif";
 /// A generous guess, since the viewer picks the font.
 const CHARACTER_WIDTH: i32 = 7;
+const MARK_WIDTH: i32 = 11;
 const LONGEST_NAME: usize = 80;
 /// A line of more points than this has no markers.
 const MOST_MARKERS: usize = 40;
@@ -109,6 +110,7 @@ fn draw_plot(
     shows: impl Fn(&(f64, f64)) -> bool,
 ) -> Drawn {
     let (x_label, y_label) = (label(&x.axis.label), label(&y.axis.label));
+    let marks = x.axis.marks.clone();
     let mut chart = ChartBuilder::on(area)
         .caption(title, text_style(20))
         .margin(10)
@@ -126,6 +128,18 @@ fn draw_plot(
         .x_desc(x_label)
         .y_desc(y_label)
         .draw()?;
+    let (across, up, mut named_at) = (chart.x_range(), chart.y_range(), i32::MIN / 2);
+    for (at, name) in marks.iter().filter(|mark| across.contains(&mark.0)) {
+        let (left, bottom) = chart.backend_coord(&(*at, up.start));
+        // The name of a step that is too brief for it would cover the next one's.
+        if left - named_at >= MARK_WIDTH {
+            named_at = left;
+            chart
+                .draw_series([PathElement::new([(*at, up.start), (*at, up.end)], INK.mix(0.35))])?;
+            let style = text_style(13).transform(FontTransform::Rotate270);
+            area.draw_text(&label(name), &style, (left + 2, bottom - 4))?;
+        }
+    }
     if series.is_empty() {
         area.draw_text("nothing to show", &text_style(16), (WIDTH as i32 / 2 - 20, 150))?;
     }

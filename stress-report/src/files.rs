@@ -64,6 +64,7 @@ impl Drop for ClaimedFile {
 }
 
 /// Replaces a file so that a reader, or a crash, sees either all of the old or all of the new.
+/// It keeps the permissions of the old.
 pub fn replace(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Error> {
     replace_with(path, |file| file.write_all(contents.as_ref()))
 }
@@ -75,7 +76,8 @@ pub(crate) fn replace_with(
 ) -> Result<(), Error> {
     let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
     let attempt = || {
-        let permissions = Permissions::from_mode(0o666);
+        let permissions =
+            path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
         let file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
         let mut writer = BufWriter::new(file.as_file());
         write(&mut writer)?;

@@ -71,7 +71,7 @@ fn row(card: &Card, summary: &Summary) -> Vec<String> {
     cells.extend([key::DRIVER, key::VBIOS].map(|key| or_blank(card.fact(key))));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_temperature_c)));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_power_w)));
-    cells.push(or_blank(summary.started_at.as_ref()));
+    cells.push(or_blank(card.tested_at(summary)));
     for rate in Test::ALL.iter().map(|test| gpu.and_then(|gpu| gpu.rates.get(test.name()))) {
         cells.extend([rate.and_then(|it| it.value), rate.and_then(|it| it.floor)].map(or_blank));
     }

@@ -66,8 +66,9 @@ pub(crate) fn name<'a>(worker: &'a str, own_name: Option<&'a str>) -> &'a str {
     own_name.filter(|_| is_nameless).filter(is_plain).unwrap_or(host)
 }
 
-/// Only a number that ends a name is folded, since older Slurms refuse text after a bracket.
-fn range<'a>(hosts: impl Iterator<Item = &'a str>) -> String {
+/// Such as `gpu[01-03,17]`. Only a number that ends a name is folded, since older Slurms refuse text
+/// after a bracket.
+pub fn range<'a>(hosts: impl Iterator<Item = &'a str>) -> String {
     let mut by_prefix = BTreeMap::<_, BTreeSet<_>>::new();
     for host in hosts {
         let (prefix, digits) =

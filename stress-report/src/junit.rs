@@ -1,6 +1,6 @@
 //! `junit.xml`: a case for each GPU, and one for the run, for a CI system to show.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs, io::Read, path::Path};
 
 use gpu_health::facts::key;
 use maud::{Markup, PreEscaped, html};
@@ -10,12 +10,16 @@ use stress_controller::{
 };
 
 use crate::{
+    Error,
     cards::{Card, is_cut_short, kinds},
+    files,
     report::page,
+    stored::SUMMARY,
 };
 
 const FACTS: [&str; 7] =
     [key::HOST, key::NAME, key::SERIAL, key::PCI_ADDRESS, key::UUID, key::DRIVER, key::VBIOS];
+pub(crate) const JUNIT: &str = "junit.xml";
 const WHOLE_RUN: &str = "stressctl";
 
 enum Outcome {
@@ -31,7 +35,38 @@ struct Case<'a> {
     details: Vec<String>,
 }
 
-pub fn render(summary: &Summary) -> String {
+/// Whether the folder has a `junit.xml` that another tool wrote.
+pub(crate) fn is_foreign(folder: &Path) -> bool {
+    let Ok(file) = fs::File::open(folder.join(JUNIT)) else { return false };
+    let mut start = Vec::new();
+    let _ = file.take(100).read_to_end(&mut start);
+    !String::from_utf8_lossy(&start).contains(&format!("<testsuites name=\"{WHOLE_RUN}\""))
+}
+
+/// Before a run: removes a `junit.xml` that could be taken for that run's, and says whether there
+/// was one. Without `overwrite`, that is only one left by a run that did not start.
+pub fn clear(folder: &Path, overwrite: bool) -> Result<bool, Error> {
+    let path = folder.join(JUNIT);
+    let is_stale =
+        path.exists() && (overwrite || !(is_foreign(folder) || folder.join(SUMMARY).exists()));
+    is_stale.then(|| fs::remove_file(&path)).transpose().map_err(Error::writing(&path))?;
+    Ok(is_stale)
+}
+
+/// After a run that did not start: writes a `junit.xml` that fails, unless there is one.
+pub fn fail_unless_written(folder: &Path, cause: &str) -> Result<(), Error> {
+    if folder.join(JUNIT).exists() {
+        return Ok(());
+    }
+    let message = format!("the run could not start: {cause}");
+    let outcome = Outcome::Failed { kinds: Kind::Incomplete.to_string(), message };
+    let case =
+        Case { suite: WHOLE_RUN, name: "the run as a whole".into(), outcome, details: Vec::new() };
+    fs::create_dir_all(folder).map_err(Error::writing(folder))?;
+    files::replace(&folder.join(JUNIT), document(&[case], 0, None))
+}
+
+pub(crate) fn render(summary: &Summary) -> String {
     let is_cut_short = is_cut_short(summary);
     let mut cases: Vec<_> =
         Card::all(summary).iter().map(|card| of_card(card, is_cut_short)).collect();
@@ -46,7 +81,7 @@ pub fn render(summary: &Summary) -> String {
 }
 
 /// For a run that could not start without these workers.
-pub fn render_unreachable(workers: &[(String, String)]) -> String {
+pub(crate) fn render_unreachable(workers: &[(String, String)]) -> String {
     let cases = workers.iter().map(|(worker, cause)| {
         let (kinds, message) =
             (Kind::MissingWorker.to_string(), format!("cannot reach it: {cause}"));

@@ -4,6 +4,7 @@
 #![doc = concat!("```\n", include_str!("../examples/stored_runs.rs"), "```")]
 
 pub mod action_log;
+mod bad_list;
 pub mod cards;
 pub mod chart;
 mod compare;
@@ -11,9 +12,10 @@ mod error;
 pub mod files;
 mod folder;
 mod gpus_csv;
+mod history;
 pub mod hosts;
 pub mod json;
-mod junit;
+pub mod junit;
 mod merge;
 mod report;
 mod search;
@@ -22,6 +24,7 @@ mod writer;
 
 pub use compare::Comparison;
 pub use error::{Error, WriteErrors};
+pub use history::History;
 pub use merge::merge;
 pub use report::rewrite_report;
 pub use search::{Probe, Search, SearchSettings};

@@ -1,11 +1,14 @@
 //! `report.html`: one page that needs no network and runs no script.
 
+pub(crate) mod card_pages;
 pub mod charts;
 pub mod findings;
+mod fleet;
 pub(crate) mod health;
 mod heat_map;
 mod memory;
 pub mod page;
+mod sensors;
 mod tables;
 mod trial;
 
@@ -49,6 +52,7 @@ fn rewrite(folder: &Path) -> Result<String, Error> {
         }
         Contents::Run | Contents::Other => {
             let run = StoredRun::read(folder)?;
+            card_pages::write(folder, run.view())?;
             (run.report_html(), run.view().headline())
         }
     };
@@ -70,25 +74,21 @@ impl View<'_> {
             (Nanos(totals.length_ns as f64)) " measured on " (counted(gpus.len(), "GPU"))
             @if let Some(date) = summary.and_then(|it| it.started_at.as_ref()) { ", from " (text(date)) }
             @if let Some(version) = summary.and_then(|it| it.version.as_ref()) { ", by version " (text(version)) }
+            @if let Some(notice) = summary.and_then(|it| it.simulation_notice()) { br; b { (notice) } }
         };
-        let heat_map = heat_map::section(self, &totals, &gpus);
         let is_check = self.is_check();
         let body = html! {
             @if self.verdict() == Verdict::Incomplete { (self.caveat()) }
             @for line in summary.iter().flat_map(|it| hosts::lines(it)).rev() { p { code { (printable(&line, HOSTS_CHARS)) } } }
+            @if let Some(summary) = summary.filter(|_| is_check) { (fleet::map(summary)) }
             (findings::list_with_cards(&findings, summary))
             @if let Some(summary) = summary {
                 @for note in summary.notes.iter().take(100) { p.aside { "Note: " (text(note)) } }
                 (findings::checks(summary))
             }
-            @if let Some(summary) = summary.filter(|_| is_check) { (health::section(summary)) }
-            @if !is_check {
-                (self.performance(&totals, heat_map))
-                @if let Some(summary) = summary { (health::section(summary)) }
-            } @else if totals.load.count + totals.infer.count > 0 {
-                h2 { "All actions, tests and churn together" }
-                (self.performance(&totals, heat_map))
-            }
+            // A check's tests take turns, so its actions' times say only how long each had.
+            @if !is_check { (self.performance(&totals, heat_map::section(self, &totals, &gpus))) }
+            @if let Some(summary) = summary { (fleet::spreads(summary)) (health::section(summary)) }
             (page::settings(self.settings))
         };
         page::document(if is_check { "check" } else { "run" }, &self.headline(), details, body)

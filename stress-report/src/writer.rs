@@ -10,20 +10,21 @@ use stress_controller::{
 };
 
 use crate::{
-    Error, StoredRun, WriteErrors,
+    Error, StoredRun, WriteErrors, bad_list,
     cards::Card,
     files::{self, ClaimedFile},
-    gpus_csv, json, junit,
-    report::REPORT,
+    gpus_csv, json,
+    junit::{self, JUNIT},
+    report::{REPORT, card_pages},
     stored::MERGE,
     stored::{INTERVALS, SUMMARY, View},
 };
 
 const GPUS: &str = "gpus.csv";
 const BAD_GPUS: &str = "bad-gpus.csv";
-const JUNIT: &str = "junit.xml";
+const BAD_LIST: &str = "bad-gpus.txt";
 /// The files that are replaced whole, and that show a folder to hold a run's results.
-const SNAPSHOTS: [&str; 5] = [SUMMARY, MERGE, GPUS, BAD_GPUS, REPORT];
+const SNAPSHOTS: [&str; 6] = [SUMMARY, MERGE, GPUS, BAD_GPUS, BAD_LIST, REPORT];
 
 #[derive(Serialize)]
 struct StoredSummary<'a> {
@@ -33,7 +34,8 @@ struct StoredSummary<'a> {
 }
 
 /// An observer that writes `intervals.jsonl`, `summary.json`, `gpus.csv`, `bad-gpus.csv`,
-/// `junit.xml`, `merge.json` and `report.html` in a folder, as `stressctl --out` does.
+/// `bad-gpus.txt`, `junit.xml`, `merge.json`, `report.html` and a page for each bad card in a
+/// folder, as `stressctl --out` does.
 #[derive(Debug)]
 pub struct RunWriter {
     run: StoredRun,
@@ -68,6 +70,9 @@ impl RunWriter {
             .and_then(serde_json::from_value)
             .map_err(|error| Error::writing(folder)(error.into()))?;
         files::claim_folder(folder, &SNAPSHOTS, overwrite)?;
+        if !overwrite && junit::is_foreign(folder) {
+            return Err(Error::AlreadyThere { path: folder.join(JUNIT) });
+        }
         let intervals = ClaimedFile::new(&folder.join(INTERVALS), overwrite)?;
         let run = StoredRun::empty(folder, settings.unwrap_or_default().into());
         Ok(Self { run, intervals, has_begun: false, errors: WriteErrors::default() })
@@ -82,6 +87,7 @@ impl Observer for RunWriter {
         for path in paths.filter(|path| path.exists()) {
             self.errors.keep(std::fs::remove_file(&path).map_err(Error::writing(&path)));
         }
+        self.errors.keep(card_pages::remove(&self.run.folder));
         self.errors.keep(self.intervals.begin());
         let settings = &self.run.settings;
         self.errors.keep(self.intervals.write(|file| json::write_header(file, settings, fleet)));
@@ -105,11 +111,9 @@ impl Observer for RunWriter {
     }
 
     fn unreachable(&mut self, workers: &[(String, String)]) {
-        // A run that never began leaves an earlier one's results whole.
-        if !self.run.folder.join(SUMMARY).exists() {
-            let xml = junit::render_unreachable(workers);
-            self.errors.keep(files::replace(&self.run.folder.join(JUNIT), xml));
-        }
+        // An earlier run's other results stay whole, but CI must not read its verdict as this one's.
+        let xml = junit::render_unreachable(workers);
+        self.errors.keep(files::replace(&self.run.folder.join(JUNIT), xml));
     }
 
     fn finished(&mut self, summary: &Summary) {
@@ -126,7 +130,10 @@ impl Observer for RunWriter {
         self.errors.keep(gpus_csv::write(&folder.join(GPUS), summary, &cards));
         self.errors.keep(gpus_csv::write(&folder.join(BAD_GPUS), summary, with_findings));
         self.errors.keep(files::replace(&folder.join(JUNIT), junit::render(summary)));
-        let html = View { summary: Some(summary), ..self.run.view() }.report_html();
+        self.errors.keep(files::replace(&folder.join(BAD_LIST), bad_list::render(summary, &cards)));
+        let view = View { summary: Some(summary), ..self.run.view() };
+        self.errors.keep(card_pages::write(folder, view));
+        let html = view.report_html();
         self.errors.keep(files::replace(&self.run.folder.join(REPORT), html));
     }
 }

@@ -1,7 +1,6 @@
 //! Reads a trace of arrivals, whole and before the run, in either of its two forms.
 //!
-//! **This crate is internal to `stressctl`.** Any release may change any of it. It stands apart
-//! from `stress-launch` so that a release build can optimise it alone.
+//! **This crate is internal to `stressctl`.** Any release may change any of it.
 
 #![allow(missing_docs)]
 

@@ -12,7 +12,7 @@ use stress_controller::{
     Builder,
     policies::{HealthCheck, Level},
 };
-use stress_launch::{Failure, Status};
+use stress_launch::{Failure, Status, retest::Retest};
 use stress_report::{RunWriter, WriteErrors};
 
 use self::{nodes::NodeFlags, own_worker::OwnWorker};
@@ -20,7 +20,7 @@ use crate::{
     flags::{
         FleetFlags, VerdictFlags, WatchFlags, share::ShareFlag, unusable_output, values::Span,
     },
-    interrupt, run,
+    interrupt, retest, run,
 };
 
 const MAX_FLOORS_MIB: u64 = 1;
@@ -91,12 +91,22 @@ pub struct CheckFlags {
     share: ShareFlag,
 }
 
-pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
-    let (mut builder, policy) = prepare(&mut flags)?;
+pub fn run(flags: CheckFlags) -> Result<Status, Failure> {
+    run::with_junit(flags.out.clone(), flags.overwrite, || check(flags))
+}
+
+fn check(mut flags: CheckFlags) -> Result<Status, Failure> {
+    let (mut builder, policy, mut retest) = prepare(&mut flags)?;
+    let is_own = !flags.nodes.are_remote() && flags.fleet.workers.is_empty();
+    if is_own {
+        builder = builder.worker(own_worker::name());
+        retest.iter_mut().try_for_each(|it| it.name_own_worker(&own_worker::name().to_string()))?;
+    }
+    let (mut builder, settings) = retest::attach(retest, builder, &flags)?;
     let mut errors = WriteErrors::default();
     if let Some(folder) = &flags.out {
         let claim = if flags.overwrite { RunWriter::overwrite } else { RunWriter::create };
-        let writer = claim(folder, &flags).map_err(|error| unusable_output("--out", error))?;
+        let writer = claim(folder, &settings).map_err(|error| unusable_output("--out", error))?;
         errors = writer.errors();
         builder = builder.observer(writer);
     }
@@ -110,14 +120,15 @@ pub fn run(mut flags: CheckFlags) -> Result<Status, Failure> {
         let trusts_slurm = flags.verdict.expect_gpus.is_empty();
         builder = flags.nodes.reach(&fleet, trusts_slurm, builder)?;
         _fleet = Some(fleet);
-    } else if flags.fleet.workers.is_empty() {
+    } else if is_own {
         let Some((worker, address, secret)) = OwnWorker::start(flags.level, &worker)? else {
             return Ok(Status::CouldNotStart);
         };
-        (builder, _own_worker) =
-            (builder.worker(address.into()).shared_secret(secret), Some(worker));
+        builder = builder.route(own_worker::name(), Ok(address.into())).shared_secret(secret);
+        _own_worker = Some(worker);
     }
-    let (builder, _watch) = progress::attach(builder, &flags.watch, &policy, flags.level, &flags)?;
+    let (builder, _watch) =
+        progress::attach(builder, &flags.watch, &policy, flags.level, settings)?;
     let controller = builder.build()?;
     let (summary, _) =
         run::execute(controller, policy, &interrupt.map_or_else(interrupt::install, Ok)?)?;
@@ -129,7 +140,7 @@ pub fn refusals(mut flags: CheckFlags) -> Result<(), Failure> {
     Ok(prepare(&mut flags)?.0.build().map(drop)?)
 }
 
-fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
+fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck, Option<Retest>), Failure> {
     let mut policy = HealthCheck::new(flags.level).include_busy(flags.include_busy);
     if !flags.tests.is_empty() {
         policy = policy.only_tests(&flags.tests)?;
@@ -137,22 +148,16 @@ fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck), Failure> {
     if let Some(Span(duration)) = flags.duration {
         policy = policy.lasting(duration)?;
     }
-    let retest = flags.fleet.take_retest()?;
-    let workers = flags.nodes.resolve(&mut flags.fleet, &flags.verdict, retest.as_ref())?;
+    let mut retest = flags.fleet.take_retest(true)?;
+    let workers = flags.nodes.resolve(&mut flags.fleet, &flags.verdict, retest.as_mut())?;
     let (_, verdict) = flags.share.narrow(&flags.fleet, &flags.verdict, workers.len())?;
     let workers = flags.share.own(workers);
     let mut builder = verdict.apply(flags.fleet.builder(), workers.len().max(1))?;
-    if let Some(retest) = retest.filter(|_| flags.verdict.expect_gpus.is_empty()) {
-        for (place, worker) in workers.iter().enumerate() {
-            let count = retest.gpus_of(&worker.to_string());
-            builder = count.into_iter().fold(builder, |it, count| it.expect_gpus_of(place, count));
-        }
-    }
     if let Some(file) = &flags.floors {
         let json = clockwork_io::text::read(file, MAX_FLOORS_MIB).map_err(|error| {
             Failure::bad_input(format!("--floors: cannot read {file:?}: {error}"))
         })?;
         builder = builder.floors(&json)?;
     }
-    Ok((builder.workers(workers).health_check(&policy), policy))
+    Ok((builder.workers(workers).health_check(&policy), policy, retest))
 }

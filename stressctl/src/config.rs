@@ -1,4 +1,5 @@
-//! `--config FILE`: flags kept in a TOML file, or in the settings of stored results.
+//! `--config FILE`: flags kept in a TOML file, or in the settings of stored results. A retest
+//! takes its first run's in the same way.
 
 use std::{
     collections::HashMap,
@@ -6,11 +7,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::{Arg, ArgAction, Command, CommandFactory, FromArgMatches, parser::ValueSource};
+use clap::{
+    Arg, ArgAction, ArgMatches, Command, CommandFactory, FromArgMatches, parser::ValueSource,
+};
 use serde_json::{Map, Value};
-use stress_launch::{Failure, document::Document};
+use stress_launch::{
+    Failure,
+    document::Document,
+    retest::{FLEET, Retest},
+    text::leading_key,
+};
 
-use crate::{Cli, settings, terminal::say};
+use crate::{
+    Cli,
+    flags::values::WITHHELD,
+    retest::{self, ADDED_TO},
+    settings,
+    terminal::say,
+};
 
 const FLAG: &str = "config";
 
@@ -21,14 +35,14 @@ pub struct Places(HashMap<String, String>);
 impl Places {
     /// Points a complaint about a flag at the line that set it.
     pub fn locate(&self, failure: Failure) -> Failure {
-        match stress_launch::text::leading_key(&failure.message).and_then(|key| self.0.get(key)) {
+        match leading_key(&failure.message).and_then(|key| self.0.get(key)) {
             Some(place) => failure.about(place),
             None => failure,
         }
     }
 
     fn add(&mut self, flags: &[String], place_of: impl Fn(&str) -> String) {
-        let keys = flags.iter().filter_map(|flag| stress_launch::text::leading_key(flag));
+        let keys = flags.iter().filter_map(|flag| leading_key(flag));
         self.0.extend(keys.map(|key| (key.into(), place_of(key))));
     }
 }
@@ -43,32 +57,26 @@ pub fn parse_command_line() -> Result<(Cli, Places), Failure> {
     let turned_off = take_switch_values(&mut words, command)?;
 
     // Leniently at first, since the file may hold a flag that is required.
-    let typed = root.clone().ignore_errors(true).try_get_matches_from(&words).unwrap_or_default();
-    let inner = std::iter::successors(Some(&typed), |outer| Some(outer.subcommand()?.1));
-    let typed = inner.last().unwrap_or(&typed);
-    let is_overridden = |arg: &Arg| {
-        let is_typed = |arg: &&Arg| {
-            typed.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
-        };
-        let excludes = |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).contains(&b);
-        let mut given = command.get_arguments().filter(is_typed);
-        // `--verify=false` takes `verify-tolerance` with it.
-        let key = format!("{}-", arg.get_long().unwrap_or_default());
-        turned_off.iter().any(|switch| key.starts_with(&format!("{switch}-")))
-            || given.any(|given| given == arg || excludes(given, arg) || excludes(arg, given))
-    };
+    let given = Given::parse(&root, command, &words, &turned_off);
     let mut places = Places::default();
-    if let Ok(Some(path)) = typed.try_get_one::<PathBuf>(FLAG) {
-        let flags;
-        if path.extension().is_some_and(|extension| extension == "json") {
-            flags = stored_flags(path, command, is_overridden)?;
-            places.add(&flags, |_| path.display().to_string());
-        } else {
-            let document = Document::read(path)?;
-            let table = document.root()?;
-            flags = settings::to_flags(&table, command, &[], is_overridden)?;
-            places.add(&flags, |key| table.place(key));
-        }
+    if let Ok(Some(path)) = given.matches.try_get_one::<PathBuf>(FLAG) {
+        let flags = given.flags_of_file(path, &mut places)?;
+        words.extend(flags.into_iter().map(Into::into));
+    }
+    let given = Given::parse(&root, command, &words, &turned_off);
+    let is_check = settings::flag(command, "level").is_some();
+    // The command itself says why a run cannot be read. A search or a sweep takes only its workers.
+    if let Ok(Some(folder)) = given.matches.try_get_one::<PathBuf>("retest")
+        && settings::flag(command, "format").is_some()
+        && let Ok(first) = Retest::read(folder, is_check)
+    {
+        let inherited = retest::inherited(&first, is_check, |key| given.values(key));
+        let is_added_to = |arg: &Arg| arg.get_long().is_some_and(|key| ADDED_TO.contains(&key));
+        let mut flags =
+            stored_flags(&inherited, command, |arg| !is_added_to(arg) && given.overrides(arg))
+                .map_err(|failure| failure.about("--retest"))?;
+        flags.retain(|flag| !words.contains(&flag.into()));
+        places.add(&flags, |_| format!("the settings of {folder:?}"));
         words.extend(flags.into_iter().map(Into::into));
     }
     match root.try_get_matches_from(words).and_then(|all| Cli::from_arg_matches(&all)) {
@@ -77,6 +85,78 @@ pub fn parse_command_line() -> Result<(Cli, Places), Failure> {
             Some(place) => Err(Failure::bad_input(settings::complaint(&error)).about(place)),
             None => error.exit(),
         },
+    }
+}
+
+/// The flags that have been given so far.
+struct Given<'a> {
+    command: &'a Command,
+    matches: ArgMatches,
+    turned_off: &'a [String],
+}
+
+impl<'a> Given<'a> {
+    fn parse(
+        root: &Command,
+        command: &'a Command,
+        words: &[OsString],
+        turned_off: &'a [String],
+    ) -> Self {
+        let all = root.clone().ignore_errors(true).try_get_matches_from(words).unwrap_or_default();
+        let inner = std::iter::successors(Some(&all), |outer| Some(outer.subcommand()?.1));
+        Self { command, matches: inner.last().unwrap_or(&all).clone(), turned_off }
+    }
+
+    fn has(&self, arg: &Arg) -> bool {
+        self.matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
+    }
+
+    fn values(&self, key: &str) -> Vec<String> {
+        let arg = settings::flag(self.command, key).filter(|arg| self.has(arg));
+        let values = arg.and_then(|arg| self.matches.get_raw(arg.get_id().as_str()));
+        values.into_iter().flatten().map(|value| value.to_string_lossy().into()).collect()
+    }
+
+    fn overrides(&self, arg: &Arg) -> bool {
+        let excludes = |a: &Arg, b: &Arg| self.command.get_arg_conflicts_with(a).contains(&b);
+        let mut given = self.command.get_arguments().filter(|arg| self.has(arg));
+        // `--verify=false` takes `verify-tolerance` with it.
+        let key = format!("{}-", arg.get_long().unwrap_or_default());
+        self.turned_off.iter().any(|switch| key.starts_with(&format!("{switch}-")))
+            || given.any(|given| given == arg || excludes(given, arg) || excludes(arg, given))
+    }
+
+    fn flags_of_file(&self, path: &Path, places: &mut Places) -> Result<Vec<String>, Failure> {
+        let (flags, lists_no_worker);
+        if path.extension().is_some_and(|extension| extension == "json") {
+            #[derive(serde::Deserialize)]
+            struct Stored {
+                settings: Map<String, Value>,
+            }
+            let Stored { settings } =
+                stress_report::json::read(path).map_err(Failure::bad_input)?;
+            flags = stored_flags(&settings, self.command, |arg| self.overrides(arg))
+                .map_err(|failure| failure.about(path.display()))?;
+            places.add(&flags, |_| path.display().to_string());
+            // Given to the same command, an empty list means what it meant then.
+            lists_no_worker =
+                settings.contains_key("level") != settings::flag(self.command, "level").is_some();
+        } else {
+            let document = Document::read(path)?;
+            let table = document.root()?;
+            flags = settings::to_flags(&table, self.command, &[], |arg| self.overrides(arg))?;
+            places.add(&flags, |key| table.place(key));
+            lists_no_worker = table.keys().any(|key| ["workers", "nodes"].contains(&key));
+        }
+        let names_some = |key: &str| {
+            !self.values(key).is_empty() || flags.iter().any(|flag| leading_key(flag) == Some(key))
+        };
+        match lists_no_worker && !["workers", "nodes", "retest"].into_iter().any(names_some) {
+            true => Err(Failure::bad_input(
+                "it lists no workers, so other cards would be tested in their place; give --workers",
+            ).about(path.display())),
+            false => Ok(flags),
+        }
     }
 }
 
@@ -104,17 +184,12 @@ fn take_switch_values(
 
 /// The `settings` of a `summary.json` or a `search.json`, as `--key=value` words.
 fn stored_flags(
-    path: &Path,
+    stored: &Map<String, Value>,
     command: &Command,
     is_overridden: impl Fn(&Arg) -> bool,
 ) -> Result<Vec<String>, Failure> {
-    #[derive(serde::Deserialize)]
-    struct Stored {
-        settings: Map<String, Value>,
-    }
-    let stored: Stored = stress_report::json::read(path).map_err(Failure::bad_input)?;
     let mut flags = Vec::new();
-    for (key, value) in &stored.settings {
+    for (key, value) in stored.iter().filter(|(key, _)| *key != FLEET) {
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         let words = values.iter().filter_map(|value| match value {
             Value::Null | Value::Bool(false) => None,
@@ -123,7 +198,13 @@ fn stored_flags(
             other => Some(format!("--{key}={other}")),
         });
         match settings::flag(command, key) {
-            Some(arg) => flags.extend(words.filter(|_| !is_overridden(arg))),
+            Some(arg) if is_overridden(arg) => {}
+            Some(_) if value.as_str().is_some_and(|text| text.contains(WITHHELD)) => {
+                let problem =
+                    format!("the text in --{key} was not stored, so give that flag again");
+                return Err(Failure::bad_input(problem));
+            }
+            Some(_) => flags.extend(words),
             None if words.count() == 0 => {}
             // It may be from a later version, or from another command.
             None => say(format!("note: this command has no setting {key:?}, so it is left out")),

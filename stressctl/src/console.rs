@@ -1,6 +1,7 @@
 //! Statistics on stdout; progress and notes on stderr.
 
 use std::{
+    collections::BTreeMap,
     io::{self, Write},
     time::Duration,
 };
@@ -11,7 +12,7 @@ use stress_controller::{
     Observer,
     findings::Severity,
     print::{self, Printer},
-    report::{Fleet, Interval, Summary},
+    report::{Fleet, Interval, READY, Summary},
 };
 use stress_report::{hosts, json};
 
@@ -29,9 +30,11 @@ pub fn first_failure(summary: &Summary) -> Option<String> {
     Some(format!("{}{worker}{gpu}: {}", finding.kind, finding.message))
 }
 
-/// A run's last words: `report`, and then the hosts that need attention.
+/// A run's last words: `report`, the hosts that need attention, and whether the cards were real.
 pub fn closing(report: impl std::fmt::Display, summary: &Summary) -> String {
-    hosts::lines(summary).iter().fold(format!("{report}\n"), |text, line| text + line + "\n")
+    let lines =
+        hosts::lines(summary).into_iter().chain(summary.simulation_notice().map(Into::into));
+    lines.fold(format!("{report}\n"), |text, line| text + &line + "\n")
 }
 
 /// A bar for `length` steps, or a spinner. It shows only when stderr is a terminal.
@@ -48,6 +51,23 @@ pub fn progress_bar(length: Option<u64>) -> ProgressBar {
     bar
 }
 
+/// Shows on a progress bar how far the workers have come.
+#[derive(Default)]
+pub struct Starting(BTreeMap<String, String>);
+
+impl Starting {
+    pub fn show(&mut self, bar: &ProgressBar, worker: &str, state: &str) {
+        match state {
+            READY => self.0.remove(worker),
+            _ => self.0.insert(worker.into(), state.into()),
+        };
+        if let Some((worker, state)) = self.0.first_key_value() {
+            let line = format!("waiting for {} worker(s); {worker}: {state}", self.0.len());
+            bar.set_message(print::printable(&line, 100));
+        }
+    }
+}
+
 pub struct Console {
     format: Format,
     /// `None` for JSON lines and the live view.
@@ -56,6 +76,7 @@ pub struct Console {
     duration: Option<Duration>,
     is_check: bool,
     progress: ProgressBar,
+    starting: Starting,
     screen: Option<Screen>,
 }
 
@@ -72,7 +93,16 @@ impl Console {
             _ => progress_bar(duration.map(|duration| duration.as_millis() as u64)),
         };
         let progress = progress.with_message("connecting");
-        Self { format, printer, settings, duration, is_check, progress, screen }
+        Self {
+            format,
+            printer,
+            settings,
+            duration,
+            is_check,
+            progress,
+            starting: Starting::default(),
+            screen,
+        }
     }
 
     fn tell(&self, line: impl std::fmt::Display) {
@@ -81,6 +111,10 @@ impl Console {
 }
 
 impl Observer for Console {
+    fn starting(&mut self, worker: &str, state: &str) {
+        self.starting.show(&self.progress, worker, state);
+    }
+
     fn started(&mut self, fleet: &Fleet) {
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let workers = fleet.workers.iter().filter(|worker| !worker.gpus.is_empty());

@@ -19,7 +19,7 @@ Examples:
   stressctl check --level passive              # no GPU work, as for a Slurm prolog
   stressctl check --level long --duration 8h --workers gpu1,gpu2 --expect-gpus 8 --out burn-in
   stressctl check --level standard --mode ssh --nodes 'gpu[01-32]' --out intake
-  stressctl check --level standard --mode ssh --retest intake --out again
+  stressctl check --retest intake --out again  # the nodes that did not pass, as before
 
 A check also fails on link-degraded, below-spec, throttled, overheating and slow-gpu, unless allowed.
 Exit status: 0 passed, 1 ran and failed, 2 bad flags or files, 3 could not start or found no GPU";

@@ -9,6 +9,7 @@ mod help;
 mod interrupt;
 mod logging;
 mod merge;
+mod retest;
 mod run;
 mod search;
 mod settings;
@@ -22,7 +23,7 @@ use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use stress_launch::{Failure, Program, Status, document::Table, messages, text::leading_key};
-use stress_report::Comparison;
+use stress_report::{Comparison, History};
 
 use crate::flags::{RunFlags, search::SearchFlags, values::Share};
 
@@ -63,6 +64,15 @@ enum Command {
         /// B may be this much worse than A
         #[arg(long, value_name = "SHARE", default_value = "5%")]
         tolerance: Share,
+    },
+    /// Follow each card through stored runs, and exit with 1 if one is wearing
+    History {
+        /// Folders that --out wrote, or folders that hold such folders
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+        /// Write the page with the charts here
+        #[arg(long, value_name = "FILE", default_value = "history.html")]
+        out: PathBuf,
     },
     /// Make one run and one verdict of the stored runs of several controllers
     Merge(merge::MergeFlags),
@@ -109,6 +119,7 @@ fn main() -> ExitCode {
         Command::Search(flags) => search::run(*flags),
         Command::Report { folder } => rewrite_report(folder),
         Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
+        Command::History { folders, out } => history(&folders, out),
         Command::Merge(flags) => merge::run(flags),
         Command::Sweep(sweep) => sweep::run(sweep),
         Command::Trial(command) => trial::run(command, &Stressctl(Cli::command())),
@@ -181,4 +192,12 @@ fn compare(before: PathBuf, after: PathBuf, tolerance: Share) -> Result<Status, 
     let comparison = Comparison::read(before, after, tolerance.0).map_err(Failure::bad_input)?;
     terminal::print(comparison.to_string());
     Ok(if comparison.is_worse() { Status::Failed } else { Status::Passed })
+}
+
+fn history(folders: &[PathBuf], out: PathBuf) -> Result<Status, Failure> {
+    let history = History::read(folders).map_err(Failure::bad_input)?;
+    let written = history.write_page(&out).inspect(|()| terminal::say(format!("wrote {out:?}")));
+    terminal::print(history.to_string());
+    written.map_err(|error| Failure::bad_input(error).about("--out"))?;
+    Ok(if history.wearing() > 0 { Status::Failed } else { Status::Passed })
 }

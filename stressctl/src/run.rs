@@ -1,6 +1,6 @@
 //! A stress run, from flags to exit status.
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, path::PathBuf};
 
 use stress_controller::{
     Builder, Controller, Endpoint, Policy, StartError,
@@ -8,26 +8,54 @@ use stress_controller::{
     report::{Summary, Verdict},
 };
 use stress_launch::{Failure, Status};
-use stress_report::{RunWriter, WriteErrors, action_log::ActionLog, hosts};
+use stress_report::{RunWriter, WriteErrors, action_log::ActionLog, hosts, junit};
 use tokio_util::sync::CancellationToken;
 use worker_sim::{Server, Simulator};
 
 use crate::{
     console::{self, Console},
     flags::{FleetFlags, Format, RunFlags, unusable_output},
-    interrupt,
+    interrupt, retest,
     terminal::say,
     watch::Plan,
 };
 
 const EMBEDDED_GPUS: u32 = 2;
 
-pub fn run(mut flags: RunFlags) -> Result<Status, Failure> {
+pub fn run(flags: RunFlags) -> Result<Status, Failure> {
+    with_junit(flags.output.out.clone(), flags.output.overwrite, || stress(flags))
+}
+
+/// Sees to it that a run that does not start leaves a failing `junit.xml`, and never an earlier one.
+pub fn with_junit(
+    out: Option<PathBuf>,
+    overwrite: bool,
+    run: impl FnOnce() -> Result<Status, Failure>,
+) -> Result<Status, Failure> {
+    let Some(folder) = out else { return run() };
+    let had_one =
+        junit::clear(&folder, overwrite).map_err(|error| unusable_output("--out", error))?;
+    let ran = run();
+    let cause = match &ran {
+        Ok(Status::CouldNotStart) => "its worker found no GPU that it can use",
+        Err(Failure { status: Status::Passed, .. }) | Ok(_) => return ran,
+        // A mistake in the flags makes no folder.
+        Err(Failure { status: Status::BadInput, .. }) if !had_one => return ran,
+        Err(failure) => &failure.message,
+    };
+    if let Err(error) = junit::fail_unless_written(&folder, cause) {
+        say(format!("error: {error}"));
+    }
+    ran
+}
+
+fn stress(mut flags: RunFlags) -> Result<Status, Failure> {
+    let retest = flags.fleet.take_retest(false)?;
     let (builder, open_loop, stress) = prepare(&mut flags)?;
     let (workers, _embedded) = workers_or_embedded(&mut flags.fleet)?;
-    let mut builder = builder.workers(flags.share.own(workers));
+    let builder = builder.workers(flags.share.own(workers));
+    let (mut builder, settings) = retest::attach(retest, builder, &flags)?;
 
-    let settings = serde_json::to_value(&flags).map_err(Failure::bad_input)?;
     let (output, mut errors) = (&flags.output, WriteErrors::default());
     if let Some(folder) = &output.out {
         let claim = if output.overwrite { RunWriter::overwrite } else { RunWriter::create };

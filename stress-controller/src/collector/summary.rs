@@ -10,7 +10,7 @@ use gpu_health::{Host, Stage};
 use super::Collector;
 use crate::{
     report::{
-        ActionCounts, Fleet, FleetWorker, GpuInterval, GpuStatus, GpuSummary, ModelSummary,
+        ActionCounts, Fleet, FleetWorker, GpuInterval, GpuStatus, GpuSummary, ModelSummary, Step,
         Summary, Verdict, observer::Report,
     },
     settings::ModelSpec,
@@ -107,7 +107,10 @@ impl Collector {
             started_at: Some(humantime::format_rfc3339_seconds(started).to_string()),
             version: Some(env!("CARGO_PKG_VERSION").into()),
             measured_ns,
-            steps: self.settings.steps.clone(),
+            steps: Vec::from_iter(self.settings.steps.iter().map(|step| Step {
+                from_ns: self.measured_from.0.saturating_add(step.from_ns),
+                ..step.clone()
+            })),
             actions: self.counts(),
             load,
             infer,

@@ -9,7 +9,6 @@ use crate::{
 };
 use gpu_health::facts::key;
 
-const NAMED_PLACES: usize = 5;
 const FACT_CHARS: usize = 40;
 const TEXT_CHARS: usize = 600;
 
@@ -79,6 +78,7 @@ pub(super) fn paragraph(
     f: &mut fmt::Formatter<'_>,
     group: &[&Finding],
     summary: &Summary,
+    most_named: usize,
 ) -> fmt::Result {
     let first = group[0];
     let severity = if first.severity == Severity::Failure { "FAILURE" } else { "warning" };
@@ -86,11 +86,12 @@ pub(super) fn paragraph(
     if group.len() > 1 {
         write!(f, " ({} findings)", Count(group.len() as u64))?;
     }
-    for finding in group.iter().take(NAMED_PLACES) {
+    first.action.iter().try_for_each(|action| write!(f, ": {action}"))?;
+    for finding in group.iter().take(most_named) {
         write!(f, "\n  {}", detail(finding, &summary.card_label(finding)))?;
     }
-    if group.len() > NAMED_PLACES {
-        write!(f, "\n  and {} more", Count((group.len() - NAMED_PLACES) as u64))?;
+    if group.len() > most_named {
+        write!(f, "\n  and {} more", Count((group.len() - most_named) as u64))?;
     }
     writeln!(f, "\n  Next: {}", printable(&first.remedy, TEXT_CHARS))
 }

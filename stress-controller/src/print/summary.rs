@@ -24,7 +24,7 @@ impl fmt::Display for Summary {
         self.totals(f)?;
         for group in groups(&self.findings) {
             writeln!(f)?;
-            paragraph(f, &group, self)?;
+            paragraph(f, &group, self, 5)?;
         }
         untested(f, self)?;
         write!(f, "\nverdict: {}", self.headline())

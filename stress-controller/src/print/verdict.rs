@@ -8,6 +8,12 @@ use crate::{
 };
 
 impl Summary {
+    /// A line to end with, if the verdict is of simulated cards.
+    pub fn simulation_notice(&self) -> Option<&'static str> {
+        let notice = "this verdict is of simulated cards, and says nothing of real hardware";
+        self.is_simulated().then_some(notice)
+    }
+
     /// The verdict with all that qualifies it, such as `PASS, with 2 warnings; 3 checks not tested`.
     /// It is a bare `PASS` only if every check tested every GPU and found nothing.
     pub fn headline(&self) -> String {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{ActionRecord, Fleet, GpuInterval, GpuSummary, Interval, Summary};
 
-pub(crate) const READY: &str = "ready";
+/// The last state that [`Observer::starting`] gives a worker.
+pub const READY: &str = "ready";
 
 /// Prints or stores a run's reports, on a thread of its own, where it may block.
 ///

@@ -243,13 +243,19 @@ impl Builder {
         }
     }
 
-    /// Makes this a retest of some of a stored run's workers, with that run's floors under any that
-    /// were given before this. The last summary is of that run's whole fleet, with these workers'
-    /// new evidence in place of the old.
+    /// Makes this a retest of some of a stored run's workers. Call it after the workers, floors and
+    /// counts of GPUs are set, since it adds that run's to them. The last summary is of that run's
+    /// whole fleet, with these workers' new evidence in place of the old.
     ///
-    /// `loosened` names a setting that asks less than that run did. Such a retest clears nothing.
-    /// This also returns that setting, or `floors` if one of those is lower.
+    /// `loosened` says how this run asks less than that one did, such as `its level is lower`. Such a
+    /// retest clears nothing. It is returned, as is the like if a floor is lower.
     pub fn retest(mut self, first: EndedRun, loosened: Option<String>) -> (Self, Option<String>) {
+        let (expected, settings) = (first.expected_gpus(), &mut self.settings);
+        for (place, worker) in self.workers.iter().enumerate() {
+            let given = settings.expect_gpus_of.get(&place).copied().or(settings.expect_gpus);
+            let most = given.max(expected.get(&*worker.to_string()).copied());
+            settings.expect_gpus_of.extend(most.map(|count| (place, count)));
+        }
         let retest = Retest::new(first, loosened, &mut self.settings.floors);
         let loosened = retest.loosened.clone();
         (Self { retest: Some(Arc::new(retest)), ..self }, loosened)

@@ -146,7 +146,10 @@ mod tests {
         let flags = |groups: &[&str], kind: &str, own: &str, lost: Option<usize>| {
             let group = |keys: &&str| {
                 let text = format!("kind = 'command'\ncommand = 'serve'\n{keys}");
-                Group::parse(&Document { origin: String::new(), text }.root().unwrap(), &NoProgram)
+                Group::parse(
+                    &Document { origin: String::new(), text, is_private: false }.root().unwrap(),
+                    &NoProgram,
+                )
             };
             let groups: Vec<_> = groups.iter().map(group).map(Result::unwrap).collect();
             let flags = own.split_whitespace().map(Into::into).collect();

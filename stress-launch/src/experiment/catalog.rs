@@ -37,7 +37,7 @@ fn by_name(name: &str) -> Result<Document, Failure> {
         return Document::read(&path);
     }
     if let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) {
-        return Ok(Document { origin: "built in".into(), text: (*text).into() });
+        return Ok(Document { origin: "built in".into(), text: (*text).into(), is_private: false });
     }
     let names = names();
     let hint = nearest(name, names.iter().map(String::as_str)).unwrap_or_default();

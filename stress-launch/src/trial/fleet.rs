@@ -10,7 +10,9 @@ use std::{
 };
 
 use clockwork_io::Secret;
+use parking_lot::Mutex;
 use stress_controller::Endpoint;
+use stress_report::hosts;
 use tempfile::NamedTempFile;
 use tokio_util::sync::CancellationToken;
 
@@ -29,7 +31,6 @@ const SLURM_MARGIN: Duration = Duration::from_secs(15 * 60);
 const FILES_PER_NODE: usize = 6;
 const FIRST_NEWS: Duration = Duration::from_secs(5);
 const SLOWEST_NEWS: Duration = Duration::from_secs(60);
-const NAMED_IN_NEWS: usize = 5;
 
 pub struct Request<'a> {
     pub mode: Mode,
@@ -67,7 +68,13 @@ struct Supervisor {
     place: usize,
     /// Until its worker listens.
     update: Option<mpsc::Sender<News>>,
+    node: Arc<Starting>,
+}
+
+/// A node that has no worker yet.
+struct Starting {
     stop: CancellationToken,
+    state: Mutex<&'static str>,
 }
 
 impl Fleet {
@@ -106,9 +113,10 @@ impl Fleet {
                     node.obstacle.clone().map_or(Ok(Transport::Srun(jobs.options(name, node))), Err)
                 }
             };
-            let supervisor =
-                Supervisor { place, update: Some(update.clone()), stop: fleet.stop.child_token() };
-            awaited.insert(place, supervisor.stop.clone());
+            let state = if jobs.is_some() { "waiting for Slurm" } else { "no answer to ssh yet" };
+            let node = Arc::new(Starting { stop: fleet.stop.child_token(), state: state.into() });
+            awaited.insert(place, node.clone());
+            let supervisor = Supervisor { place, update: Some(update.clone()), node };
             match transport.and_then(|transport| supervisor.spawn(name, transport, shared.clone()))
             {
                 Ok(thread) => fleet.supervisors.push(thread),
@@ -122,7 +130,10 @@ impl Fleet {
         wait.gather(&heard, &mut fleet.nodes, interrupt)?;
         match fleet.nodes.iter().any(|node| node.route.is_ok()) {
             true => Ok(fleet),
-            false => Err(Failure::could_not_start("no node has a worker, so nothing was tested")),
+            false => Err(Failure::could_not_start(format!(
+                "no node has a worker, so nothing was tested\nbad hosts: {}",
+                hosts::range(request.nodes.iter().map(|node| node_name(node)))
+            ))),
         }
     }
 }
@@ -175,7 +186,7 @@ impl Supervisor {
             let cause = remote.run(&mut self).unwrap_or_else(|failure| failure.message);
             match self.update {
                 Some(update) => drop(update.send((self.place, Err(format!("its worker {cause}"))))),
-                None if self.stop.is_cancelled() => {}
+                None if self.node.stop.is_cancelled() => {}
                 None => say(printable(&format!("{name}: its worker {cause}"))),
             }
         };
@@ -185,12 +196,16 @@ impl Supervisor {
 
 impl Owner for Supervisor {
     fn wants_it_stopped(&mut self) -> bool {
-        self.stop.is_cancelled()
+        self.node.stop.is_cancelled()
+    }
+
+    fn starting(&mut self, state: &'static str) {
+        *self.node.state.lock() = state;
     }
 
     fn listening(&mut self, address: String, _: u32) -> Result<(), Failure> {
         let address = address.parse().map_err(Failure::failed)?;
-        if !self.stop.is_cancelled() {
+        if !self.node.stop.is_cancelled() {
             let _ = self.update.take().map(|update| update.send((self.place, Ok(address))));
         }
         Ok(())
@@ -199,8 +214,8 @@ impl Owner for Supervisor {
 
 struct Wait<'a> {
     names: Vec<&'a str>,
-    /// By place, what stops each node that has not been heard of.
-    awaited: BTreeMap<usize, CancellationToken>,
+    /// By place.
+    awaited: BTreeMap<usize, Arc<Starting>>,
     jobs: Option<srun::Jobs<'a>>,
     limit: Duration,
 }
@@ -220,7 +235,7 @@ impl Wait<'_> {
             }
             if late.is_none() && began.elapsed() >= self.limit {
                 late = Some(self.reasons());
-                self.awaited.values().for_each(CancellationToken::cancel);
+                self.awaited.values().for_each(|node| node.stop.cancel());
             } else if late.is_none() && began.elapsed() >= next_news {
                 self.tell_who_is_awaited();
                 next_news += next_news.min(SLOWEST_NEWS);
@@ -253,12 +268,14 @@ impl Wait<'_> {
 
     fn tell_who_is_awaited(&self) {
         let reasons = self.reasons();
-        let named = self.awaited.keys().take(NAMED_IN_NEWS).map(|&place| {
-            let name = self.names[place];
-            reasons.get(name).map_or(name.into(), |reason| format!("{name}: {reason}"))
-        });
-        let (count, named) = (self.awaited.len(), Vec::from_iter(named).join(", "));
-        let more = if count > NAMED_IN_NEWS { ", ..." } else { "" };
-        say(printable(&format!("waiting for {count} node(s): {named}{more}")));
+        let mut by_state = BTreeMap::<_, Vec<_>>::new();
+        for (&place, node) in &self.awaited {
+            let (name, state) = (self.names[place], *node.state.lock());
+            by_state.entry(reasons.get(name).map_or(state, String::as_str)).or_default().push(name);
+        }
+        say(format!("waiting for {} node(s):", self.awaited.len()));
+        for (state, names) in by_state {
+            say(printable(&format!("  {}: {state}", hosts::range(names.into_iter()))));
+        }
     }
 }

@@ -57,6 +57,9 @@ pub trait Owner {
     /// Asked several times a second.
     fn wants_it_stopped(&mut self) -> bool;
 
+    /// How far a worker on another machine has come, before it listens.
+    fn starting(&mut self, _state: &'static str) {}
+
     /// `pid` leads the process group of the worker, or of the program that reaches it.
     fn listening(&mut self, address: String, pid: u32) -> Result<(), Failure>;
 }

@@ -114,11 +114,13 @@ impl Remote<'_> {
             };
             let Some(message) = session.hear(&line, self.log) else { continue };
             if message == WANTS_PROGRAM {
+                owner.starting("copying the program");
                 session.send(Message::Program(self.binary.open().map_err(order::cannot_start)?));
             } else if message == WANTS_ORDER {
                 let order = serde_json::to_vec(self.order).map_err(order::cannot_start)?;
                 session.send(Message::Order(order));
                 session.has_order = true;
+                owner.starting("opening its GPUs");
             } else if let Some(mut address) = message.strip_prefix(LISTENING).map(String::from) {
                 // A look could use up the one connection that some other program takes.
                 if let Transport::Ssh(node) = &self.transport

@@ -70,7 +70,7 @@ pub fn start(
             .try_for_each(|role| submit::command(&trial, role, None, false).map(drop))?;
     }
     claim_folder(&mut trial, flags.trial.is_some())?;
-    trial.create(&document.text)?;
+    trial.create(&document)?;
     launcher::launch(&trial, flags.detach, listen()?)
 }
 

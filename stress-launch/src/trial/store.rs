@@ -3,8 +3,9 @@
 use std::{
     fs,
     hash::{BuildHasher, RandomState},
-    io,
+    io::{self, Write},
     ops::Range,
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -15,6 +16,7 @@ use stress_report::json;
 use super::{process::Process, remote::binary::Binary};
 use crate::{
     Failure, Status,
+    document::Document,
     experiment::{Experiment, slug},
     text::shell_line,
 };
@@ -169,14 +171,19 @@ pub struct Trial {
 
 impl Trial {
     /// Fills in the directory, which the caller has just made.
-    pub fn create(&self, experiment_text: &str) -> Result<(), Failure> {
+    pub fn create(&self, experiment: &Document) -> Result<(), Failure> {
+        // Both files hold all of the experiment, with any secrets in its `env` and its flags.
+        let create = |name| {
+            let mode = if experiment.is_private { 0o600 } else { 0o666 };
+            fs::File::options().write(true).create_new(true).mode(mode).open(self.folder.join(name))
+        };
         // Slurm accepts a job whose log has no folder, and then fails it without a word.
         let groups = 0..self.plan.experiment.groups.len();
         groups
             .flat_map(|group| [self.group_logs(group), self.group_records(group)])
             .chain(self.secondaries().next().map(|_| self.folder.join(SECONDARIES)))
             .try_for_each(fs::create_dir_all)
-            .and_then(|()| fs::write(self.folder.join("experiment.toml"), experiment_text))
+            .and_then(|()| create("experiment.toml")?.write_all(experiment.text.as_bytes()))
             .map_err(|error| cannot("write in", &self.folder, error))?;
         self.secret_file().map_or(Ok(()), |path| super::secret::create(&path))?;
         let outcome = |case| match self.plan.skip.contains(&case) {
@@ -185,6 +192,7 @@ impl Trial {
         };
         let cases = (0..self.plan.experiment.cases.len()).map(outcome).collect();
         self.save(&State { cases, ..State::default() })?;
+        create(PLAN).map_err(|error| cannot("write in", &self.folder, error))?;
         write(&self.folder.join(PLAN), &self.plan)
     }
 

@@ -15,12 +15,13 @@ pub struct Axis {
     pub(super) label: String,
     is_log: bool,
     ticks: Vec<(f64, String)>,
+    pub(super) marks: Vec<(f64, String)>,
 }
 
 impl Axis {
     /// A linear axis that includes 0. Put the unit in the label.
     pub fn new(label: impl Into<String>) -> Self {
-        Self { label: label.into(), is_log: false, ticks: Vec::new() }
+        Self { label: label.into(), is_log: false, ticks: Vec::new(), marks: Vec::new() }
     }
 
     /// The same on a logarithmic scale.
@@ -32,6 +33,12 @@ impl Axis {
     pub fn ticks(self, ticks: impl IntoIterator<Item = (f64, String)>) -> Self {
         let ticks = ticks.into_iter().filter(|tick| self.shows(tick.0)).collect();
         Self { ticks, ..self }
+    }
+
+    /// On an x axis: an upright line where each of these periods begins, with its name.
+    pub fn marks(self, marks: impl IntoIterator<Item = (f64, String)>) -> Self {
+        let marks = marks.into_iter().filter(|mark| self.shows(mark.0)).collect();
+        Self { marks, ..self }
     }
 
     pub(super) fn shows(&self, value: f64) -> bool {

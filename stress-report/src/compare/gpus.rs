@@ -1,8 +1,8 @@
-//! Two runs GPU by GPU: which are newly bad, mended, replaced or slower.
+//! Two runs GPU by GPU: which are newly bad, mended, replaced, wearing or slower.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gpu_health::facts::key;
+use gpu_health::{facts::key, wear::Counter};
 use stress_controller::{
     findings::{Check, Finding, Kind},
     print::Count,
@@ -27,6 +27,7 @@ const LISTED_OF_A_CHANGE: usize = 64;
 enum Change {
     NewlyBad,
     Gone,
+    Wearing,
     Slower,
     StillBad,
     NewWarning,
@@ -40,6 +41,7 @@ impl Change {
         match self {
             Self::NewlyBad => "newly bad",
             Self::Gone => "gone",
+            Self::Wearing => "wearing",
             Self::Slower => "slower",
             Self::StillBad => "still bad",
             Self::NewWarning => "new warning",
@@ -112,6 +114,7 @@ impl<'a> Fleets<'a> {
     }
 
     pub fn add_to(&self, comparison: &mut Comparison, limits: Tolerance) {
+        comparison.worse.extend((!self.is_whole).then(|| "it was cut short".into()));
         let mut changes = Changes::default();
         self.pairs().for_each(|pair| self.judge_pair(pair, limits, &mut changes));
         for card in self.unpaired(1).filter(|card| !card.findings.is_empty()) {
@@ -173,6 +176,14 @@ impl<'a> Fleets<'a> {
         }
         if !after.is_bad() && after.findings.iter().any(is_new) {
             changes.add(Change::NewWarning, after, trouble(after));
+        }
+        let leap = |counter: &Counter| {
+            let [old, new] = pair.map(|card| card.fact(counter.key())?.parse().ok());
+            counter.leap(&[old?, new?])
+        };
+        let leaps = Vec::from_iter(Counter::ALL.iter().filter_map(leap));
+        if !leaps.is_empty() && !is_replaced(pair) {
+            changes.add(Change::Wearing, after, leaps.join(", "));
         }
         let slowdowns = before.gpu.zip(after.gpu).map(|gpus| limits.slowdowns(gpus.into()));
         if let Some(slowdowns) = slowdowns.filter(|all| !all.is_empty()) {

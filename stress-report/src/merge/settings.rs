@@ -9,6 +9,8 @@ use crate::StoredRun;
 
 /// `INDEX/COUNT`, in a run that took its part of a whole fleet's workers and load.
 const SHARE: &str = "share";
+/// In a retest, all of the workers or nodes that its results cover.
+const FLEET: &str = "fleet";
 const EXPECT_GPUS: &str = "expect-gpus";
 /// These have an item for each worker.
 const JOINED: [&str; 4] = ["workers", "nodes", "metrics", "pid"];
@@ -91,6 +93,11 @@ fn setting(key: &str, runs: &[StoredRun], are_shares: bool) -> Result<Value, Str
     let combined = match key {
         _ if FREE.contains(&key) => Some(if other.is_some() { Value::Null } else { first.clone() }),
         _ if are_shares => None,
+        FLEET => Some(Value::from_iter(runs.iter().flat_map(|run| {
+            let keys =
+                if run.settings[FLEET].is_null() { &["nodes", "workers"][..] } else { &[FLEET] };
+            keys.iter().filter_map(|key| run.settings[key].as_array()).flatten().cloned()
+        }))),
         _ if JOINED.contains(&key) => {
             let lists: Option<Vec<_>> = values.map(Value::as_array).collect();
             lists.map(|lists| lists.into_iter().flatten().cloned().collect())

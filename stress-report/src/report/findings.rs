@@ -35,15 +35,15 @@ pub fn list(findings: &[&Finding]) -> Markup {
 pub fn list_with_cards(findings: &[&Finding], summary: Option<&Summary>) -> Markup {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &finding in findings {
-        let key = (Reverse(finding.severity), finding.kind, Reverse(finding.action));
+        let key = (Reverse(finding.severity), Reverse(finding.action), finding.kind);
         groups.entry(key).or_default().push(finding);
     }
     html! {
         @if groups.is_empty() { p { "No findings." } }
-        @for ((Reverse(severity), kind, _), group) in groups {
+        @for ((Reverse(severity), Reverse(action), kind), group) in groups {
             @let severity = if severity == Severity::Warning { "warning" } else { "failure" };
             section.finding.(severity) {
-                h3 { (kind) " (" (severity) ")" }
+                h3 { (kind) " (" (severity) ")" @if let Some(action) = action { ": " (action) } }
                 ul {
                     @for finding in group.iter().take(LISTED_OF_A_KIND) { li { (describe_card(finding, summary)) } }
                     @if group.len() > LISTED_OF_A_KIND {

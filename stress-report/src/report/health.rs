@@ -1,18 +1,21 @@
-//! The cards themselves: who they are, their rates, their sensors, and the evidence for a vendor.
+//! The cards themselves: who they are, their sensors, and the evidence against the bad ones.
 
-use std::{cmp::Reverse, collections::HashMap};
+use std::cmp::Reverse;
 
-use gpu_health::{Test, facts::key};
+use gpu_health::facts::key;
 use maud::{Markup, html};
-use stress_controller::{
-    findings::Finding,
-    report::{GpuStatus, GpuSummary, Reading, Summary},
-};
+use stress_controller::report::{GpuStatus, Summary};
 
-use super::page::{counted, figure, text};
-use crate::chart::{Axis, Series, line_chart};
+use super::{
+    fleet::verdict,
+    page::{counted, text},
+    sensors,
+};
+use crate::cards::Card;
 
 const LISTED_GPUS: usize = 64;
+/// Of more than this, those that passed are left out of the table.
+const ONE_MACHINE: usize = 16;
 /// As many as a chart has colours.
 const CHARTED_GPUS: usize = 8;
 const LISTED_FINDINGS: usize = 10;
@@ -26,161 +29,89 @@ const IDENTITY: [(&str, &str); 7] = [
     (key::VBIOS, "VBIOS"),
 ];
 
-type Card<'a> = (&'a GpuSummary, Vec<&'a Finding>);
-
-/// The worst and then the hottest, in their own order.
-fn worst(summary: &Summary, count: usize) -> Vec<&GpuSummary> {
-    let mut gpus: Vec<_> = summary.gpus.iter().enumerate().collect();
-    gpus.sort_by_key(|(_, gpu)| Reverse((gpu.status, gpu.peak_temperature_c.map(|it| it as u64))));
-    gpus.truncate(count);
-    gpus.sort_by_key(|&(index, _)| index);
-    gpus.into_iter().map(|(_, gpu)| gpu).collect()
-}
-
-fn name(summary: &Summary, gpu: &GpuSummary) -> String {
-    match summary.gpus.first().map(|it| &it.worker) == summary.gpus.last().map(|it| &it.worker) {
-        true => format!("GPU {}", gpu.gpu),
-        false => format!("{} GPU {}", text(&gpu.worker), gpu.gpu),
-    }
-}
-
-fn fact(gpu: &GpuSummary, key: &str) -> String {
-    gpu.facts.get(key).map_or("-".into(), |value| text(value))
-}
-
 pub(super) fn section(summary: &Summary) -> Markup {
-    let mut by_place = HashMap::<_, Vec<_>>::new();
-    for finding in &summary.findings {
-        by_place.entry((finding.worker.as_deref(), finding.gpu)).or_default().push(finding);
+    let mut cards = Card::all(summary);
+    cards.retain(|card| card.gpu.is_some_and(|gpu| !gpu.facts.is_empty()));
+    cards.sort_by_key(Card::gravity);
+    let is_listed = |card: &&Card| cards.len() <= ONE_MACHINE || card.status != GpuStatus::Pass;
+    let listed = Vec::from_iter(cards.iter().filter(is_listed).take(LISTED_GPUS));
+
+    let is_one_worker = cards.windows(2).all(|pair| pair[0].worker == pair[1].worker);
+    let name = |card: &Card| match card.number.filter(|_| is_one_worker) {
+        Some(number) => format!("GPU {number}"),
+        None => card.place(),
+    };
+    let mut charted = Vec::from_iter(cards.iter().filter_map(|card| Some((card, card.gpu?))));
+    if charted.len() > CHARTED_GPUS {
+        charted.sort_by_key(|(card, gpu)| {
+            (card.gravity(), Reverse(gpu.peak_temperature_c.map(|it| it as u64)))
+        });
     }
-    let cards = worst(summary, LISTED_GPUS).into_iter().map(|gpu| {
-        let found = [Some(gpu.gpu), None].map(|number| by_place.get(&(Some(&*gpu.worker), number)));
-        (gpu, found.into_iter().flatten().flatten().copied().collect())
-    });
-    let cards: Vec<Card> = cards.collect();
+    let charted =
+        Vec::from_iter(charted.iter().take(CHARTED_GPUS).map(|&(card, gpu)| (name(card), gpu)));
     html! {
-        @if cards.iter().any(|(gpu, _)| !gpu.facts.is_empty()) {
+        @if !cards.is_empty() {
             h2 { "Cards" }
-            (overview(summary, &cards))
-            @if cards.len() < summary.gpus.len() {
-                p.aside { "These are the worst " (cards.len()) " of " (counted(summary.gpus.len(), "GPU")) ". All are in gpus.csv." }
+            @if !listed.is_empty() { (overview(&listed, name)) }
+            @if listed.len() < cards.len() {
+                p.aside { "All " (counted(cards.len(), "GPU")) " are in gpus.csv. The charts are of the worst or hottest." }
             }
-            (rates(summary, &cards))
-            (sensors(summary))
-            (evidence(summary, &cards))
+            (sensors::charts(&charted, &summary.steps))
+            @let found = Vec::from_iter(listed.iter().filter(|card| !card.findings.is_empty()));
+            @if !found.is_empty() { h2 { "Evidence, card by card" } }
+            @for card in found {
+                section.finding.(verdict(card).1) {
+                    h3 { (card.place()) }
+                    (evidence(card, summary))
+                }
+            }
         }
     }
 }
 
-fn overview(summary: &Summary, cards: &[Card]) -> Markup {
+fn overview(cards: &[&Card], name: impl Fn(&Card) -> String) -> Markup {
     let peak =
         |figure: Option<f64>, unit| figure.map_or("-".into(), |it| format!("{it:.0} {unit}"));
     html! {
         table {
             tr {
-                @for title in ["GPU", "name", "serial", "bus address", "driver", "VBIOS", "peak temperature", "peak power", "verdict", "action"] {
+                @for title in ["GPU", "name", "serial", "bus address", "driver", "VBIOS", "peak temp", "peak power", "verdict", "action"] {
                     th { (title) }
                 }
             }
-            @for (gpu, findings) in cards {
-                @let (verdict, tone) = match gpu.status {
-                    GpuStatus::Pass => ("pass", "pass"),
-                    GpuStatus::Warning => ("warning", "warning"),
-                    GpuStatus::Fail => ("fail", "failure"),
-                    _ => ("untested", "warning"),
-                };
-                @let is_busy = gpu.facts.get(key::OTHER_PROCESSES).is_some_and(|count| count != "0");
+            @for card in cards {
+                @let (word, tone) = verdict(card);
+                @let is_busy = card.fact(key::OTHER_PROCESSES).is_some_and(|count| count != "0");
                 tr {
-                    td { (name(summary, gpu)) }
-                    @for key in [key::NAME, key::SERIAL, key::PCI_ADDRESS, key::DRIVER, key::VBIOS] { td { (fact(gpu, key)) } }
-                    td { (peak(gpu.peak_temperature_c, "°C")) }
-                    td { (peak(gpu.peak_power_w, "W")) }
-                    td.tone.(tone) { (verdict) @if is_busy { " (busy)" } }
-                    td { (findings.iter().filter_map(|it| it.action).max().map_or("-".into(), |it| it.to_string())) }
+                    td { (name(card)) }
+                    @for key in [key::NAME, key::SERIAL, key::PCI_ADDRESS, key::DRIVER, key::VBIOS] { td { (card.fact(key).map_or("-".into(), text)) } }
+                    td { (peak(card.gpu.and_then(|gpu| gpu.peak_temperature_c), "°C")) }
+                    td { (peak(card.gpu.and_then(|gpu| gpu.peak_power_w), "W")) }
+                    td.tone.(tone) { (word) @if is_busy { " (busy)" } }
+                    td { (card.action().map_or("-".into(), |it| it.to_string())) }
                 }
             }
         }
     }
 }
 
-fn rates(summary: &Summary, cards: &[Card]) -> Markup {
-    let unit = |test| cards.iter().find_map(|(gpu, _)| Some((test, &gpu.rates.get(test)?.unit)));
-    let tests: Vec<_> = Test::ALL.iter().map(|test| test.name()).filter_map(unit).collect();
+/// Who the card is, and each finding with its figures.
+pub(super) fn evidence(card: &Card, summary: &Summary) -> Markup {
     html! {
-        @if !tests.is_empty() {
-            h3 { "Each rate, against its floor" }
-            table {
-                tr { th { "GPU" } @for (test, unit) in &tests { th { (test) br; span.aside { (text(unit)) } } } }
-                @for (gpu, _) in cards {
-                    tr {
-                        td { (name(summary, gpu)) }
-                        @for rate in tests.iter().map(|(test, _)| gpu.rates.get(*test)) {
-                            @let is_low = rate.is_some_and(|it| it.is_low());
-                            td.tone[is_low].failure[is_low] {
-                                (rate.map_or("-".into(), ToString::to_string))
-                                @if let Some(why) = rate.and_then(|it| it.skipped.as_ref()) { div.aside.words { (text(why)) } }
-                            }
-                        }
-                    }
-                }
+        dl.settings {
+            @if let Some(date) = card.tested_at(summary) { div { dt { "date" } dd { (text(date)) } } }
+            @for (key, title) in IDENTITY {
+                @if let Some(value) = card.fact(key) { div { dt { (title) } dd { (text(value)) } } }
             }
         }
-    }
-}
-
-fn sensors(summary: &Summary) -> Markup {
-    let gpus = worst(summary, CHARTED_GPUS);
-    let readings = || gpus.iter().flat_map(|gpu| &gpu.readings);
-    let is_long = readings().any(|reading| reading.at_ns > 300_000_000_000);
-    let (unit, unit_ns) = if is_long { ("minutes", 60e9) } else { ("seconds", 1e9) };
-    let chart = |title, label, pick: fn(&Reading) -> Option<f64>| {
-        let point = |it: &Reading| (it.at_ns as f64 / unit_ns, pick(it).unwrap_or(f64::NAN));
-        let line =
-            |gpu: &&GpuSummary| Series::new(name(summary, gpu), gpu.readings.iter().map(point));
-        let series: Vec<_> = gpus.iter().map(line).collect();
-        html! {
-            @if readings().any(|reading| pick(reading).is_some()) {
-                (figure(line_chart(title, &Axis::new(unit), &Axis::new(label), &series)))
-            }
-        }
-    };
-    html! {
-        @if gpus.iter().any(|gpu| gpu.readings.len() > 2) {
-            div.sensors {
-                (chart("Clock", "MHz", |reading| reading.clock_mhz))
-                (chart("Power", "W", |reading| reading.power_w))
-                (chart("Temperature", "°C", |reading| reading.temperature_c))
-            }
-            p.aside {
-                "Where a point covers several readings, it has the lowest clock and the highest power and temperature. A clock that falls at the power limit is normal."
-                @if gpus.len() < summary.gpus.len() { " These are the " (gpus.len()) " worst or hottest GPUs." }
-            }
-        }
-    }
-}
-
-fn evidence(summary: &Summary, cards: &[Card]) -> Markup {
-    let found: Vec<_> = cards.iter().filter(|(_, findings)| !findings.is_empty()).collect();
-    html! {
-        @if !found.is_empty() { h2 { "Evidence, card by card" } }
-        @for (gpu, findings) in found {
-            section.finding.(if gpu.status == GpuStatus::Fail { "failure" } else { "warning" }) {
-                h3 { (text(&gpu.worker)) " GPU " (gpu.gpu) }
-                dl.settings {
-                    @if let Some(date) = &summary.started_at { div { dt { "date" } dd { (text(date)) } } }
-                    @for (key, title) in IDENTITY {
-                        @if gpu.facts.contains_key(key) { div { dt { (title) } dd { (fact(gpu, key)) } } }
-                    }
-                }
-                ul {
-                    @for finding in findings.iter().take(LISTED_FINDINGS) {
-                        li {
-                            b { (finding.kind) } ": " (text(&finding.message))
-                            @if let Some(action) = finding.action { ". Action: " b { (action) } }
-                            div.aside {
-                                (text(&Vec::from_iter(finding.evidence.iter().map(|(key, value)| format!("{key}={value}"))).join("; ")))
-                            }
-                        }
+        ul {
+            @for finding in card.findings.iter().take(LISTED_FINDINGS) {
+                li {
+                    b { (finding.kind) } ": " (text(&finding.message))
+                    @if let Some(action) = finding.action { ". Action: " b { (action) } }
+                    div.aside {
+                        @if let Some(model) = &finding.model { (text(model)) ": " }
+                        (text(&Vec::from_iter(finding.evidence.iter().map(|(key, value)| format!("{key}={value}"))).join("; ")))
                     }
                 }
             }

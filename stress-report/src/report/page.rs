@@ -4,6 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::Value;
 use stress_controller::print::{Count, Nanos, printable};
 
+pub const NO_WEAR: &str = "no card is wearing";
 const TEXT_CHARS: usize = 600;
 const SETTING_CHARS: usize = 2000;
 
@@ -71,7 +72,7 @@ pub fn settings(settings: &Value) -> Markup {
 /// The class that colours a verdict. Only a bare PASS is green.
 pub fn tone(verdict: &str) -> &'static str {
     match verdict {
-        "PASS" => "pass",
+        "PASS" | NO_WEAR => "pass",
         _ if verdict.starts_with("FAIL") => "failure",
         _ => "warning",
     }

@@ -12,7 +12,7 @@ use stress_launch::{
         Mode,
         fleet::{Fleet, Request},
     },
-    worker_list::{self, host_of, node_name},
+    worker_list::{self, node_name},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -61,18 +61,18 @@ impl NodeFlags {
         &mut self,
         fleet: &mut FleetFlags,
         verdict: &VerdictFlags,
-        retest: Option<&Retest>,
+        retest: Option<&mut Retest>,
     ) -> Result<Vec<Endpoint>, Failure> {
         if let Some(retest) = retest {
             self.mode = self.mode.or(retest.mode);
             if self.are_remote() {
-                self.nodes = retest.workers.iter().map(|worker| host_of(worker).into()).collect();
+                retest.name_by_node();
+                self.nodes.clone_from(&retest.workers);
+                fleet.workers.clear();
             } else if retest.mode.is_some() {
                 return Err(Failure::bad_input(
                     "--mode: that run's workers were on other machines",
                 ));
-            } else {
-                fleet.workers.clone_from(&retest.workers);
             }
         }
         self.refuse_mistakes(fleet, verdict)?;

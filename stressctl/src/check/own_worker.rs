@@ -11,8 +11,8 @@ use std::{
 };
 
 use clockwork_io::Secret;
-use stress_controller::policies::Level;
-use stress_launch::{Failure, Status};
+use stress_controller::{Endpoint, policies::Level};
+use stress_launch::{Failure, Status, trial::host_name};
 
 /// Eight cards without a persistent driver can take a minute to come up.
 const START_LIMIT: Duration = Duration::from_secs(180);
@@ -28,6 +28,11 @@ pub fn arguments(level: Level, includes_busy: bool) -> Vec<&'static str> {
     let mut words = vec!["worker-cuda", mode, "--max-batch=1"];
     words.extend((!includes_busy).then_some("--leave-busy"));
     words
+}
+
+/// What results call it: this machine's name.
+pub fn name() -> Endpoint {
+    host_name().parse().or_else(|_| "localhost".parse()).expect("localhost is a host")
 }
 
 /// It ends when this is dropped, or when this process dies and so closes its standard input.

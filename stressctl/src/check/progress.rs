@@ -6,7 +6,7 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use serde::Serialize;
+use serde_json::Value;
 use stress_controller::{
     Builder, Observer,
     policies::{HealthCheck, Level},
@@ -16,13 +16,13 @@ use stress_controller::{
 use stress_launch::Failure;
 
 use crate::{
-    console::{closing, progress_bar},
+    console::{Starting, closing, progress_bar},
     flags::WatchFlags,
     terminal::Stdout,
     watch::{Plan, Watch},
 };
 
-/// The close lists them all.
+/// The close lists them all, in full.
 const MOST_LIVE_FINDINGS: usize = 20;
 
 /// Adds the observers that `flags` ask for. Keep the [`Watch`] until the check is over.
@@ -31,9 +31,8 @@ pub fn attach(
     flags: &WatchFlags,
     check: &HealthCheck,
     level: Level,
-    settings: &impl Serialize,
+    settings: Value,
 ) -> Result<(Builder, Watch), Failure> {
-    let settings = serde_json::to_value(settings).map_err(Failure::bad_input)?;
     let (warmup, duration) = (Duration::ZERO, Some(check.duration()));
     let plan = Plan { warmup, duration, check: Some((check.clone(), level)) };
     flags
@@ -44,6 +43,7 @@ struct Progress {
     check: HealthCheck,
     level: Level,
     bar: ProgressBar,
+    starting: Starting,
     step: &'static str,
     findings_told: usize,
 }
@@ -52,7 +52,14 @@ impl Progress {
     fn new(check: &HealthCheck, level: Level) -> Self {
         let bar =
             progress_bar(Some(check.duration().as_millis() as u64)).with_message("connecting");
-        Self { check: check.clone(), level, bar, step: "", findings_told: 0 }
+        Self {
+            check: check.clone(),
+            level,
+            bar,
+            starting: Starting::default(),
+            step: "",
+            findings_told: 0,
+        }
     }
 
     fn tell(&self, line: impl std::fmt::Display) {
@@ -73,6 +80,10 @@ impl Progress {
 }
 
 impl Observer for Progress {
+    fn starting(&mut self, worker: &str, state: &str) {
+        self.starting.show(&self.bar, worker, state);
+    }
+
     fn started(&mut self, fleet: &Fleet) {
         let count: usize = fleet.workers.iter().map(|worker| worker.gpus.len()).sum();
         let (level, gpus) = (self.level, if count == 1 { "GPU" } else { "GPUs" });
@@ -91,7 +102,7 @@ impl Observer for Progress {
             let worker = finding.worker.as_ref().map(|it| format!(" on {it}")).unwrap_or_default();
             let gpu = finding.gpu.map(|gpu| format!(" GPU {gpu}")).unwrap_or_default();
             let line = format!("found {}{worker}{gpu}: {}", finding.kind, finding.message);
-            self.tell(printable(&line, 600));
+            self.tell(::console::truncate_str(&printable(&line, 600), 100, "..."));
             self.findings_told += 1;
         }
         self.reach(Duration::from_nanos(interval.end_ns));

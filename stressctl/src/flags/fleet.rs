@@ -20,7 +20,7 @@ pub struct FleetFlags {
         help = "host:port, [::1]:port, host (port 12345), gpu[01-32]:port, dns:NAME:PORT, http://host:port or grpc://host:port for an inference server, or @file with a list, a hostfile or a sheet [default: an embedded simulated worker]"
     )]
     pub workers: Vec<String>,
-    /// Only the workers that had a GPU that did not pass in this stored run, or were missing
+    /// Test again the workers that did not pass in this stored run, under its settings and among its fleet
     #[arg(long, value_name = "DIR", conflicts_with = "workers")]
     #[serde(skip)]
     pub retest: Option<PathBuf>,
@@ -32,6 +32,10 @@ pub struct FleetFlags {
     #[arg(long, hide = true, value_name = "WORKER=ADDRESS", value_parser = route)]
     #[serde(skip)]
     route: Vec<(Endpoint, Endpoint)>,
+    /// Why a worker that is named after its node has no address
+    #[arg(long, hide = true, value_name = "WORKER=REASON", value_parser = absence)]
+    #[serde(skip)]
+    absent: Vec<(Endpoint, String)>,
     /// Use only the first N GPUs of each worker
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
@@ -81,16 +85,28 @@ fn route(text: &str) -> Result<(Endpoint, Endpoint), String> {
     Ok((parse(worker)?, parse(address)?))
 }
 
+fn absence(text: &str) -> Result<(Endpoint, String), String> {
+    let (worker, reason) = text.split_once('=').ok_or("expected WORKER=REASON")?;
+    Ok((worker.parse::<Endpoint>().map_err(|error| error.to_string())?, reason.into()))
+}
+
 impl FleetFlags {
-    /// Reads the run that `--retest` names, once.
-    pub fn take_retest(&mut self) -> Result<Option<Retest>, Failure> {
-        let read = |folder: PathBuf| Retest::read(&folder).map_err(|error| error.about("--retest"));
-        self.retest.take().map(read).transpose()
+    /// Reads the run that `--retest` names, once. Only a check can go on with no workers.
+    pub fn take_retest(&mut self, is_check: bool) -> Result<Option<Retest>, Failure> {
+        let Some(folder) = self.retest.take() else { return Ok(None) };
+        let retest = Retest::read(&folder, is_check).map_err(|error| error.about("--retest"))?;
+        if retest.workers.is_empty() && !(is_check && retest.settings.contains_key("level")) {
+            return Err(Failure::bad_input(
+                "--retest: that run had no --workers. `stressctl check --retest` tests this machine's own cards again",
+            ));
+        }
+        self.workers.clone_from(&retest.workers);
+        Ok(Some(retest))
     }
 
     /// Reads any `@file`, and leaves the addresses themselves in `workers`.
     pub fn resolve_workers(&mut self) -> Result<Vec<Endpoint>, Failure> {
-        self.take_retest()?.into_iter().for_each(|retest| self.workers = retest.workers);
+        self.take_retest(false)?;
         if let Some(SecretFile { path, secret: Err(problem) }) = &self.secret_file {
             return Err(Failure::bad_input(format!("--secret-file: {path:?}: {problem}")));
         }
@@ -117,6 +133,8 @@ impl FleetFlags {
         let builder = secret.fold(builder, Builder::shared_secret);
         let routes = self.route.iter().cloned();
         let builder = routes.fold(builder, |it, (worker, address)| it.route(worker, Ok(address)));
+        let absent = self.absent.iter().cloned();
+        let builder = absent.fold(builder, |it, (worker, reason)| it.route(worker, Err(reason)));
         self.gpus.into_iter().fold(builder, Builder::gpus_per_worker)
     }
 

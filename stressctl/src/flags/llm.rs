@@ -36,6 +36,7 @@ pub struct LlmFlags {
     pub prompts: Option<PathBuf>,
     /// Set this JSON object's keys in every request; null takes a key out
     #[arg(long, value_name = "JSON")]
+    #[serde(serialize_with = "super::values::without_strings")]
     pub extra_body: Option<String>,
     /// Drop this share of the streams part-way, as users do
     #[arg(long, value_name = "SHARE")]

@@ -123,6 +123,30 @@ impl Serialize for FailOn {
     }
 }
 
+/// What is stored in place of text that may be a secret.
+pub const WITHHELD: &str = "(withheld)";
+
+/// Stores a JSON flag with its names, numbers and switches, and without its strings.
+pub fn without_strings<S: serde::Serializer>(
+    json: &Option<String>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    fn withhold(value: &mut serde_json::Value) {
+        match value {
+            serde_json::Value::String(text) => *text = WITHHELD.into(),
+            serde_json::Value::Array(all) => all.iter_mut().for_each(withhold),
+            serde_json::Value::Object(all) => all.values_mut().for_each(withhold),
+            _ => {}
+        }
+    }
+    let withheld = json.as_ref().map(|json| {
+        let mut value = serde_json::from_str(json).unwrap_or(WITHHELD.into());
+        withhold(&mut value);
+        value.to_string()
+    });
+    withheld.serialize(serializer)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

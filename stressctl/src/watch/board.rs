@@ -121,6 +121,8 @@ pub struct Board {
     pub version: u64,
     /// When measuring began or will begin. `None` while connecting.
     pub measured_from: Option<Instant>,
+    /// How far each worker has come, until then.
+    pub starting: BTreeMap<String, String>,
     pub verdict: Option<Verdict>,
     pub workers: Vec<Worker>,
     by_name: HashMap<String, usize>,
@@ -260,6 +262,10 @@ impl SharedBoard {
 }
 
 impl Observer for SharedBoard {
+    fn starting(&mut self, worker: &str, state: &str) {
+        self.change().starting.insert(worker.into(), state.into());
+    }
+
     fn started(&mut self, fleet: &Fleet) {
         let mut board = self.change();
         board.measured_from = Instant::now().checked_add(board.plan.warmup);

@@ -2,6 +2,7 @@
 
 use std::{
     cmp::Reverse,
+    collections::HashMap,
     time::{Duration, Instant},
 };
 
@@ -9,7 +10,7 @@ use ::console::{Style, style, truncate_str};
 use stress_controller::{
     findings::{Finding, Severity},
     print::{Count, Nanos, printable},
-    report::{Distribution, Stats},
+    report::{Distribution, READY, Stats},
 };
 
 use super::board::{Board, State, Worker};
@@ -22,19 +23,36 @@ const FINDING_LINES: usize = 5;
 
 /// At most `height` lines, of at most `width` columns.
 pub fn render(board: &Board, now: Instant, width: usize, height: usize) -> Vec<String> {
-    let mut lines = vec![title(board, now), legend(board)];
-    lines.extend(rates(board).into_iter().take(height / 4));
     let note = board.last_note.as_ref().map(|note| format!("; note: {note}")).unwrap_or_default();
     let footer = format!("Ctrl-C ends the run{note}");
-    // Less the footer, and a gap over each of the map and the findings.
-    let room = height.saturating_sub(lines.len() + 3);
-    let wanted = board.findings.len().clamp(1, FINDING_LINES).min(room / 2);
-    let map = map(&board.workers, width, room - wanted);
-    let findings = findings(board, room.saturating_sub(map.len()));
-    lines.extend([vec![String::new()], map, vec![String::new()], findings].concat());
+    let mut lines = vec![title(board, now)];
+    if board.measured_from.is_none() {
+        lines.extend(starting(board));
+    } else {
+        lines.push(legend(board));
+        lines.extend(rates(board).into_iter().take(height / 4));
+        // Less the footer, and a gap over each of the map and the findings.
+        let room = height.saturating_sub(lines.len() + 3);
+        let wanted = board.findings.len().clamp(1, FINDING_LINES).min(room / 2);
+        let map = map(&board.workers, width, room - wanted);
+        let findings = findings(board, room.saturating_sub(map.len()));
+        lines.extend([vec![String::new()], map, vec![String::new()], findings].concat());
+    }
     lines.resize(height.saturating_sub(1), String::new());
     lines.push(style(footer).dim().to_string());
     lines.iter().map(|line| truncate_str(line, width, "").into()).collect()
+}
+
+/// Each worker's state, from the rarest, since that is the one that holds the others up.
+fn starting(board: &Board) -> Vec<String> {
+    let mut counts = HashMap::<_, usize>::new();
+    board.starting.values().for_each(|state| *counts.entry(state.as_str()).or_default() += 1);
+    let mut workers = Vec::from_iter(&board.starting);
+    workers.sort_by_key(|(_, state)| (*state == READY, counts[state.as_str()]));
+    let ready = counts.get(READY).unwrap_or(&0);
+    let heading = [format!("{ready} of {} workers are ready", workers.len()), String::new()];
+    let line = |(worker, state)| printable(&format!("{worker}: {state}"), TEXT_CHARS);
+    heading.into_iter().chain(workers.into_iter().map(line)).collect()
 }
 
 fn clock(time: Duration) -> String {
@@ -237,6 +255,28 @@ mod tests {
                 assert!(frame.contains(part), "{part:?} is not in:\n{frame}");
             }
         }
+    }
+
+    #[test]
+    fn the_worker_that_holds_up_the_start_comes_first() {
+        let mut board = SharedBoard::new(Plan::default());
+        for (worker, state) in
+            [("a", READY), ("b", "connecting"), ("c", "connecting"), ("d", "refused")]
+        {
+            board.starting(worker, state);
+        }
+        let frame = render(&board.read(), Instant::now(), 80, 8);
+        assert_eq!(
+            frame[1..7],
+            [
+                "1 of 4 workers are ready",
+                "",
+                "d: refused",
+                "b: connecting",
+                "c: connecting",
+                "a: ready"
+            ]
+        );
     }
 
     #[test]

@@ -14,7 +14,8 @@ fn a_passive_check_gives_a_row_for_each_gpu_and_stores_the_evidence() {
             &format!("check --level passive --workers {} {more}", worker.address()),
         )
     };
-    assert!(check(&sound, "").expect(0).stdout.contains("verdict: PASS; "));
+    let stdout = check(&sound, "").expect(0).stdout;
+    assert!(stdout.ends_with(&format!("\nverdict: PASS\n{SIMULATED}")), "{stdout}");
     let stdout = check(&sick, "--out o").expect(1).stdout;
     let row = |serial| stdout.lines().find(|line| line.contains(serial)).unwrap();
     assert!(
@@ -45,9 +46,11 @@ fn a_check_shows_its_steps_its_rates_and_its_charts() {
         assert!(stdout.contains(expected), "{stdout}");
     }
     let report = fs::read_to_string(folder.path().join("o/report.html")).unwrap();
-    for expected in ["\nClock\n", "\nPower\n", "\nTemperature\n", "against its floor"] {
+    for expected in ["\nClock\n", "\nPower\n", "\nTemperature\n", "against its floor", "\nmemory\n"]
+    {
         assert!(report.contains(expected), "{expected}");
     }
+    assert!(!report.contains("Infer") && report.contains("href=\"cards/SIM-0-0.html\""));
 }
 
 #[test]

@@ -151,12 +151,35 @@ fn a_retest_takes_the_bad_the_short_and_the_missing_workers() {
 }
 
 #[test]
+fn a_private_experiment_is_copied_only_to_private_files() {
+    let lab = Lab::new(&[&simulated(1), "env = { TOKEN = 'hunter2' }\n", BRIEF_CASE]);
+    let experiment = lab.path().join("experiments/e.toml");
+    fs::set_permissions(experiment, fs::Permissions::from_mode(0o600)).unwrap();
+    lab.run("start", "").expect(0);
+    let (mut paths, mut copies) = (vec![lab.file("")], 0);
+    while let Some(path) = paths.pop() {
+        paths.extend(path.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()));
+        if fs::read_to_string(&path).is_ok_and(|text| text.contains("hunter2")) {
+            assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+            copies += 1;
+        }
+    }
+    assert_eq!(copies, 2);
+}
+
+#[test]
 fn a_run_that_was_cut_short_is_retested_whole() {
     let lab = Lab::new(&[&simulated(2), LONG_CASE]);
     lab.run("start", "--detach").expect(0);
     lab.await_first_interval();
     lab.run("stop", "").expect(0);
-    assert_eq!(stress_launch::retest::Retest::read(&lab.file("")).unwrap().workers.len(), 2);
+    assert_eq!(stress_launch::retest::Retest::read(&lab.file(""), false).unwrap().workers.len(), 2);
+    let run = "runs/e/t/results/0-run";
+    assert!(!fs::read_to_string(lab.file("results/0-run/gpus.csv")).unwrap().contains(",pass,"));
+    assert_has(
+        &stressctl(lab.path(), &format!("compare {run} {run}")).expect(1).stdout,
+        &["it was cut short"],
+    );
 }
 
 #[test]

@@ -185,6 +185,20 @@ fn prompts_begin_apart_unless_a_prefix_is_shared_and_a_seed_repeats_them() {
 }
 
 #[test]
+fn a_key_in_the_extra_body_is_sent_and_not_stored() {
+    let (folder, mock) = (tempfile::tempdir().unwrap(), Mock::start(Like::Gateway, &["m"]));
+    let body = r#"--extra-body {"top_k":7,"auth":{"api_key":"hunter2"}}"#;
+    let line = format!("--workers {} --warmup 0s --duration 2s {PATIENT} {body} --out o", mock.url);
+    stressctl(folder.path(), &line).expect(0);
+    assert!(mock.state().requests.iter().any(|body| body["auth"]["api_key"] == "hunter2"));
+    for file in fs::read_dir(folder.path().join("o")).unwrap() {
+        assert!(!fs::read_to_string(file.unwrap().path()).unwrap().contains("hunter2"));
+    }
+    let stderr = stressctl(folder.path(), "--config o/summary.json").expect(2).stderr;
+    assert!(stderr.contains("--extra-body was not stored"), "{stderr}");
+}
+
+#[test]
 fn files_give_prompts_and_traces_give_lengths() {
     let mock = Mock::start(Like::Gateway, &["m"]);
     let lines = "{\"prompt\": \"one\", \"max_tokens\": 3}\r\n{\"prompt\": \"two\"}";

@@ -302,7 +302,7 @@ fn a_killed_check_leaves_no_job_running_or_waiting() {
     let lab = lab(&[""]);
     let other = occupy("gpu2");
     let launcher = lab.spawn(&format!("{CHECK} --nodes gpu[1-2]"));
-    wait_for("the reason", || launcher.stderr().contains("1 node(s): gpu2: its job is PENDING"));
+    wait_for("the reason", || launcher.stderr().contains("1 node(s):\n  gpu2: its job is PENDING"));
     assert_has(&slurm("scontrol show step"), &["NodeList=gpu1", "CPUs=2 ", "gres:gpu:2"]);
     launcher.send(Signal::SIGKILL);
     wait_for("its jobs to end", || slurm("squeue --noheader --format=%i") == other);
@@ -384,5 +384,33 @@ fn the_prolog_and_the_epilog_drain_a_node_with_the_reason() {
 
     [program, fault].iter().try_for_each(fs::remove_file).unwrap();
     slurm("scontrol update NodeName=gpu3 State=RESUME");
+    await_idle_fleet();
+}
+
+#[test]
+#[ignore = "needs scripts/with-slurm.sh"]
+fn the_nightly_check_drains_an_idle_node_that_fails_and_leaves_a_busy_one() {
+    let lab = lab(&[""]);
+    let faults = ["gpu1", "gpu2"].map(|node| node_file(&format!("{node}/gpu1.remap-failed")));
+    faults.iter().try_for_each(|fault| fs::write(fault, "1")).unwrap();
+    let other = occupy("gpu2");
+    let programs = std::path::Path::new(PROGRAM).parent().unwrap().display();
+    let mut nightly = assert_cmd::Command::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../deploy/slurm/nightly.sh"
+    ));
+    nightly.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap()));
+    let ran =
+        nightly.arg("fleet").arg(lab.path()).arg("--level=passive").timeout(PATIENCE).assert();
+    let drained = slurm("sinfo --noheader --Node --partition=fleet --states=drain --format=%N,%E");
+    faults.iter().try_for_each(fs::remove_file).unwrap();
+    slurm(&format!("scancel {other}"));
+    ran.code(1);
+    assert!(
+        drained.starts_with("gpu1,stressctl: ecc, in ") && drained.lines().count() == 1,
+        "{drained}"
+    );
+    assert!(lab.path().join("history.html").exists());
+    slurm("scontrol update NodeName=gpu1 State=RESUME");
     await_idle_fleet();
 }

@@ -49,11 +49,16 @@ fn an_intake_names_every_node_that_is_not_sound_and_a_retest_takes_just_those() 
     stressctl(lab.path(), &format!("{CHECK} --retest intake --out again")).expect(1);
     let summary = read_json(lab.path().join("again/summary.json"));
     assert_eq!(summary["settings"]["nodes"], json!(["root@gpu2", "root@gpu3", "root@gpu4"]));
-    assert_eq!(statuses(&summary), "gpu2 pass, gpu2 pass, gpu3 pass, gpu3 pass");
+    let whole = ["gpu1", "gpu2", "gpu3", "inner"].map(|node| format!("{node} pass, {node} pass"));
+    assert_eq!(statuses(&summary), whole.join(", "));
     assert_eq!(blamed(&summary), "missing-worker gpu4");
     assert_eq!((before.len(), &before), (1, &copies()));
 
-    let last = stressctl(lab.path(), "check --level passive --retest again").expect(3);
+    let last = stressctl(lab.path(), "check --level passive --retest again --out last").expect(3);
+    assert_has(
+        &fs::read_to_string(lab.path().join("last/junit.xml")).unwrap(),
+        &["<failure", "gpu4"],
+    );
     assert_has(&last.stderr, &["gpu4 is left out", "nothing was tested"]);
     await_idle_nodes();
 }

@@ -51,3 +51,7 @@ pub fn send(pid: u32, signal: Signal) {
 pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap()
 }
+
+/// What a verdict of simulated cards ends with.
+pub const SIMULATED: &str =
+    "this verdict is of simulated cards, and says nothing of real hardware\n";

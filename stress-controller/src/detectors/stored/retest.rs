@@ -17,7 +17,7 @@ fn place(row: &GpuSummary) -> Place<'_> {
 }
 
 impl RunEvidence<'_> {
-    /// The whole fleet as it now stands. `loosened` names a setting that asked less than at first.
+    /// The whole fleet as it now stands. `loosened` says how the retest asked less than at first.
     pub fn after_retest(
         &self,
         first: &Summary,
@@ -26,8 +26,7 @@ impl RunEvidence<'_> {
         loosened: Option<&str>,
     ) -> Summary {
         let hosts = Vec::from_iter(again.fleet.hosts.iter().map(|host| host.worker.clone()));
-        let why_not =
-            loosened.map(|setting| format!("its --{setting} asks less than the first run's"));
+        let why_not = loosened.map(String::from);
         let why_not = why_not.or(again.fleet.is_cut_short.then(|| "it was cut short".into()));
         let work = |it: &Standard| (it.level, it.models.clone(), it.duration_ns, it.verify);
         let is_other_work = why_not.is_some() || work(&again.standard) != work(&self.standard);
