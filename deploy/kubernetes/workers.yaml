@@ -1,4 +1,5 @@
-# A worker on each node that has the label stressctl=intake, and one name for them all.
+# A worker on each node that has the label stressctl=intake. The Service names them all, for a stress
+# run with --workers dns:stressctl-workers:12345.
 apiVersion: v1
 kind: Service
 metadata:
