@@ -12,8 +12,7 @@ pub(crate) use self::{
     in_step::InStep,
 };
 use crate::{
-    detectors::{Detector, Detectors, Event, Pause, Records},
-    merge::Retest,
+    detectors::{Detector, Detectors, Event, Pause, Records, Retest},
     report::observer::{Report, Wanted},
     settings::Settings,
     stats::{Recorder, TokenRecorder},

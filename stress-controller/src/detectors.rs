@@ -27,7 +27,7 @@ pub(crate) use self::{
     incidents::{Incident, Place},
     outputs::{EMPTY, float_flaw},
     records::{ControllerTime, Pause, RECOVERY, Records},
-    stored::RunEvidence,
+    stored::{Retest, RunEvidence},
 };
 use crate::{
     report::{Summary, for_merge::Histograms},

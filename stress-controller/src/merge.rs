@@ -8,7 +8,7 @@ use gpu_health::{Facts, Finding, Floors, Kind, facts::key};
 
 use self::figures::Sums;
 use crate::{
-    detectors::RunEvidence,
+    detectors::{Retest, RunEvidence},
     report::{Fleet, FleetWorker, Interval, Summary},
     settings::Baseline,
     types::{Nanos, printable},
@@ -43,6 +43,10 @@ impl EndedRun {
     /// The error says what is wrong with the text of its `merge.json`.
     pub fn new(name: String, summary: Summary, evidence_json: &str) -> Result<Self, String> {
         Ok(Self { name, evidence: RunEvidence::parse(evidence_json, &summary)?, summary })
+    }
+
+    pub(crate) fn into_retest(self, loosened: Option<String>, floors: &mut Floors) -> Retest {
+        Retest::new(self.summary, self.evidence, loosened, floors)
     }
 
     /// Whether it holds the user's floors, and so needs their file no longer.
@@ -93,29 +97,6 @@ impl EndedRun {
 
     pub(crate) fn passed_cards(&self) -> Baseline {
         self.evidence.passed_cards(&self.summary)
-    }
-}
-
-/// The run of which another tests some workers again.
-pub(crate) struct Retest {
-    first: EndedRun,
-    pub loosened: Option<String>,
-}
-
-impl Retest {
-    pub fn new(first: EndedRun, loosened: Option<String>, floors: &mut Floors) -> Self {
-        let has_lower_floor = floors.inherit(&first.evidence.standard, &first.evidence.fleet.cards);
-        Self {
-            first,
-            loosened: loosened.or(has_lower_floor.then(|| "it has a lower floor".into())),
-        }
-    }
-
-    /// `own` is the retest's last summary, with its evidence.
-    pub fn whole_fleet(&self, own: Summary) -> Summary {
-        let json = evidence_json(&own).expect("a retest keeps its evidence");
-        let again = serde_json::from_str(json).expect("evidence reads as it was written");
-        self.first.evidence.after_retest(&self.first.summary, again, own, self.loosened.as_deref())
     }
 }
 

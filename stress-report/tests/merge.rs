@@ -257,7 +257,7 @@ fn a_share_that_agrees_on_wrong_outputs_is_outvoted() {
     assert_eq!(shares.merge().unwrap().verdict, Verdict::Pass);
     // No planted fault gives the same wrong answer on two GPUs.
     edit(shares.folders[1].join("merge.json"), |json| {
-        for gpu in json["votes"]["gpus"].as_array_mut().unwrap() {
+        for gpu in json["votes"][0]["gpus"].as_array_mut().unwrap() {
             for given in gpu["answers"].as_array_mut().unwrap() {
                 given[1][0][0] = (given[1][0][0].as_u64().unwrap() ^ 1).into();
             }

@@ -11,6 +11,7 @@ use gpu_health::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) use self::retest::Retest;
 use super::{
     outputs::{Verifier, Votes},
     records::Records,

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     collector::Collector,
-    detectors::{Detector, Records, check_testable},
+    detectors::{Detector, Records, Retest, check_testable},
     engine::{Coordinator, Engine, Reader, Setup},
     links::clockwork::tcp::Access,
-    merge::{EndedRun, Retest},
+    merge::EndedRun,
     policies::HealthCheck,
     report::{Kind, Severity, observer::Observer, requirement::Requirement},
     settings::{ModelSpec, Settings, Thresholds, Verify},
@@ -256,7 +256,7 @@ impl Builder {
             let most = given.max(expected.get(&*worker.to_string()).copied());
             settings.expect_gpus_of.extend(most.map(|count| (place, count)));
         }
-        let retest = Retest::new(first, loosened, &mut self.settings.floors);
+        let retest = first.into_retest(loosened, &mut self.settings.floors);
         let loosened = retest.loosened.clone();
         (Self { retest: Some(Arc::new(retest)), ..self }, loosened)
     }

@@ -10,7 +10,11 @@ use crate::{
 };
 
 pub fn as_toml(settings: &Value) -> String {
-    let given = settings.as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
+    // A file that lists no workers is refused.
+    let is_given = |&(key, value): &(&String, &Value)| {
+        !value.is_null() && (key != "workers" || *value != json!([]))
+    };
+    let given = settings.as_object().unwrap().iter().filter(is_given);
     given.fold("format = 1\n".into(), |file, (key, value)| file + &format!("{key} = {value}\n"))
 }
 

@@ -149,7 +149,7 @@ fn a_run_that_cannot_start_never_leaves_a_passing_junit_file_or_takes_another_to
 #[test]
 fn the_one_card_to_replace_comes_first_and_has_a_page_of_its_own() {
     let folder = tempfile::tempdir().unwrap();
-    let mut fleet = Vec::from_iter((0..9).map(|_| worker(8, &["ecc-off", "remap-pending"])));
+    let mut fleet = Vec::from_iter((0..9).map(|_| worker(8, &["remap-pending"])));
     fleet.push(worker(8, &["remap-failed:gpu=7"]));
     let all = Vec::from_iter(fleet.iter().map(|worker| worker.address().to_string()));
     let check = |workers: &[String]| {
@@ -159,7 +159,10 @@ fn the_one_card_to_replace_comes_first_and_has_a_page_of_its_own() {
     };
     let stdout = check(&all).expect(1).stdout;
     assert!(stdout.lines().all(|line| line.chars().count() <= 100), "{stdout}");
-    assert!(stdout.starts_with("replace    1 GPU\nreset-gpu  72 GPUs\n"), "{stdout}");
+    assert!(
+        stdout.starts_with("replace    1 GPU\nreset-gpu  72 GPUs\n"),
+        "{stdout}"
+    );
     let card = format!("{} GPU 7 (serial SIM-0-7, bus 0000:17:00.0)", all[9]);
     assert!(stdout.split("FAILURE").nth(1).unwrap().contains(&card), "{stdout}");
     let read = |name| fs::read_to_string(folder.path().join("o").join(name)).unwrap();

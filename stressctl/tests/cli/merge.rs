@@ -28,7 +28,8 @@ fn format_1_is_merged_into_a_run_that_opens_like_any_other() {
     run("report all").expect(0);
     run("compare all all").expect(0);
     let retest = stress_launch::retest::Retest::read(&folder.path().join("all"), true).unwrap();
-    assert_eq!(retest.workers, ["127.0.0.1:39002"]);
+    // Its rate was for both workers, so one cannot be given it alone.
+    assert_eq!(retest.workers, ["127.0.0.1:39001", "127.0.0.1:39002"]);
 
     assert_has(&run(&line).expect(2).stderr, &["--overwrite"]);
     run(&format!("{line} --overwrite")).expect(1);

@@ -101,7 +101,7 @@ fn a_node_that_comes_back_is_held_to_the_count_and_the_driver_of_its_fleet() {
 #[test]
 fn a_stress_run_passes_its_verification_on() {
     let (folder, sound, sick) =
-        (tempfile::tempdir().unwrap(), worker(2, &[]), worker(1, &["corrupt"]));
+        (tempfile::tempdir().unwrap(), worker(2, &[]), worker(1, &["flip-bit:rate=100%"]));
     let run = |line: &str| stressctl(folder.path(), line);
     let workers = format!("{},{}", sound.address(), sick.address());
     run(&format!("--workers {workers} --verify --copies 2 --warmup 0s --duration 2s --out first"))

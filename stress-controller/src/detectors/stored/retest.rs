@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use gpu_health::{Finding, GpuStatus, Severity, Standard};
+use gpu_health::{Finding, Floors, GpuStatus, Severity, Standard};
 
 use super::{RunEvidence, Votes};
 use crate::{
@@ -16,9 +16,37 @@ fn place(row: &GpuSummary) -> Place<'_> {
     (&row.worker, row.gpu)
 }
 
+/// The run of which another tests some workers again.
+pub(crate) struct Retest {
+    first: Summary,
+    evidence: RunEvidence<'static>,
+    /// How the retest asks less than that run did.
+    pub loosened: Option<String>,
+}
+
+impl Retest {
+    pub fn new(
+        first: Summary,
+        evidence: RunEvidence<'static>,
+        loosened: Option<String>,
+        floors: &mut Floors,
+    ) -> Self {
+        let has_lower_floor = floors.inherit(&evidence.standard, &evidence.fleet.cards);
+        let loosened = loosened.or(has_lower_floor.then(|| "it has a lower floor".into()));
+        Self { first, evidence, loosened }
+    }
+
+    /// `own` is the retest's last summary, with its evidence.
+    pub fn whole_fleet(&self, own: Summary) -> Summary {
+        let json = own.for_merge.0.as_ref().expect("a retest keeps its evidence");
+        let again = serde_json::from_str(json).expect("evidence reads as it was written");
+        self.evidence.after_retest(&self.first, again, own, self.loosened.as_deref())
+    }
+}
+
 impl RunEvidence<'_> {
-    /// The whole fleet as it now stands. `loosened` says how the retest asked less than at first.
-    pub fn after_retest(
+    /// The whole fleet as it now stands.
+    fn after_retest(
         &self,
         first: &Summary,
         mut again: Self,
