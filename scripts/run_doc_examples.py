@@ -25,7 +25,7 @@ BLOCK = re.compile(r"(?:<!-- exits (\d) and prints (.+?) -->\n)?```(\w+)\n(.*?)`
 PATIENCE_S = 900
 RELEASE = "5367011"
 # What those examples need beyond the lines that the manual shows.
-MORE_DEPENDENCIES = 'stress-report = { path = "../stressctl/stress-report" }\n'
+MORE_DEPENDENCIES = 'stress-report = { path = "../stressctl/stress-report" }\ntempfile = "3"\n'
 
 
 def run(script: str, folder: Path, status: int = 0, text: str = "") -> None:

@@ -159,10 +159,7 @@ fn the_one_card_to_replace_comes_first_and_has_a_page_of_its_own() {
     };
     let stdout = check(&all).expect(1).stdout;
     assert!(stdout.lines().all(|line| line.chars().count() <= 100), "{stdout}");
-    assert!(
-        stdout.starts_with("replace    1 GPU\nreset-gpu  72 GPUs\n"),
-        "{stdout}"
-    );
+    assert!(stdout.starts_with("replace    1 GPU\nreset-gpu  72 GPUs\n"), "{stdout}");
     let card = format!("{} GPU 7 (serial SIM-0-7, bus 0000:17:00.0)", all[9]);
     assert!(stdout.split("FAILURE").nth(1).unwrap().contains(&card), "{stdout}");
     let read = |name| fs::read_to_string(folder.path().join("o").join(name)).unwrap();
