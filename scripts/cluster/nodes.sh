@@ -20,7 +20,8 @@ chmod 755 "$state"
 ip link set lo up
 
 export TEST_NODES=$state/nodes
-driver_settings=(LD_LIBRARY_PATH=/mnt STAND_IN_FAULTS=/mnt STAND_IN_GPUS=2)
+# With a root of their own, the nodes do not take on this machine's being a container.
+driver_settings=(LD_LIBRARY_PATH=/mnt WORKER_CUDA_ROOT=/mnt STAND_IN_FAULTS=/mnt STAND_IN_GPUS=2)
 declare -A holders
 
 # on NODE COMMAND...

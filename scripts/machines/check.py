@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs a passive check on each captured machine, and holds every fact that it read to the capture.
 
-    check.py STRESSCTL CAPTURE...
+check.py STRESSCTL CAPTURE...
 """
 
 import json
@@ -30,8 +30,17 @@ NUMBERS = {
     "ecc_corrected": "ecc-corrected",
     "ecc_uncorrected": "ecc-uncorrected",
 }
-WATTS = {"power_w": "power", "power_limit_w": "power-limit", "power_limit_default_w": "power-limit-default"}
-FLAGS = {"retirement_pending": "retirement-pending", "remap_pending": "remap-pending", "remap_failed": "remap-failed", "sram_threshold_exceeded": "sram-threshold"}
+WATTS = {
+    "power_w": "power",
+    "power_limit_w": "power-limit",
+    "power_limit_default_w": "power-limit-default",
+}
+FLAGS = {
+    "retirement_pending": "retirement-pending",
+    "remap_pending": "remap-pending",
+    "remap_failed": "remap-failed",
+    "sram_threshold_exceeded": "sram-threshold",
+}
 
 
 def printed(card: capture.Card) -> dict[str, str | float | None]:
@@ -41,9 +50,13 @@ def printed(card: capture.Card) -> dict[str, str | float | None]:
     facts |= {fact: card.number(play.WATTS[name]) for fact, name in WATTS.items()}
     facts |= {fact: card.is_set(play.SWITCHES[name]) for fact, name in FLAGS.items()}
     for fact, end in [("pcie_link", ""), ("pcie_link_max", "-max")]:
-        generation, width = (card.text(play.NUMBERS[f"link-{it}{end}"]) for it in ["generation", "width"])
+        generation, width = (
+            card.text(play.NUMBERS[f"link-{it}{end}"]) for it in ["generation", "width"]
+        )
         facts[fact] = generation and width and f"Gen{generation} x{width.rstrip('x')}"
-    active = [key for key, it in card.values.items() if it == "Active" and re.search("(?i)reasons/", key)]
+    active = [
+        key for key, it in card.values.items() if it == "Active" and re.search("(?i)reasons/", key)
+    ]
     reasons = [re.sub(".*(/|_reason_)", "", key).lower().replace(" ", "_") for key in active]
     ecc, action = card.is_set(play.SWITCHES["ecc-mode"]), card.text("(?i:gpu.recovery.action)")
     mig, fabric = card.is_set(play.SWITCHES["mig"]), card.text("Fabric/State|fabric/state")
@@ -53,7 +66,8 @@ def printed(card: capture.Card) -> dict[str, str | float | None]:
     return facts | {
         "mig_mode": None if mig is None else "on" if mig else "off",
         "fabric_state": fabric and fabric.lower(),
-        "temperature_limit_c": card.number(numbers["temperature-limit"]) or (margin and degrees + margin),
+        "temperature_limit_c": card.number(numbers["temperature-limit"])
+        or (margin and degrees + margin),
         "retired_pages": card.number(f"{numbers['retired-single']}|{numbers['retired-double']}"),
         "thermal_slowdown_us": card.number(f"{times['sw-thermal-ns']}|{times['hw-thermal-ns']}"),
         "power_brake_us": card.number(times["power-brake-ns"]),
@@ -77,7 +91,9 @@ def agrees(read: str | None, wanted: str | float | None) -> bool:
 def check(program: str, name: str, cards: list[capture.Card], folder: Path) -> list[str]:
     command = [program, "check", "--level", "passive", "--out", str(folder / "run"), "--overwrite"]
     machine = play.environment(cards, folder)
-    ran = subprocess.run(command, env=machine, capture_output=True, text=True, timeout=120, check=False)
+    ran = subprocess.run(
+        command, env=machine, capture_output=True, text=True, timeout=120, check=False
+    )
     if ran.returncode or "\nverdict: PASS\n" not in ran.stdout:
         return [f"it is no plain pass:\n{ran.stdout}{ran.stderr}"]
     gpus = json.loads((folder / "run/summary.json").read_text())["gpus"]
@@ -86,7 +102,9 @@ def check(program: str, name: str, cards: list[capture.Card], folder: Path) -> l
         read, wanted = gpu["facts"], printed(card)
         for key in sorted({*read, *wanted} - UNPRINTED):
             if not key.startswith("test_") and not agrees(read.get(key), wanted.get(key)):
-                problems.append(f"GPU {gpu['gpu']}: {key} is {read.get(key)}, not {wanted.get(key)}")
+                problems.append(
+                    f"GPU {gpu['gpu']}: {key} is {read.get(key)}, not {wanted.get(key)}"
+                )
     print(f"{name}: {len(gpus)} x {gpus[0]['facts']['name']}, {len(gpus[0]['facts'])} facts, PASS")
     return problems
 

@@ -16,7 +16,14 @@ import capture
 
 STAND_IN = Path(__file__).resolve().parents[2] / "worker-cuda/stand-in"
 # nvidia-smi gives the family, and NVML the compute capability.
-CAPABILITIES = {"Volta": 70, "Turing": 75, "Ampere": 80, "Ada Lovelace": 89, "Hopper": 90, "Blackwell": 100}
+CAPABILITIES = {
+    "Volta": 70,
+    "Turing": 75,
+    "Ampere": 80,
+    "Ada Lovelace": 89,
+    "Hopper": 90,
+    "Blackwell": 100,
+}
 RECOVERY_ACTIONS = ["None", "Reset", "Reboot", "Drain P2P", "Drain and Reset"]
 FABRIC_STATES = [None, "Not Started", "In Progress", "Completed"]
 # In the order of their bits.
@@ -94,7 +101,9 @@ def readings(card: capture.Card) -> dict[str, str | float | None]:
     action = card.text("GPU Recovery Action|gpu_recovery_action")
     return found | {
         "driver": card.driver,
-        "capability": CAPABILITIES.get(card.text("Product Architecture|product_architecture") or ""),
+        "capability": CAPABILITIES.get(
+            card.text("Product Architecture|product_architecture") or ""
+        ),
         "bus-width": None,
         "throttle": sum(bool(card.is_set(at)) << bit for bit, at in enumerate(REASONS)),
         "recovery-action": action and RECOVERY_ACTIONS.index(action),

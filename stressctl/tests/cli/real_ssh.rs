@@ -86,7 +86,9 @@ fn a_node_that_hangs_is_given_up_on_and_a_killed_check_leaves_nothing() {
 
     let late = stressctl(lab.path(), &format!("{CHECK} --nodes gpu2 --start-timeout 3s"));
     let launcher = lab.spawn(&format!("{CHECK} --nodes gpu2,inner"));
-    wait_for("the other node", || launcher.stderr().contains("waiting for 1 node(s): gpu2"));
+    wait_for("the other node", || {
+        launcher.stderr().contains("1 node(s):\n  gpu2: opening its GPUs")
+    });
     launcher.send(Signal::SIGKILL);
     launcher.finish();
     await_idle_nodes();
