@@ -36,6 +36,7 @@ fn judge(case: &Case) -> Ruling {
                 false => (format!("{test} fell to {rate:.1} {unit} for a time, against {usual:.1} over the run"), "earlier"),
             };
             Finding::new(message)
+                .remedy(Kind::BelowSpec.remedy())
                 .model(test.model())
                 .text("action", "infer")
                 .text("reference", reference)

@@ -99,6 +99,9 @@ fn render(
         section.finding.failure { (health::evidence(card, summary)) }
         h2 { "To repeat it" }
         p { "It was GPU " (gpu.gpu) " of its machine. " (repeat(card, run)) }
+        @if card.findings.iter().any(|it| it.says("reference", "peers")) {
+            p { "It was found beside sound cards. If that machine has none, add --baseline with a check of one that has." }
+        }
         (rates(gpu, peer))
         (sensors::charts(&charted, &summary.steps))
         h2 { "Its counters and settings at the end" }

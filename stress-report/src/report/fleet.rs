@@ -58,6 +58,10 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
     for (test, rate) in summary.gpus.iter().flat_map(|gpu| &gpu.rates) {
         rate.skipped.iter().for_each(|why| *skipped.entry((test, why)).or_default() += 1);
     }
+    let blamed = summary.findings.iter().filter_map(|it| {
+        Some((it.worker.as_deref()?, it.gpu?, it.model.as_deref()?.strip_prefix("burn/")?))
+    });
+    let blamed = BTreeSet::from_iter(blamed);
     html! {
         @for (model, spreads) in summary.spreads().into_iter().filter(|it| !it.1.is_empty()) {
             h2 { "Each rate, against its floor: " (text(model)) }
@@ -70,7 +74,7 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
                         td { (spread.floor.map_or("not judged".into(), Rate::spell)) }
                         @for figure in spread.figures() { td { (Rate::spell(figure)) } }
                         td.tone.failure { @if spread.low() > 0 { "LOW on " (counted(spread.low(), "GPU")) } }
-                        td { (strip(&spread)) }
+                        td { (strip(&spread, &blamed)) }
                     }
                 }
             }
@@ -81,11 +85,14 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
     }
 }
 
-/// Cards that fall on one pixel share a dot.
-fn strip(spread: &Spread) -> Markup {
+/// Cards that fall on one pixel share a dot. It is red if a finding blames a card for this test.
+fn strip(spread: &Spread, blamed: &BTreeSet<(&str, u32, &str)>) -> Markup {
     let end = 1.03 * spread.figures()[2].max(spread.floor.unwrap_or(0.0));
     let x = |rate: f64| (STRIP_WIDTH * rate / end) as u32;
-    let dots = spread.rates.iter().map(|&(rate, gpu)| (gpu.status == GpuStatus::Fail, x(rate)));
+    let dots = spread
+        .rates
+        .iter()
+        .map(|&(rate, gpu)| (blamed.contains(&(&*gpu.worker, gpu.gpu, spread.test)), x(rate)));
     html! {
         svg.strip width=(STRIP_WIDTH) height="18" {
             line.axis x1="0" x2=(STRIP_WIDTH) y1="9" y2="9" {}
