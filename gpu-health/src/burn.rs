@@ -58,11 +58,15 @@ fn unknown_level(_: &str) -> ParseError {
 #[allow(missing_docs)]
 pub enum Test {
     Bf16,
+    Fp16,
     Fp8,
     Tf32,
     Fp32,
     Fp64,
+    Fp64Tensor,
     Int8,
+    Functions,
+    OnChip,
     Memory,
     Pcie,
     Nvlink,
@@ -90,7 +94,8 @@ impl Test {
     /// Its unit, and how much work in a nanosecond that is.
     pub fn unit(self) -> (&'static str, f64) {
         match self {
-            Self::Memory | Self::Pcie | Self::Nvlink => ("GB/s", 1.0),
+            Self::OnChip | Self::Memory | Self::Pcie | Self::Nvlink => ("GB/s", 1.0),
+            Self::Functions => ("GOP/s", 1.0),
             Self::Int8 => ("TOP/s", 1e3),
             _ => ("TFLOP/s", 1e3),
         }
@@ -101,8 +106,23 @@ impl Test {
         matches!(self, Self::Pcie | Self::Nvlink)
     }
 
-    pub(crate) fn uses_tensor_cores(self) -> bool {
-        matches!(self, Self::Bf16 | Self::Fp8 | Self::Tf32 | Self::Int8)
+    /// Whether it can reach the tensor cores by either [`TensorPath`](crate::facts::TensorPath).
+    pub fn has_tensor_paths(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Fp16 | Self::Fp8 | Self::Tf32 | Self::Int8)
+    }
+
+    /// No vendor publishes a peak for the others, so only like cards can show one to be slow.
+    pub(crate) fn needs_a_floor(self) -> bool {
+        !self.is_link() && !matches!(self, Self::Functions | Self::OnChip)
+    }
+
+    /// A test that is never faster, and whose floor it takes if it has none.
+    pub(crate) fn floor_lender(self) -> Option<Self> {
+        match self {
+            Self::Fp16 => Some(Self::Bf16),
+            Self::Fp64Tensor => Some(Self::Fp64),
+            _ => None,
+        }
     }
 }
 
@@ -124,6 +144,8 @@ pub struct Rate {
     pub unit: String,
     /// The least that a sound card of its kind reaches, if that is known and applies to this run.
     pub floor: Option<f64>,
+    /// The most power that it drew, if the test ran for long enough to tell.
+    pub power_w: Option<f64>,
     /// Why the worker skipped the test, if it did.
     pub skipped: Option<String>,
 }

@@ -168,6 +168,8 @@ pub struct Moment {
     pub has_worked: bool,
     /// A burn-in test was running, or had only just ended.
     pub is_burning: bool,
+    /// The test that had been running for long enough that the reading is of it alone.
+    pub settled_test: Option<Test>,
     /// Its Infers' clock has been low since the reading before.
     pub was_clock_low: bool,
     /// Since then it has also copied from its peers, with the links to itself.
@@ -199,6 +201,10 @@ impl Evidence {
             }
         }
         for (test, evidence) in &mut self.tests {
+            if let Some(watts) = facts.power_w.filter(|_| moment.settled_test == Some(*test)) {
+                let (highest, readings) = evidence.power_w.unwrap_or_default();
+                evidence.power_w = Some((highest.max(watts), readings.saturating_add(1)));
+            }
             match facts.tests.get(test) {
                 Some(TestState::Skipped(why)) => evidence.skipped = Some(why.clone()),
                 Some(&TestState::Work(work @ 1..)) => {

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     track::Track,
     value::{
-        Capability, FabricState, Link, List, PeerLink, PeerRate, Recovery, Slowdown, Switch,
-        TensorPath, TestState, Value,
+        Capability, CommonAnswer, FabricState, Link, List, PeerLink, PeerRate, Recovery, Slowdown,
+        Switch, TensorPath, TestState, Value,
     },
 };
 use crate::Test;
@@ -200,6 +200,10 @@ facts! {
 
     /// The instructions with which the tests reach its tensor cores.
     TENSOR_PATH tensor_path: TensorPath,
+    /// The fewest SMs that took part in any test that runs on each.
+    SMS_TESTED sms_tested: u64,
+    /// What it made of the problems that every card works.
+    COMMON_ANSWERS common_answers: List<CommonAnswer>,
     /// How much of its memory the memory test covers.
     MEMORY_TESTED_MIB memory_tested_mib: u64,
     /// How many whole passes the memory test has made.

@@ -93,6 +93,9 @@ impl Floors {
             model.and_then(|it| it.nvswitch_floor).filter(|_| test == Test::Nvlink && has_switch);
         let listed = own.and_then(|(_, floors)| floors.get(&test).copied());
         let listed = listed.or(switched).or_else(|| model?.floors.get(&test).copied());
+        if let (None, Some(lender)) = (listed, test.floor_lender()) {
+            return self.of(lender, evidence);
+        }
         let derived = |peak: Option<f64>| {
             Some(DERIVED_SHARE * peak?).filter(|&floor| floor > 0.0 && !evidence.is_mig())
         };
@@ -114,7 +117,7 @@ impl Floors {
             }
             // None is derived for the rest, since cards of one family are sold with these units cut down.
             _ => {
-                let is_held_back = test.uses_tensor_cores()
+                let is_held_back = test.has_tensor_paths()
                     && card.tensor_path.last() == Some(&TensorPath::Mma)
                     && card.compute_capability.last() >= Some(&Capability(9, 0));
                 listed.map(|floor| if is_held_back { MMA_SHARE * floor } else { floor })

@@ -2,11 +2,13 @@
 
 mod below_spec;
 mod card_size;
+mod common_answers;
 mod corrected_errors;
 mod corrupt_output;
 mod device_time;
 mod ecc;
 mod fabric;
+mod heat_up;
 mod missing_gpu;
 mod nvlinks;
 mod overheating;
@@ -40,6 +42,7 @@ const BUSY: &str = "the card is busy with another program, so its speed says not
 pub(crate) const RULES: &[Rule] = &[
     missing_gpu::RULE,
     corrupt_output::RULE,
+    common_answers::RULE,
     ecc::RULE,
     corrected_errors::RULE,
     row_remap::RULE,
@@ -49,6 +52,7 @@ pub(crate) const RULES: &[Rule] = &[
     nvlinks::RULE,
     fabric::RULE,
     overheating::RULE,
+    heat_up::RULE,
     power_limit::RULE,
     unlike_peers::RULE,
     below_spec::RULE,

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Assembles the committed PTX as a driver would, for sm_80 and every newer family. Needs no GPU.
+"""Assembles the committed PTX as a driver would, for sm_75 and every newer family. Needs no GPU.
 
     pip install nvidia-cuda-nvcc
     scripts/cuda/assemble_ptx.py
@@ -18,7 +18,7 @@ from pathlib import Path
 
 from build_ptx import KERNELS, TARGETS
 
-OLDEST = 80
+OLDEST = 75
 SLOW = re.compile(r"Performance Loss|[1-9]\d* bytes (spill|stack frame)")
 
 

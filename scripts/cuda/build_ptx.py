@@ -17,13 +17,16 @@ PACKAGE, VERSION = "nvidia-cuda-nvrtc-cu12", "12.1.105"
 KERNELS = Path(__file__).resolve().parents[2] / "worker-cuda" / "kernels"
 # Only the source's own fmaf calls fuse, so that no card's compiler rounds differently.
 OPTIONS = ["--std=c++17", "--fmad=false", f"--include-path={KERNELS}"]
-# No one target uses every function of arithmetic.cu.
+# No one target uses every function of the headers.
 OPTIONS += ["--diag-suppress=177"]
 # Each PTX file's source, and the oldest architecture that runs it.
 TARGETS = {
     "kernels.ptx": ("kernels.cu", "50"),
     "patterns.ptx": ("patterns.cu", "50"),
     "scalar.ptx": ("arithmetic.cu", "50"),
+    "functions.ptx": ("functions.cu", "50"),
+    "on_chip.ptx": ("on_chip.cu", "50"),
+    "mma_turing.ptx": ("arithmetic.cu", "75"),
     "mma.ptx": ("arithmetic.cu", "80"),
     "mma_fp8.ptx": ("arithmetic.cu", "89"),
     "wgmma.ptx": ("arithmetic.cu", "90a"),

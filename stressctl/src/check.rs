@@ -59,6 +59,10 @@ pub struct CheckFlags {
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tests: Vec<String>,
+    /// Work only the problems of this seed, which a finding of a wrong result gives
+    #[arg(long, value_name = "SEED", conflicts_with_all = ["workers", "retest"])]
+    #[serde(rename = "problem-seed", skip_serializing_if = "Option::is_none")]
+    problem_seed: Option<u32>,
     /// Also test the cards that another program is using, in the memory that it leaves free
     #[arg(long)]
     #[serde(rename = "include-busy", skip_serializing_if = "std::ops::Not::not")]
@@ -110,7 +114,9 @@ fn check(mut flags: CheckFlags) -> Result<Status, Failure> {
         errors = writer.errors();
         builder = builder.observer(writer);
     }
-    let worker = own_worker::arguments(flags.level, flags.include_busy);
+    let seed = flags.problem_seed.map(|seed| format!("--problem-seed={seed}"));
+    let mut worker = own_worker::arguments(flags.level, flags.include_busy);
+    worker.extend(seed.as_deref());
     let (mut _own_worker, mut _fleet, mut interrupt) = (None, None, None);
     if flags.nodes.are_remote() {
         // A mistake in the flags should not wait for a queue.

@@ -20,8 +20,8 @@ use crate::{
 
 type Settings = Map<String, Value>;
 
-/// These say whom to test, which the retest decides.
-const CHOSEN: [&str; 5] = ["workers", "nodes", "mode", "share", FLEET];
+/// These say whom to test and on which problems, which the retest decides.
+const CHOSEN: [&str; 6] = ["workers", "nodes", "mode", "share", FLEET, "problem-seed"];
 /// These go with a way of starting workers.
 const OF_THE_MODE: [&str; 5] = ["secret-file", "no-secret", "start-timeout", "partition", "srun"];
 /// A retest adds its own values to the first run's.

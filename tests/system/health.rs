@@ -149,6 +149,10 @@ fn a_check_fails_the_one_bad_card_and_says_what_to_do() {
         ("wrong-result:test=fp8", CorruptOutput, Replace, "fp8: SM 17"),
         ("wrong-result:test=memory,rate=1", CorruptOutput, Replace, "address 0x"),
         ("wrong-result:test=pcie", CorruptOutput, Inspect, "pcie"),
+        ("wrong-result:test=fp16", CorruptOutput, Replace, "fp16: SM 17"),
+        ("wrong-result:test=on-chip", CorruptOutput, Replace, "on-chip: SM 17"),
+        ("other-bits:test=functions", CorruptOutput, Replace, "those of 2 like cards"),
+        ("slow-test:test=functions", BelowSpec, Inspect, "functions reached 200.0 GOP/s"),
         ("untried-kernel:test=bf16", CorruptOutput, Retest, "may be our fault"),
         ("flip-bit:rate=30%", CorruptOutput, Replace, "checked outputs"),
         ("slow-test:test=tf32", BelowSpec, Inspect, "tf32 reached 25.0 TFLOP/s"),
@@ -166,6 +170,45 @@ fn a_check_fails_the_one_bad_card_and_says_what_to_do() {
         let statuses = Vec::from_iter(summary.gpus.iter().map(|gpu| gpu.status));
         assert_eq!(statuses, [GpuStatus::Pass, GpuStatus::Fail, GpuStatus::Pass], "{fault}");
     }
+}
+
+#[test]
+fn a_wrong_result_says_how_to_work_its_problem_again() {
+    let summary = check(1, &["wrong-result:test=fp64-tensor"]);
+    assert!(summary.findings[0].remedy.contains("check --tests fp64-tensor --problem-seed 4242"));
+}
+
+#[test]
+fn two_cards_whose_bits_differ_are_both_tested_again() {
+    let summary = check(2, &["other-bits:gpu=1,test=bf16"]);
+    assert_eq!(found(&summary), [0, 1].map(|gpu| (Kind::CorruptOutput, Some(gpu))));
+    assert!(summary.findings.iter().all(|it| it.action == Some(NextAction::Retest)));
+}
+
+#[test]
+fn a_card_that_stayed_cool_or_left_an_sm_out_is_untested() {
+    let quick = |gpus, faults| {
+        check_with(Controller::builder(), HealthCheck::new(Level::Quick), gpus, faults)
+    };
+    for (fault, says) in [
+        (&["low-power:gpu=1"], "only 150 W of 300 W, where like cards reached 100%"),
+        (&["unused-sm:gpu=1"], "only 79 of its 80 SMs"),
+    ] {
+        let summary = quick(2, fault);
+        assert_eq!(found(&summary), [(Kind::Incomplete, None)]);
+        assert!(summary.findings[0].message.contains(says), "{}", summary.health_report());
+        assert_eq!(
+            [0, 1].map(|gpu| summary.gpus[gpu].status),
+            [GpuStatus::Pass, GpuStatus::Untested]
+        );
+    }
+    let nearly = quick(2, &["low-power:gpu=1,by=20%"]);
+    assert_eq!((&*nearly.headline(), nearly.gpus[1].rates["bf16"].power_w), ("PASS", Some(240.0)));
+    let report = quick(1, &["low-power"]).health_report().to_string();
+    assert!(
+        report.contains("under 75% of the power limit") && report.contains("80 of 80 SMs"),
+        "{report}"
+    );
 }
 
 #[test]

@@ -1,22 +1,8 @@
 // The instructions under arithmetic.cu that the stand-in cannot run.
 //
-// tensor_multiply adds the product of the operands to `sums`, REPEATS times. Every format's
-// instruction takes 32 bytes of each line, so they differ only in name.
-
-constexpr u32 STEP_BYTES = 32;
-
-INLINE u32 sm_id() {
-    u32 id;
-    asm volatile("mov.u32 %0, %%smid;" : "=r"(id));
-    return id;
-}
-
-INLINE u32 shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+// tensor_multiply adds the product of the operands to `sums`, `repeats` times.
 
 #if __CUDA_ARCH__ == 900
-
-// wgmma reads shared memory through another proxy than the one that wrote it.
-INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // In 16-byte units: the start, a leading offset that swizzled lines do not use, and the stride from
 // one group of 8 lines to the next. Mode 1 is the 128-byte swizzle.
@@ -48,15 +34,17 @@ INLINE u64 descriptor(u32 address) {
     if constexpr (FORMAT == INT8) asm volatile(instruction : SUMS("+r")::"memory"); \
     else asm volatile(instruction : SUMS("+f")::"memory")
 
-template <Format FORMAT, class Sum> INLINE void tensor_multiply(Sum (&sums)[128], const u8* lines) {
+template <Format FORMAT, class Sum>
+INLINE void tensor_multiply(Sum (&sums)[128], const u8* lines, u32 repeats) {
 #pragma unroll 1
-    for (u32 repeat = 0; repeat < REPEATS; repeat++) {
+    for (u32 repeat = 0; repeat < repeats; repeat++) {
         ORDERED("wgmma.fence.sync.aligned;");
 #pragma unroll
         for (u32 byte = 0; byte < LINE_BYTES; byte += STEP_BYTES) {
             const u64 left = descriptor(shared_address(lines) + byte);
             const u64 right = descriptor(shared_address(lines) + ROWS * LINE_BYTES + byte);
             if constexpr (FORMAT == BF16) WGMMA("k16.f32.bf16.bf16", "+f", ", 1, 1, 0, 0");
+            if constexpr (FORMAT == FP16) WGMMA("k16.f32.f16.f16", "+f", ", 1, 1, 0, 0");
             if constexpr (FORMAT == FP8) WGMMA("k32.f32.e4m3.e4m3", "+f", ", 1, 1");
             if constexpr (FORMAT == TF32) WGMMA("k8.f32.tf32.tf32", "+f", ", 1, 1");
             if constexpr (FORMAT == INT8) WGMMA("k32.s32.s8.s8", "+r", "");
@@ -68,8 +56,6 @@ template <Format FORMAT, class Sum> INLINE void tensor_multiply(Sum (&sums)[128]
 
 #else
 
-INLINE void publish_to_tensor_cores() {}
-
 #define MMA(shape, as)                                                                   \
     asm volatile("mma.sync.aligned.m16n8" shape                                          \
                  " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
@@ -77,8 +63,21 @@ INLINE void publish_to_tensor_cores() {}
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[i][0]), \
                    "r"(right[i][1]))
 
+#if __CUDA_ARCH__ < 800
+// Turing takes half a step at a time.
+#define MMA_FP16                                                                            \
+    for (u32 half = 0; half < 2; half++)                                                    \
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"                         \
+                 " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                     \
+                 : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3])               \
+                 : "r"(left[2 * half]), "r"(left[2 * half + 1]), "r"(right[i][half]))
+#else
+#define MMA_FP16 MMA("k16.row.col.f32.f16.f16.f32", "+f")
+#endif
+
 // A warp takes 16 rows, in tiles of 8 columns.
-template <Format FORMAT, class Sum> INLINE void tensor_multiply(Sum (&sums)[128], const u8* lines) {
+template <Format FORMAT, class Sum>
+INLINE void tensor_multiply(Sum (&sums)[128], const u8* lines, u32 repeats) {
     constexpr u32 TILES_AT_ONCE = 8; // independent, so that none waits for the one before
     auto word = [&](u32 line, u32 byte) { return *(const u32*)(lines + swizzled(line, byte)); };
 #pragma unroll 1
@@ -87,7 +86,7 @@ template <Format FORMAT, class Sum> INLINE void tensor_multiply(Sum (&sums)[128]
         const u32 left[4] = {word(row_of(0), byte), word(row_of(2), byte),
                              word(row_of(0), byte + 16), word(row_of(2), byte + 16)};
 #pragma unroll
-        for (u32 first = 0; first < TENSOR_COLUMNS / 8; first += TILES_AT_ONCE) {
+        for (u32 first = 0; first < 128 / 4; first += TILES_AT_ONCE) {
             u32 right[TILES_AT_ONCE][2];
 #pragma unroll
             for (u32 i = 0; i < TILES_AT_ONCE; i++) {
@@ -95,15 +94,38 @@ template <Format FORMAT, class Sum> INLINE void tensor_multiply(Sum (&sums)[128]
                 right[i][0] = word(line, byte), right[i][1] = word(line, byte + 16);
             }
 #pragma unroll 4
-            for (u32 repeat = 0; repeat < REPEATS; repeat++) {
+            for (u32 repeat = 0; repeat < repeats; repeat++) {
 #pragma unroll
                 for (u32 i = 0; i < TILES_AT_ONCE; i++) {
                     Sum* const tile = sums + 4 * (first + i);
                     if constexpr (FORMAT == BF16) MMA("k16.row.col.f32.bf16.bf16.f32", "+f");
+                    if constexpr (FORMAT == FP16) MMA_FP16;
                     if constexpr (FORMAT == FP8) MMA("k32.row.col.f32.e4m3.e4m3.f32", "+f");
                     if constexpr (FORMAT == TF32) MMA("k8.row.col.f32.tf32.tf32.f32", "+f");
                     if constexpr (FORMAT == INT8) MMA("k32.row.col.s32.s8.s8.s32", "+r");
                 }
+            }
+        }
+    }
+}
+
+// fp64's instruction takes 8 rows, so each pair of sums is a tile.
+template <Format> INLINE void tensor_multiply(double (&sums)[32], const u8* lines, u32 repeats) {
+    auto number = [&](u32 line, u32 byte) { return *(const double*)(lines + swizzled(line, byte)); };
+#pragma unroll 1
+    for (u32 step = 0; step < LINE_BYTES; step += STEP_BYTES) {
+        const u32 byte = step + threadIdx.x % 4 * 8;
+        const double left[2] = {number(row_of(0), byte), number(row_of(2), byte)};
+        double right[8];
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) right[i] = number(ROWS + 8 * i + threadIdx.x % 32 / 4, byte);
+#pragma unroll 1
+        for (u32 repeat = 0; repeat < repeats; repeat++) {
+#pragma unroll
+            for (u32 tile = 0; tile < 16; tile++) {
+                asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                             : "+d"(sums[2 * tile]), "+d"(sums[2 * tile + 1])
+                             : "d"(left[tile % 2]), "d"(right[tile / 2]));
             }
         }
     }

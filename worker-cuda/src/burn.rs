@@ -1,25 +1,38 @@
 //! The burn-in tests as workloads. An Infer is one action of bounded length, with a checked result.
 
 mod arithmetic;
+mod format;
+mod functions;
 mod memory;
+mod modules;
+mod on_chip;
 mod patterns;
 mod pcie;
 mod peers;
-mod problem;
+mod problems;
+mod products;
+mod sms;
 mod stopwatch;
+mod vote;
 
-use std::{collections::HashMap, thread, time::Duration};
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
-use gpu_health::{Facts, Test, WRONG_ON_EVERY_SM, WRONG_RESULT, facts::TestState};
+use gpu_health::{
+    Facts, Test, WRONG_ON_EVERY_SM, WRONG_RESULT,
+    facts::{CommonAnswer, TestState},
+};
 use parking_lot::Mutex;
 use worker_core::PAGE_BYTES;
 
 use self::{
-    arithmetic::{Arithmetic, Modules},
-    memory::Memory,
-    pcie::Pcie,
-    peers::Peers,
-    problem::Format,
+    arithmetic::Arithmetic, format::Format, functions::Functions, memory::Memory, modules::Modules,
+    on_chip::OnChip, pcie::Pcie, peers::Peers, problems::Problems, products::Products,
 };
 use crate::{
     card::Card,
@@ -35,6 +48,8 @@ use crate::{
 const SKIPPED_PAUSE: Duration = Duration::from_millis(50);
 /// One copy over a link: long enough that starting it takes about a hundredth of its time.
 const TRANSFER_BYTES: u64 = 128 << 20;
+/// Device memory that the tests take turns at. Copies over a link land there.
+const SCRATCH_BYTES: u64 = TRANSFER_BYTES;
 /// The copies each way, or from each peer, in one action.
 const TRANSFERS: u64 = 4;
 
@@ -43,6 +58,16 @@ trait Check: Send {
     /// The operations or bytes that the time from [`run`](Self::run) is for.
     fn work(&self) -> u64;
 
+    /// What it made of the problems that every card works, if the CPU cannot know those bits.
+    fn common_answer(&self) -> Option<CommonAnswer> {
+        None
+    }
+
+    /// How many SMs have taken part, if it is a test of each.
+    fn sms_tested(&self) -> Option<usize> {
+        None
+    }
+
     /// Runs one action to its end, and gives its device time in nanoseconds.
     fn run(&mut self, card: &Card, action: &Action<'_>) -> Result<u64, Stop>;
 }
@@ -50,6 +75,8 @@ trait Check: Send {
 struct Action<'a> {
     /// How many came before.
     number: u64,
+    /// Of its problems, and of the next action's.
+    seeds: [u32; 2],
     /// A bit is to be flipped, to show that the check can fail.
     plants_wrong_bit: bool,
     peers: &'a [Peer],
@@ -86,7 +113,9 @@ pub struct Tests {
     opened: HashMap<Test, &'static Burn>,
     weights: Option<&'static Weights>,
     modules: Modules,
-    inbox: Option<Address>,
+    scratch: Option<Address>,
+    common_answers: Vec<CommonAnswer>,
+    sms_tested: Arc<Mutex<HashMap<Test, usize>>>,
 }
 
 impl Tests {
@@ -96,7 +125,9 @@ impl Tests {
             opened: HashMap::new(),
             weights: None,
             modules: Modules::default(),
-            inbox: None,
+            scratch: None,
+            common_answers: Vec::new(),
+            sms_tested: Arc::default(),
         }
     }
 
@@ -112,12 +143,19 @@ impl Tests {
         let check = match self.prepare(test) {
             Ok(check) => {
                 state(&gpu.card, test, TestState::Work(check.work()));
+                if let Some(answer) = check.common_answer() {
+                    self.common_answers.push(answer);
+                    let common_answers = Some(self.common_answers.iter().copied().collect());
+                    gpu.card.state(Facts { common_answers, ..Default::default() });
+                }
                 Some(check)
             }
             Err(stop) => conclude(&gpu.card, test, stop).map(|()| None)?,
         };
         let state = Mutex::new(State { check, actions: 0 });
-        let burn = Box::leak(Box::new(Burn { gpu, test, weights, state }));
+        let (first_seed, sms_tested) =
+            (RandomState::new().hash_one(test) as u32, self.sms_tested.clone());
+        let burn = Box::leak(Box::new(Burn { gpu, test, weights, first_seed, sms_tested, state }));
         self.opened.insert(test, burn);
         Ok(burn)
     }
@@ -125,23 +163,30 @@ impl Tests {
     fn prepare(&mut self, test: Test) -> Result<Box<dyn Check>, Stop> {
         let gpu = self.gpu;
         let card = &gpu.card;
-        // Where copies over a link land.
-        let mut inbox = || {
-            let allocate = || set_up(card, || card.context.allocate(TRANSFER_BYTES));
-            self.inbox.map_or_else(allocate, Ok).inspect(|&inbox| self.inbox = Some(inbox))
+        let mut scratch = || {
+            let allocate = || set_up(card, || card.context.allocate(SCRATCH_BYTES));
+            self.scratch.map_or_else(allocate, Ok).inspect(|&scratch| self.scratch = Some(scratch))
         };
-        let mut arithmetic =
-            |format| Arithmetic::new(card, format, &mut self.modules).map(Box::new);
+        let mut arithmetic = |problems: &'static dyn Problems| {
+            let module = self.modules.choose(card, test)?;
+            Arithmetic::new(card, (test, problems), module, scratch()?).map(Box::new)
+        };
         Ok(match test {
-            Test::Bf16 => arithmetic(Format::Bf16)?,
-            Test::Fp8 => arithmetic(Format::Fp8)?,
-            Test::Tf32 => arithmetic(Format::Tf32)?,
-            Test::Fp32 => arithmetic(Format::Fp32)?,
-            Test::Fp64 => arithmetic(Format::Fp64)?,
-            Test::Int8 => arithmetic(Format::Int8)?,
+            Test::Bf16 => arithmetic(&Products::Tensor(Format::BF16))?,
+            Test::Fp16 => arithmetic(&Products::Tensor(Format::FP16))?,
+            Test::Fp8 => arithmetic(&Products::Tensor(Format::FP8))?,
+            Test::Tf32 => arithmetic(&Products::Tensor(Format::TF32))?,
+            Test::Fp32 => arithmetic(&Products::Scalar(Format::FP32))?,
+            Test::Fp64 => arithmetic(&Products::Scalar(Format::FP64))?,
+            Test::Fp64Tensor => arithmetic(&Products::Tensor(Format::FP64))?,
+            Test::Int8 => arithmetic(&Products::Int8)?,
+            Test::Functions => arithmetic(&Functions)?,
+            Test::OnChip => {
+                Box::new(OnChip::new(card, self.modules.choose(card, test)?, scratch()?)?)
+            }
             Test::Memory => Box::new(Memory::new(card)?),
-            Test::Pcie => Box::new(Pcie::new(card, inbox()?)?),
-            Test::Nvlink => Box::new(Peers::new(gpu, inbox)?),
+            Test::Pcie => Box::new(Pcie::new(card, scratch()?)?),
+            Test::Nvlink => Box::new(Peers::new(gpu, scratch)?),
         })
     }
 }
@@ -170,6 +215,9 @@ struct Burn {
     gpu: &'static Gpu,
     test: Test,
     weights: &'static Weights,
+    first_seed: u32,
+    /// For each of the card's tests that has run on its SMs.
+    sms_tested: Arc<Mutex<HashMap<Test, usize>>>,
     state: Mutex<State>,
 }
 
@@ -186,15 +234,28 @@ impl Burn {
         let number = state.actions;
         state.actions += 1;
         let plants_wrong_bit = self.gpu.settings.plant_wrong_bit && number == 1;
+        let fresh = [number, number + 1].map(|it| self.first_seed.wrapping_add(it as u32));
+        let seeds = self.gpu.settings.problem_seed.map_or(fresh, |seed| [seed; 2]);
         if let Some(check) = &mut state.check {
-            match check.run(card, &Action { number, plants_wrong_bit, peers }) {
-                Ok(device_ns) => return Ok(device_ns.max(1)),
+            match check.run(card, &Action { number, seeds, plants_wrong_bit, peers }) {
+                Ok(device_ns) => {
+                    check.sms_tested().into_iter().for_each(|count| self.note_sms(count));
+                    return Ok(device_ns.max(1));
+                }
                 Err(stop) => conclude(card, self.test, stop)?,
             }
         }
         state.check = None;
         thread::sleep(SKIPPED_PAUSE);
         Ok(0)
+    }
+
+    fn note_sms(&self, count: usize) {
+        let mut counts = self.sms_tested.lock();
+        if counts.insert(self.test, count) != Some(count) {
+            let sms_tested = counts.values().min().map(|&fewest| fewest as u64);
+            self.gpu.card.state(Facts { sms_tested, ..Default::default() });
+        }
     }
 }
 

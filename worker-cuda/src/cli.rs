@@ -57,6 +57,9 @@ pub struct Flags {
     /// Do no work on the cards that another program is using, and only serve their facts
     #[arg(long)]
     leave_busy: bool,
+    /// Work only the problems of this seed, which a finding gives [default: new ones in each action]
+    #[arg(long, value_name = "SEED")]
+    problem_seed: Option<u32>,
     /// Give a card up once a lane has finished nothing for this long
     #[arg(long, hide = true, value_name = "SECONDS", default_value_t = 30)]
     hang_limit: u32,
@@ -95,13 +98,15 @@ pub fn run(flags: Flags) -> ExitCode {
 }
 
 fn start(flags: Flags) -> Result<Infallible, Exit> {
-    let Flags { listen, cache_pages, checksums, max_batch, plant_wrong_bit, .. } = flags;
+    let Flags { listen, cache_pages, checksums, max_batch, plant_wrong_bit, problem_seed, .. } =
+        flags;
     let open = |path: PathBuf| {
         ModelDir::open(&path).map_err(|error| (BAD_FLAGS, format!("--model-dir {path:?}: {error}")))
     };
     let folder = flags.model_dir.map(open).transpose()?;
     if std::env::var_os(ROLE_VARIABLE).is_some() {
-        let settings = Settings { cache_pages, max_batch, checksums, plant_wrong_bit };
+        let settings =
+            Settings { cache_pages, max_batch, checksums, plant_wrong_bit, problem_seed };
         return child::serve(settings, folder).map_err(|error| {
             (STOPPED, format!("{ROLE_VARIABLE} is set, but no worker is heard: {error}"))
         });

@@ -131,6 +131,8 @@ pub struct Attributes {
     pub clock_mhz: u32,
     pub memory_bytes_per_second: u64,
     pub l2_bytes: u64,
+    /// The most shared memory that one block can ask for.
+    pub shared_bytes: u32,
     pub fp32_to_fp64_ratio: u32,
     /// Its memory is the host's.
     pub is_integrated: bool,
@@ -183,6 +185,7 @@ impl Device {
             clock_mhz: get(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? / 1000,
             memory_bytes_per_second: 2 * memory_hz * bus_bytes,
             l2_bytes: get(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+            shared_bytes: get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             fp32_to_fp64_ratio: get(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
             is_integrated: get(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         })
@@ -286,21 +289,37 @@ pub struct Module {
 }
 
 impl Module {
+    pub fn ptx(&self) -> &'static str {
+        self.ptx
+    }
+
     pub fn function<A: Arguments>(&self, name: &CStr) -> Result<Function<A>> {
         assert!(takes::<A>(self.ptx, name), "{name:?} takes other arguments");
         // SAFETY: the module is never unloaded, and `name` ends in a NUL.
         let handle = create(|found| unsafe {
             call!(cuModuleGetFunction(found, self.handle.0, name.as_ptr()))
         });
-        handle.map(|handle| Function(handle, PhantomData))
+        handle.map(|handle| Function { handle, shared_bytes: 0, arguments: PhantomData })
     }
 }
 
 /// A kernel that takes an `A`.
 #[derive(Clone, Copy, Debug)]
-pub struct Function<A>(Handle<sys::CUfunc_st>, PhantomData<fn(A)>);
+pub struct Function<A> {
+    handle: Handle<sys::CUfunc_st>,
+    shared_bytes: u32,
+    arguments: PhantomData<fn(A)>,
+}
 
 impl<A> Function<A> {
+    /// Gives each block this much dynamic shared memory.
+    pub fn with_shared_memory(self, shared_bytes: u32) -> Result<Self> {
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: it writes through no pointer, and the function's module is never unloaded.
+        unsafe { call!(cuFuncSetAttribute(self.handle.0, attribute, shared_bytes as i32)) }
+            .map(|()| Self { shared_bytes, ..self })
+    }
+
     /// How many of its blocks fit on one SM at once.
     pub fn blocks_per_sm(self, threads: u32) -> Result<u32> {
         let mut blocks = 0;
@@ -308,9 +327,9 @@ impl<A> Function<A> {
         unsafe {
             call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut blocks,
-                self.0.0,
+                self.handle.0,
                 threads as i32,
-                0
+                self.shared_bytes as usize
             ))
         }
         .map(|()| blocks as u32)

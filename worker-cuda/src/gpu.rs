@@ -28,6 +28,7 @@ pub struct Settings {
     pub max_batch: u32,
     pub checksums: bool,
     pub plant_wrong_bit: bool,
+    pub problem_seed: Option<u32>,
 }
 
 /// A GPU that is ready for work.

@@ -10,6 +10,6 @@ compile() {
     "${CXX:-c++}" -std=c++17 -shared -fPIC -pthread -Wall -Wno-unknown-pragmas \
         -U_FORTIFY_SOURCE -ffp-contract=off -fno-strict-aliasing "$@"
 }
-compile -O2 -march=native -c "$here/kernels.cpp" -o "$out/kernels.o"
+compile -O2 -march=native -fno-trapping-math -c "$here/kernels.cpp" -o "$out/kernels.o"
 compile -O1 "$here/driver.cpp" "$out/kernels.o" -o "$out/libcuda.so.1"
 compile "$here/nvml.cpp" -o "$out/libnvidia-ml.so.1"

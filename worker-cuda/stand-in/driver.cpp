@@ -45,6 +45,7 @@ struct Gpu {
     std::atomic<bool> failed;
     std::atomic<size_t> used_bytes;
     std::atomic<char*> last_upload;
+    std::atomic<unsigned> allowed_shared_bytes = 48 << 10;
 } gpus[MAX_GPUS];
 
 thread_local Gpu* current;
@@ -184,15 +185,16 @@ Result cuDeviceGetPCIBusId(char* text, int size, int device) {
 }
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
     switch (attribute) {
-    case 13: return *value = 1'000'000, SUCCESS; // clock, kHz
+    case 13: return *value = 1000 * setting("STAND_IN_CLOCK_MHZ", 1000), SUCCESS;
     case 16: return *value = SM_COUNT, SUCCESS;
     case 18: return *value = setting("STAND_IN_INTEGRATED", 0), SUCCESS;
     case 36: return *value = 1'000'000, SUCCESS; // memory clock, kHz
     case 37: return *value = 64, SUCCESS;        // memory bus, bits
-    case 38: return *value = 4 * MIB, SUCCESS;   // L2
+    case 38: return *value = L2_BYTES, SUCCESS;
     case 75: return *value = capability() / 10, SUCCESS;
     case 76: return *value = capability() % 10, SUCCESS;
-    case 87: return *value = 2, SUCCESS; // fp32's rate over fp64's
+    case 87: return *value = capability() % 10 || capability() > 100 ? 64 : 2, SUCCESS; // fp32's rate over fp64's
+    case 97: return *value = SHARED_BYTES, SUCCESS; // that one block may ask for
     default: return INVALID_VALUE;
     }
 }
@@ -245,6 +247,10 @@ Result cuModuleGetFunction(const Kernel** kernel, const std::string* ptx, const 
     if (!(*kernel = find_kernel(name))) return NOT_FOUND;
     const std::string size = std::to_string((*kernel)->argument_bytes);
     return ptx->find(name + ("_param_0[" + size + "]")) == ptx->npos ? NOT_FOUND : SUCCESS;
+}
+Result cuFuncSetAttribute(const Kernel*, int attribute, unsigned bytes) {
+    if (attribute != 8 || bytes > SHARED_BYTES) return INVALID_VALUE;
+    return current->allowed_shared_bytes = bytes, SUCCESS;
 }
 Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const Kernel*, int, size_t) {
     return *blocks = 1, SUCCESS;
@@ -310,17 +316,18 @@ Result cuMemsetD32Async(uint32_t* start, uint32_t word, size_t count, Stream* st
 }
 
 Result cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads_x,
-                      unsigned threads_y, unsigned threads_z, unsigned, Stream* stream,
-                      char** parameters, void**) {
+                      unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
+                      Stream* stream, char** parameters, void**) {
     CHECK(stream->gpu);
     if (!x || !y || !z || y > 65535 || z > 65535) return INVALID_VALUE;
+    if (shared_bytes > current->allowed_shared_bytes) return INVALID_VALUE;
     if (!takes_block({threads_x, threads_y, threads_z})) return INVALID_VALUE;
     std::vector<char> arguments(parameters[0], parameters[0] + kernel->argument_bytes);
     stream->push([=, gpu = current] {
         if (gpu->last_upload && take_fault(id(gpu), "flip-at-rest")) *gpu->last_upload ^= 1;
-        unsigned long long wrong_sms = 0;
-        fault_number(id(gpu), "wrong-sms", &wrong_sms);
-        run_grid(*kernel, {x, y, z}, arguments.data(), wrong_sms);
+        KernelFaults faults = {0, has_fault(id(gpu), "unused-sm"), Defect::read(fault_file(id(gpu), "defect"))};
+        fault_number(id(gpu), "wrong-sms", &faults.wrong_sms);
+        run_grid(*kernel, {x, y, z}, arguments.data(), faults);
         stick_bit(id(gpu));
     });
     return SUCCESS;

@@ -2,9 +2,11 @@
 // far as it can, so a missing barrier gives wrong answers.
 
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <csetjmp>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <ucontext.h>
 
@@ -27,12 +29,17 @@ static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 static long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 // A grid runs on one thread.
 static unsigned atomicAdd(unsigned* at, unsigned amount) { return (*at += amount) - amount; }
+static unsigned __popc(unsigned word) { return __builtin_popcount(word); }
+static unsigned __clz(unsigned word) { return word ? __builtin_clz(word) : 32; }
 using std::fma;
 using std::max;
 using std::min;
 
 static thread_local Dim3 threadIdx, blockIdx, gridDim;
-static thread_local unsigned wrong_sms;
+static thread_local KernelFaults faults;
+static thread_local unsigned running_sm;
+// Of the SM that is running.
+static thread_local Defect::Unit defective_unit;
 static void __syncthreads();
 
 #define __global__ __attribute__((visibility("hidden")))
@@ -44,8 +51,10 @@ static void __syncthreads();
 namespace patterns {
 #include "../kernels/patterns.cu"
 }
-namespace arithmetic {
+namespace burn {
 #include "../kernels/arithmetic.cu"
+#include "../kernels/functions.cu"
+#include "../kernels/on_chip.cu"
 }
 
 namespace {
@@ -122,12 +131,19 @@ constexpr Kernel KERNELS[] = {
     kernel<ChecksumArgs, checksum>("checksum"),
     kernel<patterns::SweepArgs, patterns::sweep>("sweep"),
     kernel<patterns::FlipArgs, patterns::flip>("flip"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_bf16>("burn_bf16"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp8>("burn_fp8"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_tf32>("burn_tf32"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp32>("burn_fp32"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_fp64>("burn_fp64"),
-    kernel<arithmetic::ArithmeticArgs, arithmetic::burn_int8>("burn_int8"),
+    kernel<burn::RoundsArgs, burn::burn_bf16>("burn_bf16"),
+    kernel<burn::RoundsArgs, burn::burn_fp16>("burn_fp16"),
+    kernel<burn::RoundsArgs, burn::burn_fp8>("burn_fp8"),
+    kernel<burn::RoundsArgs, burn::burn_tf32>("burn_tf32"),
+    kernel<burn::RoundsArgs, burn::burn_fp32>("burn_fp32"),
+    kernel<burn::RoundsArgs, burn::burn_fp64>("burn_fp64"),
+    kernel<burn::RoundsArgs, burn::burn_fp64_tensor>("burn_fp64_tensor"),
+    kernel<burn::RoundsArgs, burn::burn_int8>("burn_int8"),
+    kernel<burn::RoundsArgs, burn::burn_functions>("burn_functions"),
+    kernel<burn::OnChipArgs, burn::on_chip_l2>("on_chip_l2"),
+    kernel<burn::OnChipArgs, burn::on_chip_l1>("on_chip_l1"),
+    kernel<burn::OnChipArgs, burn::on_chip_shared>("on_chip_shared"),
+    kernel<burn::OnChipArgs, burn::on_chip_registers>("on_chip_registers"),
 };
 
 } // namespace
@@ -143,8 +159,8 @@ const Kernel* find_kernel(const std::string& name) {
 
 bool takes_block(Dim3 size) { return size.x == THREADS && size.y == 1 && size.z == 1; }
 
-void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, unsigned wrong) {
-    wrong_sms = wrong;
+void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, const KernelFaults& planted) {
+    faults = planted;
     if (!block) {
         block = new Block;
         for (threadIdx.x = 0; threadIdx.x < THREADS; threadIdx.x++) {
@@ -157,6 +173,8 @@ void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, unsigned w
     // Backwards, since no kernel may count on the order of its blocks.
     for (u32 index = grid.x * grid.y * grid.z; index-- > 0;) {
         blockIdx = {index % grid.x, index / grid.x % grid.y, index / (grid.x * grid.y)};
+        running_sm = index % (SM_COUNT - faults.has_unused_sm);
+        defective_unit = faults.defect.sms >> running_sm & 1 ? faults.defect.unit : Defect::NONE;
         run_block();
     }
 }

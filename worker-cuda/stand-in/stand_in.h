@@ -7,7 +7,9 @@
 #include <string>
 #include <unistd.h>
 
-constexpr unsigned SM_COUNT = 4;
+#include "defect.h"
+
+constexpr unsigned SM_COUNT = 4, SHARED_BYTES = 64 << 10, L1_BYTES = 128 << 10, L2_BYTES = 4 << 20;
 
 struct Dim3 {
     unsigned x, y, z;
@@ -21,8 +23,15 @@ struct Kernel {
 
 const Kernel* find_kernel(const std::string& name);
 bool takes_block(Dim3 block);
-// The tensor cores of each SM that has a bit in `wrong_sms` get one sum wrong.
-void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, unsigned wrong_sms);
+
+struct KernelFaults {
+    // The tensor cores of each SM that has a bit here get one sum wrong.
+    unsigned long long wrong_sms;
+    bool has_unused_sm;
+    Defect defect;
+};
+
+void run_grid(const Kernel& kernel, Dim3 grid, const void* arguments, const KernelFaults& faults);
 
 inline long setting(const char* name, long otherwise) {
     const char* value = getenv(name);

@@ -13,11 +13,13 @@ const CAPPED_FOR_NS: u64 = 300_000_000;
 /// Operations or bytes in a nanosecond, on a sound card.
 fn rate(test: Test) -> f64 {
     match test {
-        Test::Bf16 => 100e3,
+        Test::Bf16 | Test::Fp16 => 100e3,
         Test::Fp8 | Test::Int8 => 200e3,
         Test::Tf32 => 50e3,
-        Test::Fp32 => 14e3,
+        Test::Fp32 | Test::Fp64Tensor => 14e3,
         Test::Fp64 => 7e3,
+        Test::Functions => 400.0,
+        Test::OnChip => 4000.0,
         Test::Memory => 800.0,
         Test::Pcie => 12.0,
         Test::Nvlink => 140.0,
@@ -97,7 +99,9 @@ impl SimulatedDevice {
         });
         let (status, what) = match strikes.first()?.kind {
             Kind::UntriedKernel => (WRONG_ON_EVERY_SM, "every SM gave the same wrong answer"),
-            _ if is_arithmetic => (WRONG_RESULT, "SM 17 gave a wrong answer"),
+            _ if is_arithmetic => {
+                (WRONG_RESULT, "SM 17 gave a wrong answer; with seed 4242 again, it repeated")
+            }
             _ if test == Test::Memory => {
                 (WRONG_RESULT, "address 0x2a4000 has bits 0x10 wrong, and a second read agrees")
             }

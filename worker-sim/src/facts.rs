@@ -1,8 +1,8 @@
 //! What a simulated card says of itself.
 
 use gpu_health::{
-    Facts,
-    facts::{FabricState, Link, PeerLink, PeerRate, Recovery, Slowdown, TestState},
+    Facts, Test,
+    facts::{CommonAnswer, FabricState, Link, PeerLink, PeerRate, Recovery, Slowdown, TestState},
 };
 
 use crate::{burn, device::SimulatedDevice, fault::Kind};
@@ -17,6 +17,7 @@ const POWER_LIMIT_W: f64 = 300.0;
 /// The link and the clock stay up this long after the last action.
 const AWAKE_FOR_NS: u64 = 200_000_000;
 const ACTIONS_PER_MEMORY_PASS: u64 = 8;
+const SM_COUNT: u64 = 80;
 const REPLAY_EVERY_NS: u64 = 100_000_000;
 
 impl SimulatedDevice {
@@ -49,6 +50,21 @@ impl SimulatedDevice {
             facts.tests.insert(test, skipped.unwrap_or(TestState::Work(burn::work(test))));
         }
         let card = &self.cards[gpu as usize];
+        if card.capped_until_ns > 0 {
+            let answer = |&test: &Test| {
+                let mut faults = self.planted.active(Kind::OtherBits, gpu, now_ns);
+                CommonAnswer {
+                    test,
+                    question: 0,
+                    answer: faults.any(|it| it.strikes_test(test)).into(),
+                }
+            };
+            let voted =
+                self.tests.iter().filter(|it| it.has_tensor_paths() || **it == Test::Functions);
+            facts.common_answers = Some(voted.map(answer).collect());
+            facts.sms_tested =
+                Some(SM_COUNT - u64::from(self.planted.is_active(Kind::UnusedSm, gpu, now_ns)));
+        }
         if card.memory_actions > 0 {
             facts.memory_tested_mib =
                 Some(if self.planted.is_active(Kind::MemoryHeld, gpu, now_ns) {
@@ -70,6 +86,7 @@ impl SimulatedDevice {
         facts.vbios = Some(if has(Kind::OtherVbios) { "88.00.01" } else { "88.00.02" }.into());
         facts.ecc_mode = Some((!has(Kind::EccOff)).into());
         facts.pcie_link_max = Some(Link { generation: 3, width: 16 });
+        facts.sm_count = Some(SM_COUNT);
         facts.nvlinks = Some(6);
         facts.nvlinks_up = Some(if has(Kind::NvlinkDown) { 4 } else { 6 });
         facts.fabric_state =
@@ -111,6 +128,8 @@ impl SimulatedDevice {
         let limit_w = lowered.fold(POWER_LIMIT_W, |watts, fault| watts * (1.0 - fault.by));
         let wanted_w = if is_awake { 170.0 } else { 45.0 };
         let power_w = if is_capped { limit_w } else { limit_w.min(wanted_w) };
+        let cooler = self.planted.active(Kind::LowPower, gpu, now_ns);
+        let power_w = cooler.fold(power_w, |watts, fault| watts * (1.0 - fault.by));
         let generation = if is_awake && !has(Kind::SlowPcie) { 3 } else { 1 };
         let reasons: &[_] = match is_capped {
             _ if has(Kind::Throttle) => &[Slowdown::HwThermalSlowdown],

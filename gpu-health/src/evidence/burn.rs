@@ -20,6 +20,9 @@ pub struct TestEvidence {
     pub slowest_ns: Option<u64>,
     /// For how long the card was at work on it. Only format 1 lacks this.
     pub ran_ns: Option<u64>,
+    /// The highest of the power readings that were of this test alone, and how many there were.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power_w: Option<(f64, u32)>,
     /// Its floor, if its run stored that in place of the user's floors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored_floor: Option<f64>,
@@ -82,6 +85,7 @@ impl Evidence {
             lowest: self.lowest_rate(test).map(round).filter(|&lowest| Some(lowest) < value),
             unit: test.unit().0.into(),
             floor: self.floor(test, standard).filter(|_| !is_shared).map(round),
+            power_w: it.power_w.map(|(watts, _)| watts),
             skipped: it.skipped.clone(),
         }
     }

@@ -208,6 +208,28 @@ impl Value for PeerRate {
     }
 }
 
+/// Hashes of a test's kernel and operands, and of its results, spelled like `bf16:1a2b3c4d:5e6f7a8b`.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[allow(missing_docs)]
+pub struct CommonAnswer {
+    pub test: Test,
+    pub question: u32,
+    pub answer: u32,
+}
+
+impl Value for CommonAnswer {
+    fn parse(text: &str) -> Option<Self> {
+        let (test, hashes) = text.split_once(':')?;
+        let (question, answer) = hashes.split_once(':')?;
+        let hash = |text| u32::from_str_radix(text, 16).ok();
+        Some(Self { test: test.parse().ok()?, question: hash(question)?, answer: hash(answer)? })
+    }
+
+    fn spell(&self) -> String {
+        format!("{}:{:08x}:{:08x}", self.test, self.question, self.answer)
+    }
+}
+
 /// What a worker says of a test that has been registered.
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
 pub enum TestState {

@@ -18,7 +18,7 @@ fn why_not_judged(card: &Evidence, test: Test, standard: &Standard) -> Option<St
             "ran too little while the links were otherwise idle"
         }
         (_, None, _) => "ran too little to give a rate",
-        (.., None) if !test.is_link() => "has no floor for this card",
+        (.., None) if test.needs_a_floor() => "has no floor for this card",
         _ => return None,
     };
     Some(format!("{test} {why}"))

@@ -69,6 +69,11 @@ fn unchecked(
             _ => {}
         }
     }
+    if let Some((tested, all)) = card.facts.sms_tested.last().zip(card.facts.sm_count.last())
+        && tested < all
+    {
+        return Some(format!("only {tested} of its {all} SMs took part in a test"));
+    }
     if card.is_mig() && card.facts.partial_view.last() != Some(&true) {
         return Some("one MIG slice cannot stand for its card: turn MIG off".into());
     }

@@ -36,7 +36,7 @@ pub(crate) const WORK_DONE: &str = "work-done";
 /// Over less, one pause of the host would decide.
 const LEAST_HELD_NS: f64 = 1e9;
 
-fn starved_hosts<'a>(case: &Case<'a>) -> BTreeSet<&'a str> {
+pub(super) fn starved_hosts<'a>(case: &Case<'a>) -> BTreeSet<&'a str> {
     if !case.standard.is_check() {
         return BTreeSet::new();
     }

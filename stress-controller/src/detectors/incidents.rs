@@ -43,7 +43,7 @@ impl Incident {
     /// The message begins with the test's name.
     pub(super) fn wrong(status: Status, message: &str) -> Self {
         let name = message.strip_prefix("burn/").unwrap_or(message);
-        let test = Test::ALL.iter().copied().find(|test| name.starts_with(test.name()));
+        let test = name.split([':', ' ']).next().and_then(|name| name.parse().ok());
         Self::WrongResult { test, may_be_ours: status == WRONG_ON_EVERY_SM }
     }
 

@@ -177,6 +177,7 @@ impl Records {
             has_worked: successes
                 > std::mem::replace(&mut gpu.successes_at_last_reading, successes),
             is_burning: now < gpu.recovered_at,
+            settled_test: self.burns.settled_test(id, now),
             was_clock_low: std::mem::take(&mut gpu.was_clock_low),
             has_copied_alone: std::mem::take(&mut gpu.has_copied_alone),
         };

@@ -108,7 +108,13 @@ fn describe(incident: Incident, seen: &Occurrences, run: &Records) -> Finding {
                     "Take the card out of service, and send this report to its vendor.",
                 )
             };
-            finding.text("cause", cause).action(action).remedy(remedy)
+            let finding = finding.text("cause", cause).action(action);
+            match test.zip(seed_in(sample)) {
+                Some((test, seed)) => finding.count("seed", seed).remedy(&format!(
+                    "{remedy} To work that problem again, run stressctl check --tests {test} --problem-seed {seed} on its machine."
+                )),
+                None => finding.remedy(remedy),
+            }
         }
         Incident::NotRestored => Finding::new(format!("it is not as it was found: {sample}"))
             .remedy("Load or unload the models in the notes yourself.")
@@ -142,6 +148,10 @@ fn describe(incident: Incident, seen: &Occurrences, run: &Records) -> Finding {
                 .count("total_pages", *total)
         }
     }
+}
+
+fn seed_in(message: &str) -> Option<u32> {
+    message.rsplit_once("seed ")?.1.split(' ').next()?.parse().ok()
 }
 
 struct CutShort;

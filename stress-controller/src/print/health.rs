@@ -117,7 +117,7 @@ impl Summary {
             };
             writeln!(f, "Rates of {} x {}:", Count(most as u64), printable(model, CELL_CHARS))?;
             let titles = if most > 1 { &["lowest", "median", "highest"][..] } else { &["rate"] };
-            let header = ["test", "unit", "floor"].iter().chain(titles).chain(&[""]);
+            let header = ["test", "unit", "floor"].iter().chain(titles).chain(&["power", ""]);
             let mut rows = vec![header.map(ToString::to_string).collect()];
             rows.extend(spreads.iter().map(|spread| {
                 let low = (spread.low() > 0)
@@ -125,10 +125,27 @@ impl Summary {
                 let floor = spread.floor.map_or("not judged".into(), Rate::spell);
                 let figures = spread.figures().map(Rate::spell).into_iter().take(titles.len());
                 let start = [spread.test.into(), spread.unit.into(), floor];
-                start.into_iter().chain(figures).chain([low.unwrap_or_default()]).collect()
+                let power = or_dash(spread.power_w().map(|watts| format!("{watts:.0} W")));
+                start.into_iter().chain(figures).chain([power, low.unwrap_or_default()]).collect()
             }));
             table(f, rows)?;
-            writeln!(f)?;
+            let cards = || spreads.iter().flat_map(|spread| &spread.rates).map(|&(_, gpu)| gpu);
+            let least = |key| {
+                cards().filter_map(|gpu| gpu.facts.get(key)?.parse::<f64>().ok()).reduce(f64::min)
+            };
+            let sms = least(key::SMS_TESTED).zip(least(key::SM_COUNT));
+            let said = Vec::from_iter(
+                [
+                    sms.map(|(tested, all)| {
+                        format!("{tested} of {all} SMs took part in each arithmetic test.")
+                    }),
+                    least(key::POWER_LIMIT_W)
+                        .map(|watts| format!("The power limit is {watts:.0} W.")),
+                ]
+                .into_iter()
+                .flatten(),
+            );
+            writeln!(f, "{}{}", said.join(" "), if said.is_empty() { "" } else { "\n" })?;
         }
 
         let mut skipped = BTreeMap::<_, (u64, BTreeSet<_>)>::new();

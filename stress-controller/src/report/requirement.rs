@@ -59,7 +59,7 @@ fn figures() -> Vec<(String, bool)> {
     add("gpu", &["outputs_checked", "peak_temperature_c", "peak_power_w"], false);
     add("gpu.facts", key::ALL, false);
     for test in Test::ALL {
-        add(&format!("gpu.rates.{test}"), &["value", "lowest", "floor"], false);
+        add(&format!("gpu.rates.{test}"), &["value", "lowest", "floor", "power_w"], false);
     }
     add("actions", &["sent", "succeeded", "failed", "timed_out", "lost", "late", "shed"], false);
     for stats in ["infer", "gpu.infer", "model.infer"] {

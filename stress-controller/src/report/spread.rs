@@ -26,6 +26,14 @@ impl Spread<'_> {
         [0, self.rates.len() / 2, self.rates.len() - 1].map(|rank| self.rates[rank].0)
     }
 
+    /// The median of the power that the cards reached, where the test ran for long enough to tell.
+    pub fn power_w(&self) -> Option<f64> {
+        let mut all =
+            Vec::from_iter(self.rates.iter().filter_map(|(_, gpu)| gpu.rates[self.test].power_w));
+        all.sort_by(f64::total_cmp);
+        all.get(all.len() / 2).copied()
+    }
+
     /// How many cards were under their floors.
     pub fn low(&self) -> usize {
         self.rates.iter().filter(|(_, gpu)| gpu.rates[self.test].is_low()).count()

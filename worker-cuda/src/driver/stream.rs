@@ -67,14 +67,14 @@ impl Stream {
         // copies before it returns. A kernel reaches host memory only through `Exchange::lend`.
         unsafe {
             call!(cuLaunchKernel(
-                function.0.0,
+                function.handle.0,
                 x,
                 y,
                 z,
                 threads,
                 1,
                 1,
-                0,
+                function.shared_bytes,
                 self.0.0,
                 parameters,
                 extra

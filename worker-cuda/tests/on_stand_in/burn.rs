@@ -36,15 +36,25 @@ fn assert_fails(worker: &mut Worker, gpu: u32, status: Status, parts: &[&str]) {
 #[test]
 fn each_format_is_right_until_a_bit_is_planted() {
     let mut worker = Worker::start(1, small(&["--plant-wrong-bit"]));
-    let formats =
-        [("bf16", 64), ("fp8", 128), ("tf32", 32), ("fp32", 8), ("fp64", 4), ("int8", 128)];
-    for ((name, depth_of_256_columns), id) in formats.into_iter().zip((0..).step_by(10)) {
+    let product = |depth_of_256_columns: u64| 2 * 64 * 256 * depth_of_256_columns * 16;
+    let tests = [
+        ("bf16", product(64)),
+        ("fp16", product(64)),
+        ("fp8", product(128)),
+        ("tf32", product(32)),
+        ("fp32", product(8)),
+        ("fp64", product(4)),
+        ("fp64-tensor", product(4)),
+        ("int8", product(128)),
+        ("functions", 64 * 128),
+        ("on-chip", 512),
+    ];
+    for ((name, each_round), id) in tests.into_iter().zip((0..).step_by(10)) {
         let model = worker.register(&format!("burn/{name}"), id);
         assert_eq!((model.input_size, model.output_size, model.num_weights_pages), (0, 0, 1));
         assert_eq!(model.supported_batch_sizes, [1]);
         let work: u64 = worker.facts(0)[&format!("test_{name}")].parse().unwrap();
-        let round_on_four_sms = 4 * 2 * 64 * 256 * depth_of_256_columns * 16;
-        assert!(work > 0 && work.is_multiple_of(round_on_four_sms), "{name}: {work}");
+        assert!(work > 0 && work.is_multiple_of(4 * each_round), "{name}: {work}");
 
         worker.succeeds(load(0, id));
         assert!(worker.run(0, id, &[]).exec_timing.duration > 0);
@@ -54,6 +64,7 @@ fn each_format_is_right_until_a_bit_is_planted() {
             error.message.starts_with(&format!("{name}: wrong answers on SM 2, in")),
             "{error:?}"
         );
+        assert!(error.message.ends_with("it did not repeat"), "{error:?}");
         worker.run(0, id, &[]);
         worker.succeeds(evict(0, id));
     }
@@ -66,7 +77,7 @@ fn a_bad_sm_is_named_and_the_same_error_on_all_may_be_ours() {
     worker.plant(0, "wrong-sms", "10");
     assert_fails(&mut worker, 0, WRONG, &["bf16: ", "on SM 1, SM 3, in"]);
     worker.plant(0, "wrong-sms", "15");
-    assert_fails(&mut worker, 0, DOUBTFUL, &["bf16: ", "may be our fault"]);
+    assert_fails(&mut worker, 0, DOUBTFUL, &["bf16: ", "on every SM"]);
 
     // An error while a test is being sized counts too.
     worker.plant(0, "wrong-sms", "1");
@@ -83,6 +94,9 @@ fn what_a_card_or_its_driver_lacks_is_skipped_with_the_reason() {
         ("fp8", "80", "12040", Some("skipped: it needs compute capability 8.9")),
         ("fp8", "89", "12010", Some("skipped: the driver cannot compile it")),
         ("nvlink", "90", "12010", Some("skipped: there is no other GPU")),
+        ("fp16", "70", "12010", Some("skipped: it needs compute capability 7.5")),
+        ("fp64-tensor", "89", "12010", Some("skipped: the card has no fp64 tensor cores")),
+        ("fp16", "75", "12010", None),
         ("fp8", "120", "12080", None),
         ("tf32", "80", "12010", None),
     ] {

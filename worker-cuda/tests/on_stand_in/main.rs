@@ -1,8 +1,10 @@
 //! The whole worker, as a process on the stand-in driver, driven over loopback.
 
+mod arithmetic;
 mod burn;
 mod confinement;
 mod corruption;
+mod defects;
 mod failures;
 mod harness;
 mod health;

@@ -88,6 +88,9 @@ catalogue! {
     SlowTest      "slow-test"      slow_test(by)    "gpu from for test by"                  "by=100%"          "a burn-in test takes longer; for nvlink, from its peers too";
     SkipTest      "skip-test"      skip_test()      "gpu test"                              ""                 "the card lacks a burn-in test";
     WrongResult   "wrong-result"   wrong_result()   "gpu from for rate count test"          "count=1"          "a burn-in test fails with status 200";
+    OtherBits     "other-bits"     other_bits()     "gpu test"                              ""                 "the card's SMs agree on bits that like cards' do not";
+    UnusedSm      "unused-sm"      unused_sm()      "gpu"                                   ""                 "one SM takes no part in the burn-in tests";
+    LowPower      "low-power"      low_power(by)    "gpu from for by"                       "by=50%"           "the card draws less power, at the same speed";
     UntriedKernel "untried-kernel" untried_kernel() "gpu test"                              ""                 "an arithmetic test fails with status 201";
 }
 

@@ -113,7 +113,7 @@ impl Settings {
             "rate" => self.rate = share(value, 1.0).ok_or("from 0 to 1, or from 0% to 100%")?,
             "by" => {
                 self.by = match self.kind {
-                    Kind::Throttle | Kind::Jitter | Kind::PowerLimit => {
+                    Kind::Throttle | Kind::Jitter | Kind::PowerLimit | Kind::LowPower => {
                         share(value, 0.99).ok_or("from 0% to 99%")?
                     }
                     Kind::Leak => share(value, 1.0).ok_or("from 0% to 100%")?,

@@ -14,6 +14,8 @@ use crate::{
 
 /// A card's clock is taken to be back up this long after a test.
 pub(crate) const RECOVERY: Duration = Duration::from_millis(1500);
+/// A power reading is a mean over a second, and may be half a second old.
+const POWER_SETTLES: Duration = Duration::from_millis(1500);
 /// A card has its worker's links to itself once it has ended this many tests of them in a row.
 const ALONE_AFTER: u32 = 3;
 /// Fewer slow Infers in a row may be one pause of the host.
@@ -29,6 +31,8 @@ pub(super) struct Burns {
 #[derive(Default)]
 struct Latest {
     test: Option<Test>,
+    /// When the first of its Infers in a row ended, and the last.
+    began: Time,
     ended: Time,
     /// Infers in a row that were all slower than the test's slowest window so far.
     slower: Option<Window>,
@@ -41,6 +45,14 @@ struct Window {
 }
 
 impl Burns {
+    /// The test that a reading of the card's power would be of, if it is of one alone.
+    pub fn settled_test(&self, gpu: GpuId, now: Time) -> Option<Test> {
+        let latest = self.latest.get(&gpu)?;
+        latest
+            .test
+            .filter(|_| latest.ended - latest.began >= POWER_SETTLES && now - latest.ended < WINDOW)
+    }
+
     /// Returns whether the card had the links to itself, if the test uses them.
     pub fn add(
         &mut self,
@@ -60,6 +72,9 @@ impl Burns {
         *times.ran_ns.get_or_insert(0) += gap_ns.min(in_worker_ns).max(device_ns);
 
         let is_repeat = latest.test.replace(test) == Some(test);
+        if !is_repeat {
+            latest.began = now;
+        }
         let (user, in_a_row) = self.link_users.entry(worker).or_insert((sample.gpu, 0));
         if test.is_link() {
             *in_a_row = if *user == sample.gpu { in_a_row.saturating_add(1) } else { 1 };
