@@ -34,7 +34,7 @@ def matmul_tflop_s(dtype: torch.dtype) -> float:
 
     def multiply() -> None:
         for _ in range(20):
-            if dtype == torch.bfloat16:
+            if dtype.itemsize == 2:
                 torch.mm(left, right.t())
             else:
                 torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.bfloat16)
@@ -60,6 +60,7 @@ def pinned_copy_gb_s() -> float:
 
 RATES: dict[str, Callable[[], float]] = {
     "bf16": lambda: matmul_tflop_s(torch.bfloat16),
+    "fp16": lambda: matmul_tflop_s(torch.float16),
     "fp8": lambda: matmul_tflop_s(torch.float8_e4m3fn),
     "memory": device_copy_gb_s,
     "pcie": pinned_copy_gb_s,

@@ -1,6 +1,6 @@
 """The burn-in tests on every card: a sound one passes, a wrong bit is caught, and how fast."""
 
-import statistics
+import importlib.util
 import time
 from contextlib import closing
 from functools import partial
@@ -9,9 +9,11 @@ from typing import Any
 from bench import Bench, Row, attempt, check, passed
 from worker_process import Client, Failed
 
-TESTS = ("bf16", "fp8", "tf32", "fp32", "fp64", "int8", "memory", "pcie", "nvlink")
+ARITHMETIC = ("bf16", "fp16", "fp8", "tf32", "fp32", "fp64", "fp64-tensor", "int8", "functions")
+TESTS = (*ARITHMETIC, "on-chip", "memory", "pcie", "nvlink")
+HEATERS = ("bf16", "fp16", "fp8")
 # The share of PyTorch's rate that each should reach.
-TARGETS = {"bf16": 1.0, "fp8": 1.0, "memory": 0.9, "pcie": 0.95}
+TARGETS = {"bf16": 1.0, "fp16": 1.0, "fp8": 1.0, "memory": 0.9, "pcie": 0.95}
 POWER_TARGET = 0.95
 # The speed rows show these, and they must not hide whether the results were right.
 ALLOW_SLOW = ["--allow", "below-spec,slow-gpu"]
@@ -55,6 +57,16 @@ def planted_rows(bench: Bench, skipped: dict[str, str]) -> list[Row]:
     return rows
 
 
+def baseline_row(bench: Bench, test: str, value: float, ours: str) -> list[Row]:
+    if importlib.util.find_spec("torch") is None:
+        return [(test, ours, "", "", "skipped: PyTorch is missing")]
+    import baselines
+
+    theirs, share = baselines.RATES[test](), TARGETS[test]
+    figures = ours, f"{theirs:.1f}, PyTorch", f">= {share:.0%}"
+    return [bench.target(test, *figures, value >= share * theirs)]
+
+
 def rate_rows(bench: Bench, rates: dict[str, Any]) -> list[Row]:
     rows: list[Row] = []
     for test in (test for test in TESTS if rates[test]["value"] is not None):
@@ -65,21 +77,16 @@ def rate_rows(bench: Bench, rates: dict[str, Any]) -> list[Row]:
         elif not bench.on_stand_in:
             rows.append((test, ours, "", "", "no floor"))
         if test in TARGETS and not bench.on_stand_in:
-            import baselines  # A rehearsal needs no PyTorch.
-
-            theirs, share = baselines.RATES[test](), TARGETS[test]
-            figures = ours, f"{theirs:.1f}, PyTorch", f">= {share:.0%}"
-            rows.append(bench.target(test, *figures, value >= share * theirs))
+            rows += attempt(f"{test} in PyTorch", partial(baseline_row, bench, test, value, ours))
     return rows
 
 
 def power_row(bench: Bench, test: str) -> list[Row]:
-    flags = ["--model", f"burn/{test}", "--copies", "1", "--no-churn", "--duration", "26s"]
-    gpu = bench.stress(f"power-{test}", [*flags, *ALLOW_SLOW], [], 50)["gpus"][0]
-    readings = [reading["power_w"] for reading in gpu["readings"] if reading["power_w"]]
-    if not readings or "power_limit_w" not in gpu["facts"]:
+    words = ["check", "--tests", test, "--duration", "10s", *ALLOW_SLOW]
+    gpu = passed(bench.stressctl(f"power-{test}", words, 60))["gpus"][0]
+    if gpu["rates"][test]["power_w"] is None or "power_limit_w" not in gpu["facts"]:
         raise Failed("the card's power or its limit cannot be read")
-    watts, limit = statistics.median(readings), float(gpu["facts"]["power_limit_w"])
+    watts, limit = gpu["rates"][test]["power_w"], float(gpu["facts"]["power_limit_w"])
     figures = f"{watts:.0f} W", f"{limit:.0f} W, limit", f">= {POWER_TARGET:.0%}"
     return [bench.target(f"power in {test}", *figures, watts >= POWER_TARGET * limit)]
 
@@ -92,13 +99,14 @@ def rows(bench: Bench) -> list[Row]:
         patience = ["--stall-threshold", "60s"] if bench.on_stand_in else []
         summary = bench.stressctl("quick", ["check", *ALLOW_SLOW, *patience], 150)
         rates.update(summary["gpus"][0]["rates"])
-        return f"{passed(summary)['infer']['count']} Infers"
+        facts = passed(summary)["gpus"][0]["facts"]
+        return f"{facts['sms_tested']} of {facts['sm_count']} SMs"
 
     rows = attempt("check --level passive", partial(check_passive, bench))
     rows += check("check --level quick", check_quick)
     skipped = {test: rate["skipped"] for test, rate in rates.items() if rate["skipped"]}
     rows += attempt("wrong bits", partial(planted_rows, bench, skipped))
-    for test in (test for test in ("bf16", "fp8") if test not in skipped):
+    for test in (test for test in HEATERS if test not in skipped):
         rows += attempt(f"power in {test}", partial(power_row, bench, test))
     # Last, since PyTorch then stays on the card as another program.
     return rows + (attempt("rates", partial(rate_rows, bench, rates)) if rates else [])

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Checks worker-cuda on real GPUs, and times it beside PyTorch. Needs no network.
 
-It needs PyTorch, and for the ResNets timm and compute-sanitizer. Figures are the first card's.
-The exit status is 1 if a check fails. A missed speed target is shown, and fails nothing.
+It takes about three minutes, and leaves one archive to send back. Without PyTorch, it leaves out the
+comparisons. Figures are the first card's. The exit status is 1 if a check fails. A missed speed
+target is shown, and fails nothing.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 from bench import Bench, Row
 
 ROOT = Path(__file__).resolve().parents[2]
-# In this order, since the ResNets hide every card but the first.
+# The ResNets also need PyTorch, timm and compute-sanitizer, and take up to 8 minutes.
 PARTS = ("burn", "resnet")
 
 
@@ -27,7 +28,7 @@ def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=PARTS, help="the burn-in tests, or the ResNets")
+    parser.add_argument("--only", choices=PARTS, help="the burn-in tests (default), or the ResNets")
     add = partial(parser.add_argument, type=Path, metavar="DIR")
     add("--bin-dir", help="holds stressctl (default: build it with cargo)")
     add("--out", default=ROOT / "runs" / "check-gpu", help="for logs (default: runs/check-gpu)")
@@ -45,12 +46,11 @@ def parse_flags() -> argparse.Namespace:
 
 
 def describe_card() -> str:
-    """From another process, so that this one holds no memory on the card while it is tested."""
-    code = "import torch; print(f'{torch.cuda.get_device_name()}, PyTorch {torch.__version__}')"
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    if run.returncode != 0:
-        sys.exit("error: PyTorch is missing or sees no GPU; --stand-in rehearses without one")
-    return run.stdout.strip()
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "--id=0"]
+    try:
+        return subprocess.check_output(query, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        sys.exit("error: nvidia-smi is missing or sees no GPU; --stand-in rehearses without one")
 
 
 def main() -> int:
@@ -63,14 +63,14 @@ def main() -> int:
     rows: list[Row] = [("", "worker-cuda", "baseline", "H100 target", "")]
     with tempfile.TemporaryDirectory() as models:
         bench = Bench(flags.bin_dir.resolve(), Path(models), flags.out, flags.stand_in is not None)
-        for part in [flags.only] if flags.only else PARTS:
-            rows += importlib.import_module(f"{part}_checks").rows(bench)
+        rows += importlib.import_module(f"{flags.only or 'burn'}_checks").rows(bench)
 
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = [f"{card}, {time.monotonic() - began:.0f} s"]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     (flags.out / "table.txt").write_text("\n".join(lines) + "\n")
-    print(*lines, f"logs are in {flags.out}", sep="\n")
+    archive = shutil.make_archive(str(flags.out.resolve()), "gztar", flags.out)
+    print(*lines, f"send back {archive}, which names this host and its cards' serials", sep="\n")
     return int(any(row[-1].startswith("FAILED") for row in rows))
 
 

@@ -20,6 +20,11 @@ const FACTS: [&str; 11] = [
     key::ECC_CORRECTED,
     key::ECC_UNCORRECTED,
 ];
+/// Columns are only ever added at the end, so these tests' come before any other's.
+const FIRST_TESTS: [Test; 9] = {
+    use Test::*;
+    [Bf16, Fp8, Tf32, Fp32, Fp64, Int8, Memory, Pcie, Nvlink]
+};
 const FIGURES: [&str; 5] = ["count", "errors", "profiled_ns", "exec_mean_ns", "e2e_mean_ns"];
 
 pub fn write<'a>(
@@ -43,10 +48,14 @@ pub fn write<'a>(
         "peak_power_w",
         "started_at",
     ];
-    let rates = Test::ALL.iter().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
+    let rates = tests().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
     let columns = columns.map(String::from).chain(figures).chain(health.map(String::from));
     let rows = cards.into_iter().map(|card| row(card, summary));
     files::replace_csv(path, [columns.chain(rates).collect()].into_iter().chain(rows))
+}
+
+fn tests() -> impl Iterator<Item = &'static Test> {
+    FIRST_TESTS.iter().chain(Test::ALL.iter().filter(|test| !FIRST_TESTS.contains(test)))
 }
 
 fn row(card: &Card, summary: &Summary) -> Vec<String> {
@@ -72,7 +81,7 @@ fn row(card: &Card, summary: &Summary) -> Vec<String> {
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_temperature_c)));
     cells.push(or_blank(gpu.and_then(|gpu| gpu.peak_power_w)));
     cells.push(or_blank(card.tested_at(summary)));
-    for rate in Test::ALL.iter().map(|test| gpu.and_then(|gpu| gpu.rates.get(test.name()))) {
+    for rate in tests().map(|test| gpu.and_then(|gpu| gpu.rates.get(test.name()))) {
         cells.extend([rate.and_then(|it| it.value), rate.and_then(|it| it.floor)].map(or_blank));
     }
     cells

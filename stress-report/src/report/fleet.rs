@@ -66,13 +66,14 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
         @for (model, spreads) in summary.spreads().into_iter().filter(|it| !it.1.is_empty()) {
             h2 { "Each rate, against its floor: " (text(model)) }
             table {
-                tr { @for title in ["test", "unit", "floor", "lowest", "median", "highest", "", "each card, from 0; the dashed line is the floor"] { th { (title) } } }
+                tr { @for title in ["test", "unit", "floor", "lowest", "median", "highest", "power", "", "each card, from 0; the dashed line is the floor"] { th { (title) } } }
                 @for spread in spreads {
                     tr {
                         td { (spread.test) }
                         td { (spread.unit) }
                         td { (spread.floor.map_or("not judged".into(), Rate::spell)) }
                         @for figure in spread.figures() { td { (Rate::spell(figure)) } }
+                        td { (spread.power_w().map_or("-".into(), |watts| format!("{watts:.0} W"))) }
                         td.tone.failure { @if spread.low() > 0 { "LOW on " (counted(spread.low(), "GPU")) } }
                         td { (strip(&spread, &blamed)) }
                     }

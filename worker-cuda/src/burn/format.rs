@@ -121,7 +121,7 @@ mod tests {
             ] {
                 assert!(!value.is_finite() || format.decode(bits.into()) == value, "{bits:#x}");
                 let is_normal = value.is_finite() && value.abs() >= format.least_normal();
-                assert!(!is_normal || format.encode(value) == bits.into(), "{bits:#x}");
+                assert!(!is_normal || format.encode(value) == u64::from(bits), "{bits:#x}");
             }
         }
     }
