@@ -93,9 +93,12 @@ impl Floors {
             model.and_then(|it| it.nvswitch_floor).filter(|_| test == Test::Nvlink && has_switch);
         let listed = own.and_then(|(_, floors)| floors.get(&test).copied());
         let listed = listed.or(switched).or_else(|| model?.floors.get(&test).copied());
-        if let (None, Some(lender)) = (listed, test.floor_lender()) {
-            return self.of(lender, evidence);
-        }
+        // A user's floor may be too close for another test, so it can only lower what is lent.
+        let lent = test.floor_lender().and_then(|lender| {
+            let own = own.and_then(|(_, floors)| floors.get(&lender).copied());
+            Some(model?.floors.get(&lender)?.min(own.unwrap_or(f64::MAX)))
+        });
+        let listed = listed.or(lent);
         let derived = |peak: Option<f64>| {
             Some(DERIVED_SHARE * peak?).filter(|&floor| floor > 0.0 && !evidence.is_mig())
         };

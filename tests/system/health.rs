@@ -360,7 +360,7 @@ fn a_host_that_holds_its_cards_up_is_one_finding_and_no_card_fails() {
 #[test]
 fn chosen_tests_run_alone_and_any_number_of_a_gpu_can_be_required() {
     let chosen = HealthCheck::new(Level::Quick).only_tests(&["memory", "BF16"]).unwrap();
-    assert_eq!(chosen.duration(), 15 * SECOND);
+    assert_eq!(chosen.duration(), 13 * SECOND);
     for (requirement, holds) in [
         ("gpu.peak_temperature_c<85", true),
         ("gpu.peak_temperature_c<40", false),
