@@ -70,6 +70,9 @@ pub enum Test {
     Memory,
     Pcie,
     Nvlink,
+    HostCopies,
+    Allreduce,
+    Network,
 }
 
 impl Test {
@@ -94,7 +97,7 @@ impl Test {
     /// Its unit, and how much work in a nanosecond that is.
     pub fn unit(self) -> (&'static str, f64) {
         match self {
-            Self::OnChip | Self::Memory | Self::Pcie | Self::Nvlink => ("GB/s", 1.0),
+            _ if matches!(self, Self::OnChip | Self::Memory) || self.is_copy() => ("GB/s", 1.0),
             Self::Functions => ("GOP/s", 1.0),
             Self::Int8 => ("TOP/s", 1e3),
             _ => ("TFLOP/s", 1e3),
@@ -106,6 +109,16 @@ impl Test {
         matches!(self, Self::Pcie | Self::Nvlink)
     }
 
+    /// These move data out of the card, so the machine sets their rates.
+    pub fn is_copy(self) -> bool {
+        self.is_link() || self.is_collective() || self == Self::HostCopies
+    }
+
+    /// These run on several cards as one, so a whole node has one result.
+    pub fn is_collective(self) -> bool {
+        matches!(self, Self::Allreduce | Self::Network)
+    }
+
     /// Whether it can reach the tensor cores by either [`TensorPath`](crate::facts::TensorPath).
     pub fn has_tensor_paths(self) -> bool {
         matches!(self, Self::Bf16 | Self::Fp16 | Self::Fp8 | Self::Tf32 | Self::Int8)
@@ -113,7 +126,7 @@ impl Test {
 
     /// No vendor publishes a peak for the others, so only like cards can show one to be slow.
     pub(crate) fn needs_a_floor(self) -> bool {
-        !self.is_link() && !matches!(self, Self::Functions | Self::OnChip)
+        !self.is_copy() && !matches!(self, Self::Functions | Self::OnChip)
     }
 
     /// A test that is never faster, and whose floor it takes if it has none.
@@ -148,9 +161,37 @@ pub struct Rate {
     pub power_w: Option<f64>,
     /// Why the worker skipped the test, if it did.
     pub skipped: Option<String>,
+    /// For an all-reduce, the time that 8 bytes take.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latency_ns: Option<u64>,
+    /// For an all-reduce, the transport that NCCL chose.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
+    /// For `network`, each trial of the node with another. Only its first card has these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pairs: Vec<Pair>,
+}
+
+/// One all-reduce between two nodes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Pair {
+    /// The other node's worker.
+    pub partner: String,
+    /// Its bus bandwidth, if it came to its end.
+    pub value: Option<f64>,
+    /// `passed`, `slow`, `failed` or `wrong`.
+    pub result: String,
 }
 
 impl Rate {
+    pub(crate) fn unknown(test: Test) -> Self {
+        let (value, lowest, floor, power_w, skipped, latency_ns, transport, pairs) =
+            Default::default();
+        let unit = test.unit().0.into();
+        Self { value, lowest, unit, floor, power_w, skipped, latency_ns, transport, pairs }
+    }
+
     /// Whether it was under its floor at any time.
     pub fn is_low(&self) -> bool {
         self.lowest.or(self.value).zip(self.floor).is_some_and(|(rate, floor)| rate < floor)
@@ -163,7 +204,10 @@ impl Rate {
 
     /// A rate to three figures or more, without its unit.
     pub fn spell(figure: f64) -> String {
-        format!("{figure:.*}", usize::from(figure < 99.95))
+        // A slow network would otherwise read 0.0.
+        let decimals =
+            if (0.0005..0.0995).contains(&figure) { 3 } else { usize::from(figure < 99.95) };
+        format!("{figure:.decimals$}")
     }
 }
 

@@ -1,7 +1,9 @@
 //! What a run saw: plain data of bounded size, which is stored with the run.
 
 mod burn;
+mod collectives;
 mod counters;
+mod ports;
 mod timing;
 
 use std::{
@@ -13,7 +15,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     burn::{TestEvidence, TestTimes},
+    collectives::{Collectives, Left, Trial, With},
     counters::{Capped, PcieEvidence, Replays, Slowdowns},
+    ports::PortEvidence,
     timing::{
         Clock, DeviceTimes, Episode, Excess, LaneEvidence, Latency, Mean, SUSTAINED_WINDOWS,
         ServerSpeed, Shortfall, Slowness, Task, Throttling, WINDOW, Work,
@@ -137,6 +141,12 @@ pub struct Evidence {
     pub tests: BTreeMap<Test, TestEvidence>,
     /// The lowest rate of copies from each of its worker's other GPUs, while no others shared the links.
     pub peer_gb_s: BTreeMap<u32, f64>,
+    /// Its machine's InfiniBand and RoCE ports. Only a worker's first card has these.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub ports: BTreeMap<String, PortEvidence>,
+    /// Its node in the tests that join cards, if it is the first that took part.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub collectives: BTreeMap<Test, Collectives>,
     /// How much work each lane got done.
     pub lanes: ByLane<LaneEvidence>,
     /// Its device times for each kind of work.
@@ -183,6 +193,7 @@ impl Evidence {
         self.read_ns.get_or_insert([moment.at_ns; 2])[1] = moment.at_ns;
         self.slowdowns.read(&facts, moment);
         self.pcie.read(&facts, moment);
+        self.read_ports(&facts);
         for &code in facts.xids.iter().flat_map(|xids| &xids.items) {
             if code < MAX_XIDS || self.xids.len() < MAX_XIDS as usize {
                 self.xids.insert(code);

@@ -3,6 +3,7 @@
 //! On the wire and in stored files, a fact is a key and some text. One that is missing or malformed
 //! is `None`, and is never taken for sound.
 
+mod port;
 mod track;
 mod value;
 
@@ -12,6 +13,7 @@ use clockwork_proto::Fact;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    port::{GpuDirect, Iommu, MAX_PORTS, Port, PortState},
     track::Track,
     value::{
         Capability, CommonAnswer, FabricState, Link, List, PeerLink, PeerRate, Recovery, Slowdown,
@@ -35,6 +37,8 @@ macro_rules! facts {
             $(#[doc = $doc] pub $key: Option<$type>,)*
             /// The tests that have been registered. Each has the key `test_NAME`.
             pub tests: BTreeMap<Test, TestState>,
+            /// Its machine's ports, with `rdma_ports`. Each has the key `port_NAME`.
+            pub ports: BTreeMap<String, Port>,
         }
 
         /// Every reading of a card so far.
@@ -53,6 +57,9 @@ macro_rules! facts {
             pub fn set(&mut self, key: &str, text: &str) {
                 match key {
                     $(key::$constant => self.$key = Value::parse(text.trim()),)*
+                    _ if let Some(name) = key.strip_prefix("port_") => {
+                        self.ports.extend(Port::parse(text.trim()).map(|port| (name.into(), port)));
+                    }
                     _ => {
                         let test = key.strip_prefix("test_").and_then(|name| name.parse().ok());
                         self.tests.extend(test.zip(Value::parse(text.trim())));
@@ -65,6 +72,7 @@ macro_rules! facts {
                 let mut all = Vec::new();
                 $(all.extend(self.$key.as_ref().map(|value| spelled(key::$constant.into(), value)));)*
                 all.extend(self.tests.iter().map(|(&test, it)| spelled(TestState::key(test), it)));
+                all.extend(self.ports.iter().map(|(name, it)| spelled(format!("port_{name}"), it)));
                 all
             }
 
@@ -72,6 +80,7 @@ macro_rules! facts {
             pub fn update(&mut self, other: Self) {
                 $(self.$key = other.$key.or(self.$key.take());)*
                 self.tests.extend(other.tests);
+                self.ports.extend(other.ports);
             }
         }
 
@@ -197,6 +206,14 @@ facts! {
     NVLINK_ERRORS nvlink_errors: u64,
     /// How far it has come in joining the NVSwitches, if there are any.
     FABRIC_STATE fabric_state: FabricState,
+    /// How many InfiniBand and RoCE ports its machine has. Only a worker's first card says.
+    RDMA_PORTS rdma_ports: u64,
+    /// The mode of its machine's IOMMU, which that card says too.
+    IOMMU iommu: Iommu,
+    /// How those ports could reach a card's memory.
+    GPUDIRECT gpudirect: GpuDirect,
+    /// The version of NCCL that the worker found.
+    NCCL nccl: String,
 
     /// The instructions with which the tests reach its tensor cores.
     TENSOR_PATH tensor_path: TensorPath,

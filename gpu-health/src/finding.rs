@@ -4,7 +4,10 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, NextAction};
+use crate::{Kind, NextAction, Test};
+
+/// A finding's `blame` where the fault may lie with another node.
+pub(crate) const UNDECIDED: &str = "undecided";
 
 /// One cause of trouble in one place.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +21,9 @@ pub struct Finding {
     pub worker: Option<String>,
     /// The GPU's number on that worker, unless it is about the whole worker.
     pub gpu: Option<u32>,
+    /// The InfiniBand or RoCE port of that worker's machine, if it is about one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<String>,
     /// The model that shows it best, if it shows in one.
     pub model: Option<String>,
     /// The figures behind it. Keys end in their unit, and times count from the first connection attempt.
@@ -96,6 +102,7 @@ impl Finding {
             severity: Severity::Failure,
             worker: None,
             gpu: None,
+            port: None,
             model: None,
             evidence: BTreeMap::new(),
             message: message.into(),
@@ -152,6 +159,14 @@ impl Finding {
     /// Whether its evidence has this text under this key.
     pub fn says(&self, key: &str, text: &str) -> bool {
         matches!(self.evidence.get(key), Some(Figure::Text(given)) if given == text)
+    }
+
+    /// Whether it is about a node's ports, setup or joint work, and so about none of its cards.
+    pub fn is_of_node(&self) -> bool {
+        let test = self.model.as_deref().and_then(Test::of_model);
+        let is_of_setup = ["iommu", "gpudirect", "rdma"].iter().any(|it| self.says("cause", it));
+        (self.worker.is_some() && self.gpu.is_none())
+            && (self.port.is_some() || is_of_setup || test.is_some_and(Test::is_collective))
     }
 
     /// How many times worse than it should be a time is; 0 if it is not about one.

@@ -15,6 +15,8 @@ use crate::{
 const MMA_SHARE: f64 = 0.6;
 /// No copy gets more of a link's raw rate, so a higher floor was meant for a better slot.
 const BEST_LINK_SHARE: f64 = 0.85;
+/// Of the floor for a copy between two cards. A sound board of eight H100s makes 366 GB/s or more.
+const ALLREDUCE_SHARE: f64 = 0.5;
 /// Of the peaks that follow from a card's attributes.
 const DERIVED_SHARE: f64 = 0.4;
 /// Every card has at least 64 fp32 lanes in an SM, and a multiply-add counts as two.
@@ -104,6 +106,13 @@ impl Floors {
         };
         match test {
             Test::Nvlink => listed.filter(|_| card.peer_link.last() == Some(&PeerLink::Nvlink)),
+            // Only on a board is every card sure to be joined to the others by NVLink.
+            Test::Allreduce => listed.or_else(|| {
+                let is_joined = card.nvlinks_up.last() > Some(&0) && evidence.machine_gpus >= 4;
+                let model = model.filter(|it| is_joined && !it.board.is_empty())?;
+                let pair = model.nvswitch_floor.filter(|_| has_switch);
+                Some(ALLREDUCE_SHARE * pair.or(model.floors.get(&Test::Nvlink).copied())?)
+            }),
             // None is derived, since a narrower hop may lie between the slot and the host.
             Test::Pcie => {
                 let peak = card.pcie_link_max.last().map(|link| link.gigabits() / 8.0);

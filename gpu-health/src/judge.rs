@@ -13,6 +13,7 @@ use self::causes::without_symptoms;
 use crate::{
     Case, Check, Coverage, Evidence, Finding, Fleet, Kind, Severity, Stage, Standard,
     evidence::Outcome,
+    finding::UNDECIDED,
     rules::RULES,
     text::{Count, counting},
 };
@@ -57,6 +58,7 @@ impl Finding {
     pub fn status(&self) -> GpuStatus {
         match self.severity {
             Severity::Failure if self.says("cause", "host-starved") => GpuStatus::Untested,
+            Severity::Failure if self.says("blame", UNDECIDED) => GpuStatus::Untested,
             Severity::Failure => GpuStatus::Fail,
             Severity::Warning => GpuStatus::Warning,
         }
@@ -166,6 +168,9 @@ impl Case<'_> {
     fn has_worked(&self) -> bool {
         let is_spared =
             self.standard.is_check() && self.cards().any(|it| it.why_left_alone().is_some());
+        // Each card that such a check did not reach is `incomplete`.
+        let is_spared = is_spared
+            || (self.standard.has_only_collectives() && self.standard.severities.is_empty());
         self.fleet.has_worked || self.standard.is_passive() || is_spared
     }
 }

@@ -9,6 +9,7 @@
 
 mod burn;
 mod catalogue;
+pub mod collective;
 pub mod evidence;
 pub mod facts;
 mod finding;
@@ -24,7 +25,7 @@ pub mod text;
 pub mod wear;
 
 pub use self::{
-    burn::{LOST_COPY, Level, Rate, Test, WRONG_ON_EVERY_SM, WRONG_RESULT},
+    burn::{LOST_COPY, Level, Pair, Rate, Test, WRONG_ON_EVERY_SM, WRONG_RESULT},
     evidence::{Evidence, Fleet, Host},
     facts::Facts,
     finding::{Check, Conclusion, Coverage, Figure, Finding, Severity},

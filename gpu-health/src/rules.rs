@@ -2,6 +2,7 @@
 
 mod below_spec;
 mod card_size;
+mod collectives;
 mod common_answers;
 mod corrected_errors;
 mod corrupt_output;
@@ -14,13 +15,16 @@ mod nvlinks;
 mod overheating;
 mod pcie_link;
 mod pcie_replays;
+mod ports;
 mod power_limit;
 mod row_remap;
 mod slow_burn;
 mod slow_link;
 mod slow_pairs;
 mod slow_server;
+mod starved_switch;
 mod throttled;
+mod unlike_nodes;
 mod unlike_peers;
 mod unused_floors;
 mod work_done;
@@ -66,6 +70,12 @@ pub(crate) const RULES: &[Rule] = &[
     work_done::STALLED,
     work_done::STARVED_HOST,
     slow_server::RULE,
+    ports::RULE,
+    unlike_nodes::RULE,
+    starved_switch::RULE,
+    collectives::SLOW,
+    collectives::WRONG,
+    collectives::FAILED,
     // The controller evaluates these, since they are about its summary.
     Rule::new(Kind::Requirement, Needs::Nothing, |case| {
         case.each(|_| match case.standard.requirements.is_empty() {
@@ -239,6 +249,14 @@ impl<'a> Case<'a> {
             // That one says it for all.
             Some(_) if needs == Needs::Work => Some(Outcome::NotApplicable),
             Some(_) => None,
+            None if standard.has_only_collectives() && !card.has_failed_work => match (kind, needs)
+            {
+                (Kind::CorruptOutput, _) => {
+                    Some(Outcome::Incomplete("none of the chosen tests ran on the card".into()))
+                }
+                (_, Needs::Work) => Some(Outcome::NotApplicable),
+                _ => None,
+            },
             None if standard.is_open_loop => Some(Outcome::NotTested(
                 "it completed no work in the measured period: raise --rate, or leave it out".into(),
             )),

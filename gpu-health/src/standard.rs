@@ -96,6 +96,11 @@ impl Standard {
         self.tests().next().is_some()
     }
 
+    /// Whether its only work is the tests that join cards.
+    pub fn has_only_collectives(&self) -> bool {
+        self.tests().filter(|test| test.is_collective()).count() == self.models.len().max(1)
+    }
+
     /// Whether it is known to end sooner than that.
     pub fn is_shorter_than(&self, time: Duration) -> bool {
         self.duration_ns.is_some_and(|ns| Duration::from_nanos(ns) < time)

@@ -118,12 +118,18 @@ impl Trend {
 impl Gauge {
     /// Each of them.
     pub fn all() -> impl Iterator<Item = Self> {
-        Test::ALL.iter().copied().map(Self::Rate).chain([Self::Temperature])
+        // An all-reduce has one rate for a whole node, which says nothing of one card's wear.
+        Test::ALL
+            .iter()
+            .copied()
+            .filter(|test| !test.is_collective())
+            .map(Self::Rate)
+            .chain([Self::Temperature])
     }
 
     /// Whether it changes when the card is moved, and so must be followed afresh.
     pub fn depends_on_place(self) -> bool {
-        !matches!(self, Self::Rate(test) if !test.is_link())
+        !matches!(self, Self::Rate(test) if !test.is_copy())
     }
 
     /// Such as `TFLOP/s`.

@@ -34,6 +34,7 @@ add_node() {
     for gpu in 0 1; do printf 'GPU-%s-%s' "$1" $gpu >"$TEST_NODES/$1/gpu$gpu.uuid"; done
     unshare --net --uts --mount sleep infinity &
     holders[$1]=$!
+    echo $! >"$TEST_NODES/$1/holder"
     until [ "$(cat "/proc/$!/comm")" = sleep ]; do sleep 0.02; done
     on "$1" hostname "$1"
     on "$1" mount --bind "$TEST_NODES/$1" /mnt

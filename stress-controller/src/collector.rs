@@ -172,6 +172,7 @@ impl Collector {
                 sample.gpu = gpu;
                 records.burned(&sample, is_measured, now);
             }
+            GpuEntry::Collectives(test, seen) => records.joined(gpu, test, *seen),
             GpuEntry::Output { question, output } => {
                 records.has_changed |= verifier.is_some_and(|it| it.observe(gpu, question, &output))
             }

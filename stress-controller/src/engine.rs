@@ -5,6 +5,7 @@
 //! [`Engine::next_deadline`]. It takes away what is in [`Outgoing`].
 //! A run has one engine for each thread, each with its own workers and its own policy.
 
+mod collective;
 mod connection;
 mod context;
 mod coordinator;
@@ -121,6 +122,8 @@ pub(crate) struct Outgoing {
     pub link_commands: Vec<(u32, LinkCommand)>,
     pub events: VecDeque<Event>,
     pub wants_flushed: bool,
+    /// For the health check: the output of each order that has ended, or why there is none.
+    pub collective_replies: Vec<(GpuId, Result<bytes::Bytes, String>)>,
 }
 
 impl Outgoing {

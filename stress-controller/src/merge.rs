@@ -86,13 +86,22 @@ impl EndedRun {
 
     /// Gives some of its workers other names.
     pub fn rename_workers(&mut self, names: &HashMap<String, String>) {
+        let rename = |worker: &mut String| *worker = names.get(worker).unwrap_or(worker).clone();
         let (fleet, summary) = (self.evidence.fleet.to_mut(), &mut self.summary);
+        let trials = fleet.cards.iter_mut().flat_map(|card| card.collectives.values_mut());
+        trials.flat_map(|it| it.partners_mut()).for_each(rename);
         let findings = fleet.findings.iter_mut().chain(&mut summary.findings);
         (fleet.hosts.iter_mut().map(|it| &mut it.worker))
             .chain(fleet.cards.iter_mut().map(|it| &mut it.worker))
             .chain(summary.gpus.iter_mut().map(|it| &mut it.worker))
             .chain(findings.flat_map(|it| &mut it.worker))
-            .for_each(|worker| *worker = names.get(worker).unwrap_or(worker).clone());
+            .for_each(rename);
+    }
+
+    /// Some of the workers that `passed`, to pair with these in a retest of the network.
+    pub fn partners_for(&self, retested: &HashSet<&str>, passed: &HashSet<&str>) -> Vec<&str> {
+        let (fleet, standard) = (&self.evidence.fleet, &self.evidence.standard);
+        gpu_health::collective::partners_for(fleet, standard, retested, passed)
     }
 
     pub(crate) fn passed_cards(&self) -> Baseline {

@@ -4,7 +4,7 @@ mod baseline;
 mod thresholds;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -63,6 +63,8 @@ pub(crate) struct Settings {
     pub steps: Vec<Step>,
     pub floors: Floors,
     pub baseline: Arc<Baseline>,
+    /// The workers that a retest has only borrowed.
+    pub partners: BTreeSet<String>,
 }
 
 impl Default for Settings {
@@ -93,6 +95,7 @@ impl Default for Settings {
             steps: Vec::new(),
             floors: Floors::default(),
             baseline: Arc::default(),
+            partners: BTreeSet::new(),
         }
     }
 }
@@ -100,6 +103,12 @@ impl Default for Settings {
 impl Settings {
     pub fn check(&self) -> Result<(), ConfigError> {
         self.check_models()?;
+        if let Some(test) = self.collectives().next().filter(|_| self.level.is_none()) {
+            let problem = format!(
+                "burn/{test} joins several cards, so only `check --tests {test}` can run it"
+            );
+            return Err(ConfigError::new("model", problem));
+        }
         for (setting, count) in [
             ("batch", Some(self.batch)),
             ("gpus", self.gpus_per_worker),
@@ -189,6 +198,12 @@ impl Settings {
     /// Whether burn-in tests are to run.
     pub fn has_tests(&self) -> bool {
         !self.is_passive() && self.models.iter().any(|model| Test::of_model(&model.path).is_some())
+    }
+
+    /// The tests that join cards. They take as long as they need, so the policy then ends the run.
+    pub fn collectives(&self) -> impl Iterator<Item = Test> {
+        let tests = self.models.iter().filter_map(|model| Test::of_model(&model.path));
+        tests.filter(|test| test.is_collective())
     }
 
     /// How often facts are read. A health check's steps are short, so it reads up to 1,000 GPUs a second.

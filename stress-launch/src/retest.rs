@@ -29,6 +29,8 @@ pub struct Retest {
     pub fleet: Vec<String>,
     /// Those of them to test again.
     pub workers: Vec<String>,
+    /// Some that passed, which a check can add to those as partners in the test of the network.
+    pub partners: Vec<String>,
     pub settings: Map<String, Value>,
     /// `None` if the run was killed, or an early version stored it. Every worker is then tested again.
     pub first: Option<EndedRun>,
@@ -77,7 +79,15 @@ impl Retest {
         let first = run.evidence().ok();
         let is_set = |key: &str| settings.get(key).is_some_and(is_given);
         let is_whole = first.is_none() || OF_THE_WHOLE_FLEET.into_iter().any(is_set);
+        let retested = HashSet::from_iter(due.iter().map(|it| node_name(it)));
+        let partners = first.as_ref().filter(|_| is_check && !is_whole);
+        let partners = partners.map(|run| run.partners_for(&retested, &passed)).unwrap_or_default();
         Ok(Self {
+            partners: fleet
+                .iter()
+                .filter(|it| partners.contains(&node_name(it)))
+                .cloned()
+                .collect(),
             mode: trial.map(|it| it.mode).or(given.mode).filter(|&mode| mode != Mode::Local),
             workers: if is_whole { fleet.clone() } else { due },
             has_failures: failures(&run).next().is_some(),
@@ -93,6 +103,7 @@ impl Retest {
         let node = |worker: &String| host_of(worker).to_owned();
         self.fleet = self.fleet.iter().map(node).collect();
         self.workers = self.workers.iter().map(node).collect();
+        self.partners = self.partners.iter().map(node).collect();
         let Some(first) = &mut self.first else { return };
         let names = first.workers().into_iter().map(|(it, _)| (it.into(), host_of(it).into()));
         let names: std::collections::HashMap<_, _> = names.collect();
@@ -101,6 +112,7 @@ impl Retest {
         } else {
             // One worker cannot stand for several, so the whole fleet is judged afresh.
             (self.first, self.workers) = (None, self.fleet.clone());
+            self.partners.clear();
         }
     }
 

@@ -78,6 +78,18 @@ impl<'a> Card<'a> {
         self.status == GpuStatus::Fail || self.findings.iter().any(is_missing)
     }
 
+    /// All that was found is about its node or a port, so the card itself may be sound.
+    pub fn is_only_in_bad_node(&self) -> bool {
+        !self.findings.is_empty() && self.findings.iter().all(|finding| finding.is_of_node())
+    }
+
+    /// Such as `gpu17 port mlx5_3`, for the findings of such a card.
+    pub(crate) fn node_name(&self) -> String {
+        let ports = BTreeSet::from_iter(self.findings.iter().filter_map(|it| it.port.as_deref()));
+        let ports = ports.into_iter().map(|port| format!(" port {}", printable(port, NAME_CHARS)));
+        printable(self.worker, NAME_CHARS) + &String::from_iter(ports)
+    }
+
     /// One of its facts, as text.
     pub fn fact(&self, key: &str) -> Option<&'a str> {
         Some(self.gpu?.facts.get(key)?)

@@ -4,7 +4,10 @@ mod nodes;
 mod own_worker;
 mod progress;
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{Arg, Args};
 use serde::Serialize;
@@ -12,7 +15,7 @@ use stress_controller::{
     Builder,
     policies::{HealthCheck, Level},
 };
-use stress_launch::{Failure, Status, retest::Retest};
+use stress_launch::{Failure, Status, retest::Retest, worker_list::node_name};
 use stress_report::{RunWriter, WriteErrors};
 
 use self::{nodes::NodeFlags, own_worker::OwnWorker};
@@ -23,6 +26,8 @@ use crate::{
     interrupt, retest, run,
 };
 
+/// What the test of the network can add to a check if some nodes hang.
+const LONGEST_ROUNDS: Duration = Duration::from_secs(30 * 60);
 const MAX_FLOORS_MIB: u64 = 1;
 const WORKERS_HELP: &str = "host:port, [::1]:port, host (port 12345), gpu[01-32]:port, dns:NAME:PORT, or @file with a list, a hostfile or a sheet [default: this machine's GPUs]";
 const VERIFY_HELP: &str = "Needed only for --verify-tolerance: a check always verifies outputs";
@@ -70,6 +75,11 @@ pub struct CheckFlags {
     /// A JSON file of floors, which add to the built-in ones or replace them
     #[arg(long, value_name = "FILE")]
     floors: Option<PathBuf>,
+    /// NCCL's library, its folder or a Python environment, as the nodes see it; or none [default:
+    /// look in Python environments and the system]
+    #[arg(long, value_name = "PATH")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nccl: Option<String>,
     /// Store the results and a report in this folder
     #[arg(long, value_name = "DIR")]
     #[serde(skip)]
@@ -115,14 +125,15 @@ fn check(mut flags: CheckFlags) -> Result<Status, Failure> {
         builder = builder.observer(writer);
     }
     let seed = flags.problem_seed.map(|seed| format!("--problem-seed={seed}"));
-    let mut worker = own_worker::arguments(flags.level, flags.include_busy);
-    worker.extend(seed.as_deref());
+    let mut worker = own_worker::arguments(flags.level, flags.include_busy, flags.nccl.as_deref());
+    worker.extend(seed);
     let (mut _own_worker, mut _fleet, mut interrupt) = (None, None, None);
     if flags.nodes.are_remote() {
         // A mistake in the flags should not wait for a queue.
         builder.clone().build().map(drop)?;
         let interrupt = interrupt.insert(interrupt::install()?);
-        let fleet = flags.nodes.start(&worker, policy.duration(), interrupt)?;
+        let rounds = if policy.tests_network() { LONGEST_ROUNDS } else { Duration::ZERO };
+        let fleet = flags.nodes.start(&worker, policy.duration() + rounds, interrupt)?;
         let trusts_slurm = flags.verdict.expect_gpus.is_empty();
         builder = flags.nodes.reach(&fleet, trusts_slurm, builder)?;
         _fleet = Some(fleet);
@@ -155,10 +166,32 @@ fn prepare(flags: &mut CheckFlags) -> Result<(Builder, HealthCheck, Option<Retes
         policy = policy.lasting(duration)?;
     }
     let mut retest = flags.fleet.take_retest(true)?;
+    if let Some(retest) = retest.as_mut().filter(|_| policy.tests_network()) {
+        retest.workers.extend(retest.partners.clone());
+        flags.fleet.workers.clone_from(&retest.workers);
+    }
     let workers = flags.nodes.resolve(&mut flags.fleet, &flags.verdict, retest.as_mut())?;
     let (_, verdict) = flags.share.narrow(&flags.fleet, &flags.verdict, workers.len())?;
     let workers = flags.share.own(workers);
     let mut builder = verdict.apply(flags.fleet.builder(), workers.len().max(1))?;
+    if let Some(retest) =
+        retest.as_ref().filter(|it| policy.tests_network() && !it.partners.is_empty())
+    {
+        let partners = retest.partners.iter().map(|it| node_name(it).to_owned());
+        // One that has gone since must not keep the retest from starting.
+        builder = builder.partners(partners).ignore_worker_errors(true);
+    }
+    match flags.nccl.as_deref().filter(|_| !flags.nodes.are_remote()) {
+        Some(_) if !flags.fleet.workers.is_empty() => {
+            return Err(Failure::bad_input(
+                "--nccl: give it to the workers, since they are already running",
+            ));
+        }
+        Some(path) if path != "none" && !Path::new(path).exists() => {
+            return Err(Failure::bad_input(format!("--nccl: there is no {path:?}")));
+        }
+        _ => {}
+    }
     if let Some(file) = &flags.floors {
         let json = clockwork_io::text::read(file, MAX_FLOORS_MIB).map_err(|error| {
             Failure::bad_input(format!("--floors: cannot read {file:?}: {error}"))

@@ -29,7 +29,8 @@ pub const ADDED_TO: [&str; 2] = ["require", "fail-on"];
 /// The first run's evidence holds these, so a retest cannot lower them.
 const IN_THE_EVIDENCE: [&str; 3] = ["floors", "baseline", "expect-gpus"];
 /// These make no card easier to pass.
-const FREE: [&str; 8] = [
+const FREE: [&str; 9] = [
+    "nccl",
     "connect-timeout",
     "ignore-worker-errors",
     "threads",

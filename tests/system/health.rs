@@ -352,7 +352,8 @@ fn a_check_that_tested_too_little_is_incomplete() {
 
 #[test]
 fn a_host_that_holds_its_cards_up_is_one_finding_and_no_card_fails() {
-    let summary = check(4, &["delay:rate=1,time=30ms"]);
+    let policy = HealthCheck::new(Level::Quick).lasting(20 * SECOND).unwrap();
+    let summary = check_with(Controller::builder(), policy, 4, &["delay:rate=1,time=30ms"]);
     assert_eq!(found(&summary), [(Kind::Incomplete, None)], "{}", summary.health_report());
     assert!(summary.gpus.iter().all(|gpu| gpu.status == GpuStatus::Untested));
 }
@@ -391,4 +392,12 @@ fn a_large_fleet_churns_a_group_at_a_time_and_checks_every_card() {
     assert!(summary.gpus.iter().all(|gpu| gpu.outputs_checked >= Some(4)));
     let most = tape.intervals().iter().filter_map(|it| it.infer.per_second).fold(0.0, f64::max);
     assert!(most < 45_000.0, "{most}");
+}
+
+#[test]
+fn short_turns_at_the_links_do_not_overlap() {
+    for seconds in [19, 20, 22] {
+        let policy = HealthCheck::new(Level::Standard).lasting(seconds * SECOND).unwrap();
+        assert_eq!(found(&check_with(Controller::builder(), policy, 8, &[])), [], "{seconds}");
+    }
 }

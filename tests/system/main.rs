@@ -7,6 +7,7 @@ mod handle;
 mod health;
 mod http;
 mod library;
+mod network;
 mod open_loop;
 mod seeded;
 mod servers;

@@ -52,7 +52,8 @@ impl<'a> Inputs<'a> {
         })
     }
 
-    pub(crate) fn expand(self) -> Result<Bytes, Failure> {
+    /// All of them end to end.
+    pub fn expand(self) -> Result<Bytes, Failure> {
         if let Some(plain) = self.plain() {
             return Ok(plain.clone());
         }

@@ -1,5 +1,6 @@
 //! The burn-in tests as workloads. An Infer is one action of bounded length, with a checked result.
 
+mod all_reduce;
 mod arithmetic;
 mod format;
 mod functions;
@@ -30,6 +31,7 @@ use gpu_health::{
 use parking_lot::Mutex;
 use worker_core::PAGE_BYTES;
 
+pub use self::all_reduce::{Halt, Place, Rank, Seen};
 use self::{
     arithmetic::Arithmetic, format::Format, functions::Functions, memory::Memory, modules::Modules,
     on_chip::OnChip, pcie::Pcie, peers::Peers, problems::Problems, products::Products,
@@ -141,6 +143,8 @@ impl Tests {
         self.weights = Some(weights);
 
         let check = match self.prepare(test) {
+            // The supervisor runs these, and needs only their weights to be loaded.
+            _ if test.is_collective() => None,
             Ok(check) => {
                 state(&gpu.card, test, TestState::Work(check.work()));
                 if let Some(answer) = check.common_answer() {
@@ -185,8 +189,14 @@ impl Tests {
                 Box::new(OnChip::new(card, self.modules.choose(card, test)?, scratch()?)?)
             }
             Test::Memory => Box::new(Memory::new(card)?),
-            Test::Pcie => Box::new(Pcie::new(card, scratch()?)?),
+            Test::Pcie => Box::new(Pcie::new(card, scratch()?, true)?),
             Test::Nvlink => Box::new(Peers::new(gpu, scratch)?),
+            Test::HostCopies if !gpu.neighbours.is_empty() => {
+                Box::new(Pcie::new(card, scratch()?, false)?)
+            }
+            Test::HostCopies | Test::Allreduce | Test::Network => {
+                return Err(Stop::Skipped("there is no other GPU".into()));
+            }
         })
     }
 }

@@ -17,6 +17,13 @@ use crate::{
 /// Pages after the cache's own, in which a new model is profiled.
 pub const PROFILING_PAGES: u32 = MAX_PAGES as u32;
 
+/// The free memory that the memory test has taken. It holds the lock while it runs.
+#[derive(Default)]
+pub struct Spare {
+    pub start: Option<Address>,
+    pub was_given_up: bool,
+}
+
 pub struct Card {
     pub id: u32,
     pub device: Device,
@@ -28,6 +35,7 @@ pub struct Card {
     pub cache_pages: u32,
     pub arena: Address,
     pub pages: Pages,
+    pub spare: Mutex<Spare>,
     pub supervisor: Mutex<UnixStream>,
     /// The first CUDA error. What was queued before it is in an unknown state, so it is final.
     pub breakdown: OnceLock<Fault>,
@@ -38,6 +46,15 @@ pub struct Card {
 impl Card {
     pub fn page_address(&self, page: u32) -> Address {
         self.arena + u64::from(page) * PAGE_BYTES
+    }
+
+    /// Leaves that memory to NCCL, until the memory test next runs.
+    pub fn give_up_spare(&self) {
+        let mut spare = self.spare.lock();
+        if let Some(start) = spare.start.take() {
+            // A failure has been reported, and ends this process.
+            spare.was_given_up = self.attempt(|| self.context.free(start)).is_ok();
+        }
     }
 
     pub fn report(&self, report: &Report) {

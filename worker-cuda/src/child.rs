@@ -107,6 +107,7 @@ fn pass_on(request: Request, gpu: &'static Gpu, models: &Models, registry: &Regi
             };
             gpu.weights_lane.push(move |slot| gpu.loads.submit(card, job?, slot), reply);
         }
+        Request::GiveUpSpareMemory => card.give_up_spare(),
         Request::Infer { model, run } => {
             let workload = find(model);
             let reply = |outcome| card.report(&Report::Inferred(card.or_unreported(outcome)));

@@ -17,7 +17,8 @@ use worker_core::{Device, ModelDir, Worker};
 use crate::{
     child, discovery,
     gpu::Settings,
-    messages::ROLE_VARIABLE,
+    messages::{RANKS_VARIABLE, ROLE_VARIABLE},
+    ranks,
     resnet::BATCH_SIZES,
     supervisor::{self, PassiveDevice, Supervised},
 };
@@ -60,6 +61,10 @@ pub struct Flags {
     /// Work only the problems of this seed, which a finding gives [default: new ones in each action]
     #[arg(long, value_name = "SEED")]
     problem_seed: Option<u32>,
+    /// NCCL's library, its folder or a Python environment; or none [default: look in Python
+    /// environments and the system]
+    #[arg(long, value_name = "PATH")]
+    nccl: Option<PathBuf>,
     /// Give a card up once a lane has finished nothing for this long
     #[arg(long, hide = true, value_name = "SECONDS", default_value_t = 30)]
     hang_limit: u32,
@@ -104,6 +109,10 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
         ModelDir::open(&path).map_err(|error| (BAD_FLAGS, format!("--model-dir {path:?}: {error}")))
     };
     let folder = flags.model_dir.map(open).transpose()?;
+    if std::env::var_os(RANKS_VARIABLE).is_some() {
+        return ranks::serve()
+            .map_err(|error| (STOPPED, format!("an all-reduce lost its worker: {error}")));
+    }
     if std::env::var_os(ROLE_VARIABLE).is_some() {
         let settings =
             Settings { cache_pages, max_batch, checksums, plant_wrong_bit, problem_seed };
@@ -125,11 +134,13 @@ fn start(flags: Flags) -> Result<Infallible, Exit> {
         let device = PassiveDevice::start(discovery::for_reading().map_err(refused)?);
         return serve(listener, secret, device, clock, watches_stdin.then_some(|| ()));
     }
+    let nccl = discovery::find_nccl(flags.nccl.as_deref());
+    let nccl = nccl.map_err(|error| (BAD_FLAGS, format!("--nccl: {error}")))?;
     let cards = discovery::for_work()
-        .and_then(|all| supervisor::start_all(all, clock, flags.leave_busy))
+        .and_then(|all| supervisor::start_all(all, clock, flags.leave_busy, nccl.is_ok()))
         .map_err(refused)?;
     let hang_limit = Duration::from_secs(flags.hang_limit.into());
-    let device = Supervised::new(cards, hang_limit, clock).map_err(cannot_start)?;
+    let device = Supervised::new(cards, nccl, hang_limit, clock).map_err(cannot_start)?;
     let stop = device.stopper();
     serve(listener, secret, device, clock, watches_stdin.then_some(stop))
 }

@@ -1,5 +1,7 @@
 //! Finds NVIDIA's cards, or says in one message why there are none.
 
+mod nccl;
+
 use std::sync::Arc;
 
 use gpu_health::{
@@ -7,6 +9,7 @@ use gpu_health::{
     facts::{Capability, Switch},
 };
 
+pub use self::nccl::find_nccl;
 use crate::{
     driver::{Device, Driver},
     kernels::OLDEST_CUDA,

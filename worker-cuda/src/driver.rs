@@ -1,6 +1,6 @@
 //! The part of the CUDA driver that the worker uses.
 //!
-//! Nothing here is ever freed: the worker allocates at start and at registration, and nothing
+//! Nothing but the memory test's spare pages is ever freed: the worker allocates at start and at registration, and nothing
 //! unregisters a model. So every handle stays valid, and queued work cannot outlive its memory.
 //! cudarc's safe layer would order all work on the one arena, and so keep loads from overlapping
 //! Infers.
@@ -11,6 +11,7 @@
 #[macro_use]
 mod library;
 mod host_memory;
+mod nccl;
 mod stream;
 
 use std::{
@@ -24,6 +25,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 pub use self::{
     host_memory::{Exchange, Pinned},
+    nccl::{Communicator, Nccl},
     stream::Stream,
 };
 use crate::messages::SharedMemory;
@@ -243,6 +245,12 @@ impl Context {
         let mut address = 0;
         // SAFETY: it writes one address, to `address`, and the host never dereferences that.
         unsafe { call!(cuMemAlloc_v2(&mut address, bytes as usize)) }.map(|()| address)
+    }
+
+    /// The caller has waited for all work on it.
+    pub fn free(self, allocation: Address) -> Result<()> {
+        // SAFETY: it is device memory, which no reference of the host's points into.
+        unsafe { call!(cuMemFree_v2(allocation)) }
     }
 
     pub fn stream(self) -> Result<Stream> {

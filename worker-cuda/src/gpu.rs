@@ -19,6 +19,8 @@ use crate::{
 const HEADROOM_BYTES: u64 = 512 << 20;
 /// Where the memory is the host's, a quarter of it is left free, and at least this much.
 const LEAST_FOR_HOST_BYTES: u64 = 4 << 30;
+/// The default cache leaves a fifth of the card to NCCL's process, up to this much.
+const MOST_FOR_NCCL_BYTES: u64 = 4 << 30;
 /// One ResNet-50.
 const LEAST_DEFAULT_PAGES: u32 = 7;
 
@@ -116,7 +118,14 @@ impl Prepared {
         let need = match self.settings.cache_pages {
             Some(asked) if asked <= room => return Ok(Room { cache_pages: asked, total_bytes }),
             None if room >= LEAST_DEFAULT_PAGES => {
-                return Ok(Room { cache_pages: room, total_bytes });
+                let for_nccl = if self.assignment.has_nccl {
+                    MOST_FOR_NCCL_BYTES.min(total_bytes / 5)
+                } else {
+                    0
+                };
+                let cache_pages =
+                    room.saturating_sub((for_nccl / PAGE_BYTES) as u32).max(LEAST_DEFAULT_PAGES);
+                return Ok(Room { cache_pages, total_bytes });
             }
             Some(asked) => format!("--cache-pages asks for {asked}"),
             None => format!("one ResNet-50 takes {LEAST_DEFAULT_PAGES}"),
@@ -143,6 +152,7 @@ impl Prepared {
             cache_pages,
             arena: context.allocate(u64::from(arena_pages) * PAGE_BYTES).map_err(refusal(id))?,
             pages: Pages::new(arena_pages),
+            spare: Default::default(),
             supervisor: supervisor.into(),
             breakdown: Default::default(),
             unreported: Default::default(),

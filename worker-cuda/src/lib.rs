@@ -3,7 +3,7 @@
 
 // The first process is the `supervisor`: it follows the protocol, and sends `messages` to a
 // `child` for each GPU that `discovery` finds and `nvml` and `machine` read. A child runs `loads` on one `lane`,
-// and on another each `workload`: a `resnet`, or a test from `burn`.
+// and on another each `workload`: a `resnet`, or a test from `burn`. An all-reduce runs in `ranks`.
 
 mod burn;
 mod card;
@@ -19,6 +19,7 @@ mod machine;
 mod messages;
 mod nvml;
 mod pages;
+mod ranks;
 mod resnet;
 mod supervisor;
 mod workload;

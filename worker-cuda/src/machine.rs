@@ -1,5 +1,7 @@
 //! What Linux says of the machine's cards. None of it needs root, but the kernel's log may.
 
+mod ports;
+
 use std::{
     collections::BTreeSet,
     env,
@@ -10,6 +12,8 @@ use std::{
 };
 
 use gpu_health::{Facts, facts::Link};
+
+pub use self::ports::node_facts;
 
 /// Tests set this to a folder that stands for the machine.
 const ROOT_VARIABLE: &str = "WORKER_CUDA_ROOT";
@@ -33,11 +37,18 @@ fn device(pci_address: &str) -> Option<PathBuf> {
 
 /// The best link of the port that the card is plugged into. A virtual machine's ports are made up.
 pub fn slot(pci_address: &str) -> Option<Link> {
-    let port = device(pci_address)?.parent()?.to_owned();
-    let speed: f64 = read(&port, "max_link_speed")?.split(' ').next()?.parse().ok()?;
+    link(device(pci_address)?.parent()?, "max")
+}
+
+/// A PCI device's `current` or `max` link.
+fn link(device: &Path, which: &str) -> Option<Link> {
+    let speed: f64 =
+        read(device, &format!("{which}_link_speed"))?.split(' ').next()?.parse().ok()?;
     let generation = SPEEDS.iter().position(|&known| known == speed)? as u32 + 1;
-    let width =
-        read(&port, "max_link_width")?.parse().ok().filter(|width| (1..=32).contains(width))?;
+    let width = read(device, &format!("{which}_link_width"))?
+        .parse()
+        .ok()
+        .filter(|width| (1..=32).contains(width))?;
     Some(Link { generation, width })
 }
 

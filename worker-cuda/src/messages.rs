@@ -13,6 +13,8 @@ use worker_core::{Failure, PAGE_BYTES};
 
 /// Set, to its card's UUID, in a process that is to serve one GPU over its standard input.
 pub const ROLE_VARIABLE: &str = "WORKER_CUDA_CHILD";
+/// Set in a process that is to run one all-reduce.
+pub const RANKS_VARIABLE: &str = "WORKER_CUDA_RANKS";
 /// The Infers that a process holds: one running and one ready.
 pub const INFER_DEPTH: usize = 2;
 /// The moves that it holds: two loads, and the evict that made room for each.
@@ -25,6 +27,9 @@ pub type SharedMemory = [u8; 64];
 pub fn send(mut socket: impl Write, message: &impl BorshSerialize) -> io::Result<()> {
     socket.write_all(&borsh::to_vec(message)?)
 }
+
+/// NCCL's path and version, or why the tests that need it are skipped.
+pub type FoundNccl = Result<(std::path::PathBuf, String), String>;
 
 /// Names a registered model and all its copies.
 pub type ModelKey = u64;
@@ -40,6 +45,16 @@ pub struct Assignment {
     pub links: BTreeMap<String, bool>,
     /// The machine does not support copies between cards over PCIe.
     pub iommu_translates: bool,
+    pub has_nccl: bool,
+}
+
+/// The first message to the process of an all-reduce. The controller's orders and replies follow.
+#[derive(BorshSerialize, BorshDeserialize)]
+pub struct Preparation {
+    pub library: String,
+    /// Each card's number and UUID.
+    pub cards: Vec<(u32, String)>,
+    pub makes_id: bool,
 }
 
 #[derive(Clone, Copy, BorshSerialize, BorshDeserialize)]
@@ -61,6 +76,7 @@ pub enum Request {
     Register { model: ModelKey, path: String, max_batch: u32 },
     Move { model: ModelKey, direction: Direction, pages: Vec<u32> },
     Infer { model: ModelKey, run: Run },
+    GiveUpSpareMemory,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -23,7 +23,10 @@ use nvml_wrapper::{
 use parking_lot::Mutex;
 
 pub use self::xids::watch_xids;
-use crate::{machine::KernelLog, supervisor::Monitor};
+use crate::{
+    machine::{KernelLog, node_facts},
+    supervisor::{Monitor, has_ranks},
+};
 
 const CLOCK_PERIOD: Duration = Duration::from_millis(50);
 const CLOCK_PERIODS_PER_FREQUENT: u32 = 10;
@@ -104,7 +107,12 @@ impl NvmlCard {
             }
             if period % CLOCK_PERIODS_PER_FREQUENT == 0 {
                 let own = own.filter(|_| !self.has_process_ended.load(Relaxed));
+                let (before, had_ranks) =
+                    ((facts.other_processes, facts.programs.clone()), has_ranks());
                 readings::programs(device, own, all, &mut facts);
+                if had_ranks || has_ranks() {
+                    (facts.other_processes, facts.programs) = before;
+                }
                 log.iter_mut().for_each(|log| log.read(&mut facts));
                 readings::frequent(device, &mut facts);
                 self.read.lock().clone_from(&facts);
@@ -151,6 +159,10 @@ impl Monitor for NvmlCard {
         let peer = all.into_iter().find(|peer| peer.uuid().is_ok_and(|its| its == uuid))?;
         let status = own.p2p_status(&peer, P2pCapabilitiesIndex::NvLink).ok()?;
         Some(if status == P2pStatus::Ok { PeerLink::Nvlink } else { PeerLink::Pcie })
+    }
+
+    fn read_machine(&self) -> Facts {
+        node_facts(self.facts().pci_address.as_deref())
     }
 
     fn process_ended(&self) {

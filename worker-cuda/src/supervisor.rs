@@ -4,6 +4,7 @@
 //! It knows nothing of CUDA or NVML. It is given a [`Monitor`] for each card, and exchanges
 //! [messages](crate::messages) with each card's process.
 
+mod collectives;
 mod device;
 mod dispatch;
 mod health;
@@ -13,4 +14,7 @@ mod process;
 mod registration;
 mod start;
 
-pub use self::{device::Supervised, health::Monitor, passive::PassiveDevice, start::start_all};
+pub use self::{
+    collectives::has_ranks, device::Supervised, health::Monitor, passive::PassiveDevice,
+    start::start_all,
+};

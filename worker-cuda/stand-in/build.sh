@@ -12,4 +12,7 @@ compile() {
 }
 compile -O2 -march=native -fno-trapping-math -c "$here/kernels.cpp" -o "$out/kernels.o"
 compile -O1 "$here/driver.cpp" "$out/kernels.o" -o "$out/libcuda.so.1"
+# In a folder of its own, so that a worker has it only with --nccl.
+mkdir -p "$out/nccl"
+compile -O1 "$here/nccl.cpp" -L"$out" -l:libcuda.so.1 -o "$out/nccl/libnccl.so.2"
 compile "$here/nvml.cpp" -o "$out/libnvidia-ml.so.1"

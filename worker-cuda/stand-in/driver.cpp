@@ -178,7 +178,9 @@ Result cuDeviceGetName(char* name, int size, int) {
     return snprintf(name, size, "CPU stand-in"), SUCCESS;
 }
 Result cuDeviceGetUuid(char* uuid, int device) {
-    return memset(uuid, 0xab, 15), uuid[15] = device, SUCCESS;
+    unsigned long long machine = 0xab;
+    fault_number(device, "machine", &machine);
+    return memset(uuid, 0xab, 14), uuid[14] = machine, uuid[15] = device, SUCCESS;
 }
 Result cuDeviceGetPCIBusId(char* text, int size, int device) {
     return snprintf(text, size, "0000:%02X:00.0", device + 1), SUCCESS;
@@ -206,6 +208,10 @@ Result cuDevicePrimaryCtxRetain(Gpu** context, int device) {
     return *context = gpus + device, has_fault(device, "no-context") ? ILLEGAL_ADDRESS : SUCCESS;
 }
 Result cuCtxSetCurrent(Gpu* context) { return current = context, SUCCESS; }
+Result cuCtxGetDevice(int* device) {
+    CHECK(current);
+    return *device = id(current), SUCCESS;
+}
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
     CHECK(current);
@@ -216,6 +222,13 @@ Result cuMemAlloc_v2(char** start, size_t bytes) {
     if (current->used_bytes + bytes > total_bytes()) return OUT_OF_MEMORY;
     current->used_bytes += bytes;
     return allocate(start, bytes, id(current));
+}
+Result cuMemFree_v2(char* start) {
+    CHECK(current);
+    Lock lock(regions_lock);
+    const size_t bytes = regions.at(start).bytes;
+    current->used_bytes -= bytes;
+    return regions.erase(start), munmap(start, bytes), SUCCESS;
 }
 Result cuMemHostAlloc(char** start, size_t bytes, unsigned) {
     CHECK(current);
@@ -331,6 +344,11 @@ Result cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, 
         stick_bit(id(gpu));
     });
     return SUCCESS;
+}
+
+Result cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* argument) {
+    CHECK(stream->gpu);
+    return stream->push([=] { function(argument); }), SUCCESS;
 }
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) {

@@ -1,7 +1,7 @@
 //! The burn-in tests, as models whose Infers take as long as their work would.
 
 use clockwork_proto::{ActionKind, Timing};
-use gpu_health::{Test, WRONG_ON_EVERY_SM, WRONG_RESULT};
+use gpu_health::{Test, WRONG_ON_EVERY_SM, WRONG_RESULT, collective::MESSAGE_BYTES};
 use worker_core::{Failure, ModelProfile};
 
 use crate::{device::SimulatedDevice, fault::Kind};
@@ -11,7 +11,7 @@ const ACTION_NS: u64 = 50_000_000;
 const CAPPED_FOR_NS: u64 = 300_000_000;
 
 /// Operations or bytes in a nanosecond, on a sound card.
-fn rate(test: Test) -> f64 {
+pub(crate) fn rate(test: Test) -> f64 {
     match test {
         Test::Bf16 | Test::Fp16 => 100e3,
         Test::Fp8 | Test::Int8 => 200e3,
@@ -23,6 +23,9 @@ fn rate(test: Test) -> f64 {
         Test::Memory => 800.0,
         Test::Pcie => 12.0,
         Test::Nvlink => 140.0,
+        Test::HostCopies => 6.0,
+        Test::Allreduce => 120.0,
+        Test::Network => 40.0,
     }
 }
 
@@ -31,14 +34,17 @@ pub(crate) fn work(test: Test) -> u64 {
 }
 
 /// Every test's. Its Infers promise no time.
-pub(crate) fn profile() -> ModelProfile {
+pub(crate) fn profile(test: Test) -> ModelProfile {
+    let bytes = if test.is_collective() { MESSAGE_BYTES as u64 } else { 0 };
     let (weights_bytes, load_ns, exec_ns) = (1, 1_400_000, vec![(1, 0)]);
-    ModelProfile { input_bytes: 0, output_bytes: 0, weights_bytes, load_ns, exec_ns }
+    ModelProfile { input_bytes: bytes, output_bytes: bytes, weights_bytes, load_ns, exec_ns }
 }
 
 impl SimulatedDevice {
     pub fn why_skipped(&self, test: Test, gpu: u32, now_ns: u64) -> Option<&'static str> {
-        if test == Test::Nvlink && self.cards.len() == 1 {
+        if matches!(test, Test::Nvlink | Test::HostCopies | Test::Allreduce)
+            && self.cards.len() == 1
+        {
             return Some("there is no other GPU");
         }
         let mut faults = self.planted.active(Kind::SkipTest, gpu, now_ns);
@@ -46,7 +52,7 @@ impl SimulatedDevice {
     }
 
     /// How many times longer than on a sound card the test takes.
-    fn slowdown(&self, test: Test, gpu: u32, now_ns: u64) -> f64 {
+    pub fn slowdown(&self, test: Test, gpu: u32, now_ns: u64) -> f64 {
         let faults = self.planted.active(Kind::SlowTest, gpu, now_ns);
         faults.filter(|fault| fault.strikes_test(test)).map(|fault| 1.0 + fault.by).product()
     }
@@ -79,11 +85,15 @@ impl SimulatedDevice {
         let sound_ns = (ACTION_NS as f64 * slowdown).min(1e15) as u64;
         let exec = self.timing(gpu, ActionKind::Infer, at_ns, sound_ns);
         // Only one of the two directions is counted.
-        let end_ns =
-            if test == Test::Pcie { exec.end.saturating_add(exec.duration) } else { exec.end };
+        let end_ns = if matches!(test, Test::Pcie | Test::HostCopies) {
+            exec.end.saturating_add(exec.duration)
+        } else {
+            exec.end
+        };
         let card = &mut self.cards[gpu as usize];
         match test {
             _ if test.is_link() => self.links_in_use = (gpu, end_ns),
+            _ if test.is_copy() => {}
             _ if test == Test::Memory => card.memory_actions += 1,
             _ => card.capped_until_ns = end_ns.saturating_add(CAPPED_FOR_NS),
         }
@@ -92,7 +102,7 @@ impl SimulatedDevice {
     }
 
     fn wrong_result(&mut self, test: Test, gpu: u32, at_ns: u64) -> Option<Failure> {
-        let is_arithmetic = !test.is_link() && test != Test::Memory;
+        let is_arithmetic = !test.is_copy() && test != Test::Memory;
         let kinds = &[Kind::WrongResult, Kind::UntriedKernel][..1 + usize::from(is_arithmetic)];
         let strikes = self.planted.strikes_where(gpu, at_ns, |fault| {
             kinds.contains(&fault.kind) && fault.strikes_test(test)

@@ -62,6 +62,8 @@ pub(crate) struct SimulatedDevice {
     pub tests: Vec<Test>,
     /// The GPU that last began a test of its links, and when that ends.
     pub links_in_use: (u32, u64),
+    /// The cards that have been prepared for an all-reduce.
+    pub prepared: Vec<u32>,
     pub planted: Planted,
     /// What other threads made of the blocks of the Infer that is being received.
     pub known_digests: Vec<Option<u64>>,
@@ -78,6 +80,7 @@ impl SimulatedDevice {
             planted,
             tests: Vec::new(),
             links_in_use: (0, 0),
+            prepared: Vec::new(),
             known_digests: Vec::new(),
         }
     }
@@ -87,8 +90,8 @@ impl SimulatedDevice {
         if let Some(test) = Test::of_model(path) {
             self.tests.retain(|&known| known != test);
             self.tests.push(test);
-            let model = Model { profile: burn::profile(), key, test: Some(test) };
-            return Ok(Done::Registered(model.into(), burn::profile()));
+            let model = Model { profile: burn::profile(test), key, test: Some(test) };
+            return Ok(Done::Registered(model.into(), burn::profile(test)));
         }
         let profile = models::find(path, self.simulator.model_dir.as_ref())?;
         let mut promised = profile.clone();
@@ -220,6 +223,9 @@ impl Device for SimulatedDevice {
     }
 
     fn keep_inputs(&mut self, model: &Self::Model, inputs: Inputs<'_>) -> Result<Bytes, Failure> {
+        if model.test.is_some_and(Test::is_collective) {
+            return inputs.expand();
+        }
         model.digester().of_batch(inputs, &self.known_digests)
     }
 
@@ -242,6 +248,11 @@ impl Device for SimulatedDevice {
                 self.cards[gpu as usize].loading_until_ns = timing.end;
                 self.leak(gpu, at_ns);
                 (timing.end, Ok(Done::Weights(timing)))
+            }
+            Job::Infer { model, input, .. }
+                if let Some(test) = model.test.filter(|it| it.is_collective()) =>
+            {
+                self.collective(test, gpu, at_ns, &input)
             }
             Job::Infer { model, batch_size, input, .. } => {
                 let (end_ns, exec) = match model.test {

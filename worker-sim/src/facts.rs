@@ -32,6 +32,9 @@ impl SimulatedDevice {
         if self.planted.is_active(Kind::NoFacts, gpu, now_ns) {
             return facts;
         }
+        if gpu == 0 {
+            self.add_ports(&mut facts, now_ns);
+        }
         facts.uuid = Some(format!("GPU-sim-{}-{gpu}", self.worker));
         facts.pci_address = Some(format!("{:04x}:{:02x}:00.0", gpu / 128, 16 + gpu % 128));
         if self.planted.is_active(Kind::Lost, gpu, now_ns) {

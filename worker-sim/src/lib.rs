@@ -14,6 +14,7 @@
 mod burn;
 #[cfg(feature = "cli")]
 pub mod cli;
+mod collective;
 mod device;
 mod digests;
 mod expanding;
@@ -24,6 +25,7 @@ mod misbehaviour;
 mod models;
 mod outputs;
 mod planted;
+mod ports;
 mod server;
 mod simulator;
 mod virtual_worker;

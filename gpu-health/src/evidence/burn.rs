@@ -83,10 +83,10 @@ impl Evidence {
         Rate {
             value,
             lowest: self.lowest_rate(test).map(round).filter(|&lowest| Some(lowest) < value),
-            unit: test.unit().0.into(),
             floor: self.floor(test, standard).filter(|_| !is_shared).map(round),
             power_w: it.power_w.map(|(watts, _)| watts),
             skipped: it.skipped.clone(),
+            ..Rate::unknown(test)
         }
     }
 }

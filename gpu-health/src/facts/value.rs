@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use strum::{Display, EnumString};
 
+use super::{GpuDirect, Iommu, PortState};
 use crate::Test;
 
 /// The value of a fact.
@@ -37,7 +38,10 @@ spelled_as_displayed!(
     Slowdown,
     Recovery,
     TensorPath,
-    PeerLink
+    PeerLink,
+    PortState,
+    Iommu,
+    GpuDirect
 );
 
 impl Value for f64 {

@@ -1,15 +1,26 @@
 //! One cause gives one finding: a cause hides its symptoms, but never a failure behind a warning.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use crate::{Finding, Kind, Standard, rules::WORK_DONE};
+use crate::{Finding, Kind, Severity, Standard, rules::WORK_DONE};
 
 pub(super) fn without_symptoms(findings: Vec<Finding>, standard: &Standard) -> Vec<Finding> {
     let mut by_place = HashMap::<_, Vec<_>>::new();
     for finding in &findings {
         by_place.entry((finding.worker.as_deref(), finding.gpu)).or_default().push(finding);
     }
+    // One card with a bad link or a low clock slows the all-reduce of its whole node.
+    let slows_node = |it: &&Finding| {
+        let is_cause = matches!(it.kind, Kind::LinkDegraded | Kind::Throttled)
+            || (it.kind == Kind::BelowSpec
+                && ["nvlink", "pcie"].iter().any(|test| it.says("cause", test)));
+        is_cause && it.gpu.is_some() && it.severity == Severity::Failure
+    };
+    let slowed = HashSet::<_>::from_iter(findings.iter().filter(slows_node).map(|it| &it.worker));
     let is_symptom = |symptom: &&Finding| {
+        if symptom.kind == Kind::BelowSpec && symptom.says("cause", "allreduce") {
+            return slowed.contains(&symptom.worker);
+        }
         let places = [symptom.gpu, None].map(|gpu| by_place.get(&(symptom.worker.as_deref(), gpu)));
         places
             .into_iter()
@@ -43,6 +54,10 @@ fn explains(cause: &Finding, symptom: &Finding, standard: &Standard) -> bool {
     let is_same_work = cause.model == symptom.model
         && cause.evidence.get("action") == symptom.evidence.get("action");
     match (cause.kind, symptom.kind) {
+        // The network's finding quotes the port's.
+        (_, LinkDegraded) if symptom.port.is_some() && symptom.model.is_none() => {
+            cause.model.is_some() && cause.message.ends_with(&symptom.message)
+        }
         (Timeout | ActionErrors | Disconnect | Protocol | MissingGpu, NoProgress) => {
             // Errors and bad results say nothing of a lane that stands still.
             matches!(cause.kind, Timeout | Disconnect) || !symptom.says("cause", "stall")

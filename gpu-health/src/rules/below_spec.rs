@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Case, Needs, Rule, Ruling, Stage, slow_pairs};
+use super::{Case, Needs, Rule, Ruling, Stage, collectives, slow_pairs};
 use crate::{Conclusion, Evidence, Finding, Kind, NextAction, Rate, Standard, Test};
 
 pub(super) const RULE: Rule = Rule::new(Kind::BelowSpec, Needs::Work, judge).unless(|standard| {
@@ -14,6 +14,7 @@ fn why_not_judged(card: &Evidence, test: Test, standard: &Standard) -> Option<St
     let why = match (&evidence.skipped, card.rate(test), card.floor(test, standard)) {
         // Whether it may skip the test is for `corrupt-output` to say.
         (Some(_), ..) => return None,
+        _ if test.is_collective() => return None,
         (_, None, _) if test.is_link() && evidence.has_run() => {
             "ran too little while the links were otherwise idle"
         }
@@ -42,7 +43,12 @@ pub fn rates(case: &Case) -> Vec<BTreeMap<String, Rate>> {
         }
         (test.to_string(), rate)
     };
-    case.cards().map(|card| card.tests.keys().map(|&test| rate(card, test)).collect()).collect()
+    let of_card = |(card, joint): (&Evidence, Vec<_>)| {
+        let mut rates = BTreeMap::from_iter(card.tests.keys().map(|&test| rate(card, test)));
+        rates.extend(joint);
+        rates
+    };
+    case.cards().zip(collectives::rates(case)).map(of_card).collect()
 }
 
 fn judge(case: &Case) -> Ruling {

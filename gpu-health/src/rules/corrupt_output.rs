@@ -20,7 +20,7 @@ const SHORTEST_STEP_NS: u64 = 1_000_000_000;
 
 /// Like cards can run the same tests, but the peer test also needs a like machine.
 fn twin(card: &Evidence, test: Test) -> (&str, Test, Option<&str>) {
-    (card.model(), test, (test == Test::Nvlink).then_some(&card.worker))
+    (card.model(), test, matches!(test, Test::Nvlink | Test::HostCopies).then_some(&card.worker))
 }
 
 fn judge(case: &Case) -> Ruling {
@@ -47,7 +47,8 @@ fn unchecked(
     standard: &Standard,
     is_run_by_twin: impl Fn(&Evidence, Test) -> bool,
 ) -> Option<String> {
-    for (&test, evidence) in &card.tests {
+    // The tests that join cards have a rule of their own.
+    for (&test, evidence) in card.tests.iter().filter(|(test, _)| !test.is_collective()) {
         let planned_ns = standard.planned_ns.get(&test).filter(|&&ns| ns >= SHORTEST_STEP_NS);
         match (&evidence.skipped, evidence.ran_ns.zip(planned_ns)) {
             (Some(why), _) if !evidence.has_run() && is_run_by_twin(card, test) => {

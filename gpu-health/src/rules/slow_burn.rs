@@ -12,7 +12,7 @@ const WINDOW_LEEWAY: f64 = 4.0;
 
 /// Links have a rule of their own.
 fn tests(card: &Evidence) -> impl Iterator<Item = Test> {
-    card.tests.keys().copied().filter(|&test| !test.is_link() && card.rate(test).is_some())
+    card.tests.keys().copied().filter(|&test| !test.is_copy() && card.rate(test).is_some())
 }
 
 fn judge(case: &Case) -> Ruling {

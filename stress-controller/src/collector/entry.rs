@@ -99,6 +99,7 @@ pub(crate) enum GpuEntry {
         sample: Sample,
         is_measured: bool,
     },
+    Collectives(gpu_health::Test, Box<gpu_health::evidence::Collectives>),
     Output {
         question: (u32, u32, u8),
         output: Bytes,

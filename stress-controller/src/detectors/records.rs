@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use clockwork_proto::ActionKind;
 use gpu_health::{
     Evidence, Facts, Fleet, Host, Stage, Standard, Test, WRONG_ON_EVERY_SM, WRONG_RESULT,
-    evidence::{DeviceTimes, Moment, Task},
+    evidence::{Collectives, DeviceTimes, Moment, Task},
 };
 
 use self::{
@@ -201,6 +201,20 @@ impl Records {
                 gpu.has_copied_alone = is_alone;
             }
         }
+    }
+
+    /// What that GPU's node has done so far in a test that joins cards.
+    pub fn joined(&mut self, id: GpuId, test: Test, seen: Collectives) {
+        // With no other test, this is the work by which its cards count as tested.
+        if !seen.trials.is_empty() && self.standard.has_only_collectives() {
+            let worker = self.gpus[id.index()].place.worker;
+            for (gpu, card) in self.gpus.iter().zip(&mut self.fleet.cards) {
+                if gpu.place.worker == worker && seen.gpus.contains(&card.gpu) {
+                    card.lanes.infer.successes = 1;
+                }
+            }
+        }
+        self.fleet.cards[id.index()].collectives.insert(test, seen);
     }
 
     /// An action that had waited `since` failed after the warm-up. One alone may be chance.

@@ -95,7 +95,7 @@ fn describe(incident: Incident, seen: &Occurrences, run: &Records) -> Finding {
                     NextAction::FixSoftware,
                     "The machine drops copies between cards over PCIe. Boot it with iommu=pt, or turn ACS off, and run again.",
                 )
-            } else if test.is_some_and(Test::is_link) {
+            } else if test.is_some_and(Test::is_copy) {
                 (
                     "wrong-copy",
                     NextAction::Inspect,

@@ -1,6 +1,7 @@
 //! A run's evidence as `merge.json` stores it, and the judging of evidence into a summary.
 
 mod format_1;
+mod partners;
 mod retest;
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};

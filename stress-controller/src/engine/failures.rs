@@ -39,7 +39,7 @@ impl Engine {
                 self.count(action, outcome, None);
                 self.probe_ended(action, outcome, None);
             }
-            Purpose::Handshake(_) | Purpose::LastProbe => {
+            Purpose::Handshake(_) | Purpose::LastProbe | Purpose::Collective(_) => {
                 self.complete(action, outcome, message, None)
             }
         }
@@ -96,6 +96,10 @@ impl Engine {
                 self.count(action, outcome, None);
                 self.report_failure(action, outcome, &message);
                 self.probe_ended(action, outcome, ending);
+            }
+            Purpose::Collective(gpu) => {
+                self.count(action, outcome, None);
+                self.collective_ended(gpu, outcome, message, ending);
             }
             Purpose::LastProbe => {
                 self.count(action, outcome, None);

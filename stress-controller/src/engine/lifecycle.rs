@@ -101,7 +101,9 @@ impl Engine {
         if at != schedule.measured_from {
             schedule.mid_warmup = self.now + (at - self.now) / 2;
         }
-        schedule.measured_until = self.settings.duration.map_or(Time::MAX, |length| at + length);
+        let length =
+            self.settings.duration.filter(|_| self.settings.collectives().next().is_none());
+        schedule.measured_until = length.map_or(Time::MAX, |length| at + length);
         (schedule.measured_from, schedule.next_boundary) = (at, at);
     }
 

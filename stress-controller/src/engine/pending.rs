@@ -40,6 +40,8 @@ pub(super) enum Purpose {
     Handshake(u32),
     Probe,
     LastProbe,
+    /// An order for that GPU's whole node.
+    Collective(GpuId),
 }
 
 /// A policy's action.

@@ -33,7 +33,8 @@ impl Engine {
         let Some(Pending { purpose: Purpose::Work(work), submitted, expires, .. }) =
             self.pending.get_mut(id, worker)
         else {
-            return false;
+            // The order of a collective keeps its own time limit.
+            return self.pending.get_mut(id, worker).is_some();
         };
         let session = &mut self.workers[worker as usize];
         (work.sending, session.last_released) = (Sending::Released, self.now);

@@ -1,5 +1,7 @@
 //! Takes every GPU through the burn-in tests, on one schedule for the fleet.
 
+mod collectives;
+mod rounds;
 mod schedule;
 
 use std::{
@@ -9,11 +11,14 @@ use std::{
 
 use gpu_health::{Facts, facts::TestState};
 
-use self::schedule::{Schedule, Step};
+use self::{
+    collectives::Collectives,
+    schedule::{Schedule, Step},
+};
 use crate::{
     engine::{Context, Policy},
     settings::{Level, Test},
-    types::{Action, Completion, ConfigError, GpuId, ModelId, Refused, Residency},
+    types::{Action, Completion, ConfigError, GpuId, ModelId, Refused, Residency, Time, nanos},
 };
 
 const CHURNED_MODEL: &str = "resnet50_v2";
@@ -24,12 +29,21 @@ const OUTSTANDING: u32 = 2;
 /// How often idle GPUs are looked at. One whose action failed also waits for this.
 const TICK: Duration = Duration::from_millis(50);
 const READ_AGAIN: Duration = Duration::from_secs(1);
+/// About as long as one Infer of a link's test takes.
+const LINK_ACTION: Duration = Duration::from_millis(100);
 const POWER_STEP: Duration = Duration::from_millis(1500);
 const SHORTEST: Duration = Duration::from_secs(10);
+const COLLECTIVES_STEP: &str = "all-reduce";
+/// Each all-reduce measures for one part in this many of the check, within these bounds.
+const COLLECTIVE_PARTS: u32 = 120;
+const COLLECTIVE_TIMES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
+/// A sound fleet has this many rounds of them.
+const USUAL_ROUNDS: u32 = 4;
 
 type Cx<'a, 'b> = &'a mut Context<'b, HealthCheck>;
 
-/// What `stressctl check` runs: each burn-in test in turn, and then churn with checked outputs.
+/// What `stressctl check` runs: each burn-in test in turn, then churn with checked outputs, and
+/// last the tests that join cards.
 ///
 /// Give it to [`Builder::health_check`](crate::Builder::health_check) first, which adds its models.
 ///
@@ -59,6 +73,9 @@ pub struct HealthCheck {
     churned: Vec<ModelId>,
     gpus: Vec<GpuPlace>,
     workers: HashMap<String, Worker>,
+    collectives: Collectives,
+    /// When the timed steps end, if those follow.
+    collectives_from: Time,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -72,7 +89,11 @@ struct Worker {
 struct GpuPlace {
     /// Its place among its worker's GPUs, unless it is left alone.
     turn: Option<u32>,
+    /// A retest has it only as a partner for others.
+    is_borrowed: bool,
     infers_sent: usize,
+    /// The last test of its links for which it was sent an Infer.
+    link_tested: Option<Test>,
     /// Its place in the ring of copies that churn goes round.
     next_load: usize,
 }
@@ -80,9 +101,21 @@ struct GpuPlace {
 impl HealthCheck {
     /// A check of that level's usual length.
     pub fn new(level: Level) -> Self {
-        let (tests, churned, gpus, workers) = Default::default();
+        let (tests, churned, gpus, workers, collectives) = Default::default();
         let (length, only, schedule) = (None, None, Schedule::new(level, usual_length(level)));
-        Self { level, length, only, includes_busy: false, schedule, tests, churned, gpus, workers }
+        Self {
+            level,
+            length,
+            only,
+            includes_busy: false,
+            schedule,
+            tests,
+            churned,
+            gpus,
+            workers,
+            collectives,
+            collectives_from: Time::MAX,
+        }
     }
 
     fn replan(self) -> Self {
@@ -132,8 +165,14 @@ impl HealthCheck {
         Ok(Self { length: Some(duration), ..self }.replan())
     }
 
-    /// How long it takes, once the workers are ready.
+    /// How long it takes, once the workers are ready. `allreduce` and `network` add to this, by as
+    /// long as NCCL takes to connect and as many rounds as the fleet's faults call for.
     pub fn duration(&self) -> Duration {
+        if !self.has_timed_steps() {
+            return self
+                .length
+                .unwrap_or(USUAL_ROUNDS * (usual_length(self.level) / COLLECTIVE_PARTS));
+        }
         let of_tests = || {
             self.only
                 .as_ref()
@@ -146,7 +185,32 @@ impl HealthCheck {
 
     /// What it does that long after it began, in words for a person.
     pub fn step_at(&self, elapsed: Duration) -> &'static str {
-        self.schedule.at(elapsed).0.name()
+        match self.collectives_begin().is_some_and(|begin| elapsed >= begin) {
+            true => COLLECTIVES_STEP,
+            false => self.schedule.at(elapsed).0.name(),
+        }
+    }
+
+    /// Whether it pairs nodes, which can take half an hour if some of them hang.
+    pub fn tests_network(&self) -> bool {
+        self.collective_tests().any(|test| test == Test::Network)
+    }
+
+    fn collective_tests(&self) -> impl Iterator<Item = Test> {
+        let by_level = [(Test::Allreduce, Level::Quick), (Test::Network, Level::Standard)];
+        let is_chosen = |(test, least): &(Test, Level)| {
+            self.only.as_ref().map_or(self.level >= *least, |only| only.contains(test))
+        };
+        by_level.into_iter().filter(is_chosen).map(|(test, _)| test)
+    }
+
+    fn has_timed_steps(&self) -> bool {
+        self.only.as_ref().is_none_or(|only| only.iter().any(|test| !test.is_collective()))
+    }
+
+    fn collectives_begin(&self) -> Option<Duration> {
+        let begin = || if self.has_timed_steps() { self.duration() } else { Duration::ZERO };
+        self.collective_tests().next().map(|_| begin())
     }
 
     pub(crate) fn level(&self) -> Level {
@@ -155,7 +219,8 @@ impl HealthCheck {
 
     /// Each with its copies. A run needs one even if it sends nothing.
     pub(crate) fn models(&self) -> Vec<(&'static str, u32)> {
-        let tests = self.schedule.tests().map(|(test, _)| (test.model(), 1));
+        let tests = self.schedule.tests().map(|(test, _)| test).chain(self.collective_tests());
+        let tests = tests.map(|test| (test.model(), 1));
         match self.level {
             Level::Passive => vec![(Test::Fp32.model(), 1)],
             _ => tests
@@ -165,7 +230,9 @@ impl HealthCheck {
     }
 
     pub(crate) fn steps(&self) -> Vec<crate::report::Step> {
-        self.schedule.steps()
+        let step =
+            |begin| crate::report::Step { name: COLLECTIVES_STEP.into(), from_ns: nanos(begin) };
+        self.schedule.steps().into_iter().chain(self.collectives_begin().map(step)).collect()
     }
 
     /// Cards take turns at the links, so those tests have no set length.
@@ -192,15 +259,31 @@ impl HealthCheck {
         {
             return Ok(());
         }
+        if cx.now() >= self.collectives_from || self.gpus[gpu.index()].is_borrowed {
+            return Ok(());
+        }
         let (step, into, length) = self.schedule.at(cx.now() - cx.measured_from());
         match step {
             Step::Facts => Ok(()),
-            Step::Alone(test) if test.is_link() => match self.take_turn(cx, gpu, into, length) {
-                true => self.burn(cx, gpu, &[test], 1),
-                false => Ok(()),
-            },
+            Step::Alone(test) if test.is_link() => {
+                match self.take_turn(cx, gpu, test, into, length) {
+                    true => {
+                        let before = self.gpus[gpu.index()].infers_sent;
+                        self.burn(cx, gpu, &[test], 1)?;
+                        let place = &mut self.gpus[gpu.index()];
+                        place.link_tested =
+                            if place.infers_sent > before { Some(test) } else { place.link_tested };
+                        Ok(())
+                    }
+                    false => Ok(()),
+                }
+            }
             Step::Alone(test) => self.burn(cx, gpu, &[test], OUTSTANDING),
-            Step::AllTests => self.burn(cx, gpu, Test::ALL, OUTSTANDING),
+            Step::AllTests => {
+                // Its rate means something only while every card runs it.
+                let tests = self.tests.iter().map(|it| it.0).filter(|&it| it != Test::HostCopies);
+                self.burn(cx, gpu, &Vec::from_iter(tests), OUTSTANDING)
+            }
             Step::PowerSteps if (into.as_millis() / POWER_STEP.as_millis()).is_multiple_of(2) => {
                 Ok(())
             }
@@ -213,8 +296,15 @@ impl HealthCheck {
     }
 
     /// A worker's GPUs share switches, so they test their links one after another.
-    fn take_turn(&mut self, cx: Cx, gpu: GpuId, into: Duration, length: Duration) -> bool {
-        let turn = self.gpus[gpu.index()].turn;
+    fn take_turn(
+        &mut self,
+        cx: Cx,
+        gpu: GpuId,
+        test: Test,
+        into: Duration,
+        length: Duration,
+    ) -> bool {
+        let GpuPlace { turn, link_tested, .. } = self.gpus[gpu.index()];
         let Some((worker, turn)) = self.workers.get_mut(cx.gpu(gpu).worker()).zip(turn) else {
             return false;
         };
@@ -222,6 +312,10 @@ impl HealthCheck {
         let Some(into_turn) = into.checked_sub(each * turn).filter(|&it| it < each) else {
             return false;
         };
+        // In a short check, one more copy could run through most of the next card's turn.
+        if link_tested == Some(test) && each - into_turn < LINK_ACTION {
+            return false;
+        }
         // One that hangs keeps the links for only half of the next turn.
         let is_copying = |user| user != gpu && cx.gpu(user).infers_outstanding() > 0;
         if worker.link_user.is_some_and(is_copying) && into_turn < each / 2 {
@@ -242,20 +336,12 @@ impl HealthCheck {
             let Some(&(_, model)) = self.tests.iter().find(|known| known.0 == test) else { break };
             match cx.gpu(gpu).residency(model) {
                 Residency::Resident => cx.submit(gpu, Action::infer(model))?,
-                Residency::Absent => return self.load_test(cx, gpu, model),
+                Residency::Absent => return load_test(cx, gpu, model),
                 _ => break,
             }
             *sent += 1;
         }
         Ok(())
-    }
-
-    fn load_test(&self, cx: Cx, gpu: GpuId, model: ModelId) -> Result<(), Refused> {
-        // An earlier run may have left the cache full.
-        if cx.gpu(gpu).free_pages() == Some(0) {
-            evict_idle(cx, gpu, cx.models())?;
-        }
-        cx.submit(gpu, Action::load(model))
     }
 
     /// Loads the copies in a ring, runs the newest, and evicts the oldest.
@@ -289,6 +375,14 @@ impl HealthCheck {
         }
         evict_idle(cx, gpu, older.into_iter().filter(|_| is_full).map(|(_, model)| model))
     }
+}
+
+fn load_test(cx: Cx, gpu: GpuId, model: ModelId) -> Result<(), Refused> {
+    // An earlier run may have left the cache full.
+    if cx.gpu(gpu).free_pages() == Some(0) {
+        evict_idle(cx, gpu, cx.models())?;
+    }
+    cx.submit(gpu, Action::load(model))
 }
 
 fn usual_length(level: Level) -> Duration {
@@ -326,17 +420,23 @@ fn evict_idle(
 
 impl Policy for HealthCheck {
     fn fork(&mut self) -> Option<Self> {
+        self.collectives.fork();
         Some(self.clone())
     }
 
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
         for model in cx.models() {
             match Test::of_model(cx.model_path(model)) {
+                Some(test) if test.is_collective() => self.collectives.models.push((test, model)),
                 Some(test) => self.tests.push((test, model)),
                 None => self.churned.push(model),
             }
         }
-        if self.tests.len() < self.schedule.tests().count() {
+        self.collectives_from =
+            self.collectives_begin().map_or(Time::MAX, |it| cx.measured_from() + it);
+        if self.tests.len() < self.schedule.tests().count()
+            || self.collectives.models.len() < self.collective_tests().count()
+        {
             cx.mark_incomplete("it lacks the tests' models, which Builder::health_check adds");
             cx.finish();
         }
@@ -350,6 +450,8 @@ impl Policy for HealthCheck {
         if facts.left_alone.is_some() || (facts.other_processes > Some(0) && !self.includes_busy) {
             return Ok(());
         }
+        self.gpus[gpu.index()].is_borrowed =
+            cx.engine.settings.partners.contains(cx.gpu(gpu).worker());
         self.gpus[gpu.index()].turn.get_or_insert_with(|| {
             let worker = self.workers.entry(cx.gpu(gpu).worker().into()).or_default();
             worker.gpus += 1;
@@ -359,6 +461,7 @@ impl Policy for HealthCheck {
     }
 
     fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
+        self.collectives.completed(&done);
         if done.is_ok() { self.pump(cx, done.gpu()) } else { Ok(()) }
     }
 
@@ -367,6 +470,13 @@ impl Policy for HealthCheck {
             return self.read_on(cx);
         }
         cx.set_timer(cx.now() + TICK, 0)?;
+        if cx.now() >= self.collectives_from {
+            let parts = if self.has_timed_steps() { COLLECTIVE_PARTS } else { USUAL_ROUNDS };
+            let measure = (self.duration() / parts).clamp(COLLECTIVE_TIMES[0], COLLECTIVE_TIMES[1]);
+            let has_turn =
+                |gpu: GpuId| self.gpus.get(gpu.index()).is_some_and(|it| it.turn.is_some());
+            return self.collectives.pump(cx, measure, has_turn);
+        }
         cx.gpus().try_for_each(|gpu| self.pump(cx, gpu))
     }
 }

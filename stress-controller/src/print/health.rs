@@ -129,6 +129,9 @@ impl Summary {
                 start.into_iter().chain(figures).chain([power, low.unwrap_or_default()]).collect()
             }));
             table(f, rows)?;
+            for spread in &spreads {
+                spread.connections().iter().try_for_each(|line| writeln!(f, "{line}"))?;
+            }
             let cards = || spreads.iter().flat_map(|spread| &spread.rates).map(|&(_, gpu)| gpu);
             let least = |key| {
                 cards().filter_map(|gpu| gpu.facts.get(key)?.parse::<f64>().ok()).reduce(f64::min)

@@ -60,6 +60,9 @@ fn figures() -> Vec<(String, bool)> {
     add("gpu.facts", key::ALL, false);
     for test in Test::ALL {
         add(&format!("gpu.rates.{test}"), &["value", "lowest", "floor", "power_w"], false);
+        if test.is_collective() {
+            add(&format!("gpu.rates.{test}"), &["latency"], true);
+        }
     }
     add("actions", &["sent", "succeeded", "failed", "timed_out", "lost", "late", "shed"], false);
     for stats in ["infer", "gpu.infer", "model.infer"] {

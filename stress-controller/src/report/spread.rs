@@ -1,8 +1,12 @@
 //! Each test's rates over a fleet's like cards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_health::{Test, facts::key};
+use gpu_health::{
+    Test,
+    facts::key,
+    text::{Nanos, printable},
+};
 
 use super::{GpuSummary, Summary};
 
@@ -32,6 +36,20 @@ impl Spread<'_> {
             Vec::from_iter(self.rates.iter().filter_map(|(_, gpu)| gpu.rates[self.test].power_w));
         all.sort_by(f64::total_cmp);
         all.get(all.len() / 2).copied()
+    }
+
+    /// For an all-reduce, such as `network: 8 bytes took 31.0 us, over IB`.
+    pub fn connections(&self) -> Option<String> {
+        let rates = self.rates.iter().map(|(_, gpu)| &gpu.rates[self.test]);
+        let mut latencies = Vec::from_iter(rates.clone().filter_map(|rate| rate.latency_ns));
+        latencies.sort_unstable();
+        let median = Nanos(*latencies.get(latencies.len() / 2)? as f64);
+        let transports = BTreeSet::from_iter(rates.filter_map(|rate| rate.transport.as_deref()));
+        let over = match printable(&Vec::from_iter(transports).join(" or "), 200) {
+            names if names.is_empty() => names,
+            names => format!(", over {names}"),
+        };
+        Some(format!("{}: 8 bytes took {median}{over}", self.test))
     }
 
     /// How many cards were under their floors.

@@ -256,9 +256,17 @@ impl Builder {
             let most = given.max(expected.get(&*worker.to_string()).copied());
             settings.expect_gpus_of.extend(most.map(|count| (place, count)));
         }
-        let retest = first.into_retest(loosened, &mut self.settings.floors);
+        let mut retest = first.into_retest(loosened, &mut self.settings.floors);
+        retest.partners.clone_from(&self.settings.partners);
         let loosened = retest.loosened.clone();
         (Self { retest: Some(Arc::new(retest)), ..self }, loosened)
+    }
+
+    /// Before [`retest`](Self::retest): these of its workers passed, and are there only as partners in
+    /// the test of the network. They are given no other work, and their first results stand.
+    pub fn partners(mut self, workers: impl IntoIterator<Item = String>) -> Self {
+        self.settings.partners.extend(workers);
+        self
     }
 
     /// Sets how far a GPU may stray before it is a finding.

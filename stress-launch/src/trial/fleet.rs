@@ -36,7 +36,9 @@ pub struct Request<'a> {
     pub mode: Mode,
     pub nodes: &'a [String],
     /// This program's arguments for being the worker.
-    pub worker: &'a [&'a str],
+    pub worker: &'a [String],
+    /// More variables for its environment.
+    pub env: Vec<(String, String)>,
     pub has_secret: bool,
     pub start_timeout: Duration,
     /// How long the workers are needed once all have come.
@@ -147,13 +149,16 @@ impl Drop for Fleet {
 
 impl Request<'_> {
     fn order(&self, secret: Option<Source>) -> Order {
-        let words = ["stressctl"].iter().chain(self.worker).chain(&["--listen={address}"]);
-        let words = words.chain(secret.as_ref().map(|_| &SECRET_ON_STDIN));
+        let words = ["stressctl"]
+            .into_iter()
+            .chain(self.worker.iter().map(String::as_str))
+            .chain(["--listen={address}"]);
+        let words = words.chain(secret.as_ref().map(|_| SECRET_ON_STDIN));
         Order {
             mode: self.mode,
             program: "stressctl".into(),
-            words: words.map(|&word| word.into()).collect(),
-            env: Vec::new(),
+            words: words.map(String::from).collect(),
+            env: self.env.clone(),
             folder: ".".into(),
             index: 0,
             port: Port::Announced,

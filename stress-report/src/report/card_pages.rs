@@ -34,7 +34,9 @@ const PRIVATE_FACT: &str = key::PROGRAMS;
 
 /// Each bad card's place in the list, with its page's path in the run's folder.
 pub(super) fn names(cards: &[Card]) -> Vec<(usize, String)> {
-    let mut bad = Vec::from_iter(cards.iter().enumerate().filter(|(_, card)| card.is_bad()));
+    let mut bad = Vec::from_iter(
+        cards.iter().enumerate().filter(|(_, card)| card.is_bad() && !card.is_only_in_bad_node()),
+    );
     bad.sort_by_key(|(_, card)| card.gravity());
     let mut taken = HashSet::new();
     let name = |(index, card): (usize, &Card)| {

@@ -35,12 +35,14 @@ pub fn list(findings: &[&Finding]) -> Markup {
 pub fn list_with_cards(findings: &[&Finding], summary: Option<&Summary>) -> Markup {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &finding in findings {
-        let key = (Reverse(finding.severity), Reverse(finding.action), finding.kind);
+        // A node's findings have other remedies than its cards'.
+        let remedy = finding.is_of_node().then_some(&finding.remedy);
+        let key = (Reverse(finding.severity), Reverse(finding.action), finding.kind, remedy);
         groups.entry(key).or_default().push(finding);
     }
     html! {
         @if groups.is_empty() { p { "No findings." } }
-        @for ((Reverse(severity), Reverse(action), kind), group) in groups {
+        @for ((Reverse(severity), Reverse(action), kind, _), group) in groups {
             @let severity = if severity == Severity::Warning { "warning" } else { "failure" };
             section.finding.(severity) {
                 h3 { (kind) " (" (severity) ")" @if let Some(action) = action { ": " (action) } }

@@ -1,5 +1,7 @@
 //! A check's fleet at a glance: a map of its nodes and cards, and each test's spread over them.
 
+mod matrix;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
@@ -59,7 +61,7 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
         rate.skipped.iter().for_each(|why| *skipped.entry((test, why)).or_default() += 1);
     }
     let blamed = summary.findings.iter().filter_map(|it| {
-        Some((it.worker.as_deref()?, it.gpu?, it.model.as_deref()?.strip_prefix("burn/")?))
+        Some((it.worker.as_deref()?, it.gpu, it.model.as_deref()?.strip_prefix("burn/")?))
     });
     let blamed = BTreeSet::from_iter(blamed);
     html! {
@@ -67,7 +69,7 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
             h2 { "Each rate, against its floor: " (text(model)) }
             table {
                 tr { @for title in ["test", "unit", "floor", "lowest", "median", "highest", "power", "", "each card, from 0; the dashed line is the floor"] { th { (title) } } }
-                @for spread in spreads {
+                @for spread in &spreads {
                     tr {
                         td { (spread.test) }
                         td { (spread.unit) }
@@ -75,25 +77,31 @@ pub(super) fn spreads(summary: &Summary) -> Markup {
                         @for figure in spread.figures() { td { (Rate::spell(figure)) } }
                         td { (spread.power_w().map_or("-".into(), |watts| format!("{watts:.0} W"))) }
                         td.tone.failure { @if spread.low() > 0 { "LOW on " (counted(spread.low(), "GPU")) } }
-                        td { (strip(&spread, &blamed)) }
+                        td { (strip(spread, &blamed)) }
                     }
                 }
             }
+            @for line in spreads.iter().filter_map(Spread::connections) { p.aside { (line) } }
         }
+        (matrix::section(summary))
         @for ((test, why), count) in skipped.into_iter().take(100) {
             p.aside { (text(test)) " was skipped on " (counted(count, "GPU")) ": " (text(why)) }
         }
     }
 }
 
-/// Cards that fall on one pixel share a dot. It is red if a finding blames a card for this test.
-fn strip(spread: &Spread, blamed: &BTreeSet<(&str, u32, &str)>) -> Markup {
+/// Cards that fall on one pixel share a dot. It is red if a finding blames a card or its node for this test.
+fn strip(spread: &Spread, blamed: &BTreeSet<(&str, Option<u32>, &str)>) -> Markup {
     let end = 1.03 * spread.figures()[2].max(spread.floor.unwrap_or(0.0));
     let x = |rate: f64| (STRIP_WIDTH * rate / end) as u32;
-    let dots = spread
-        .rates
-        .iter()
-        .map(|&(rate, gpu)| (blamed.contains(&(&*gpu.worker, gpu.gpu, spread.test)), x(rate)));
+    let dots = spread.rates.iter().map(|&(rate, gpu)| {
+        (
+            [Some(gpu.gpu), None]
+                .iter()
+                .any(|&it| blamed.contains(&(&*gpu.worker, it, spread.test))),
+            x(rate),
+        )
+    });
     html! {
         svg.strip width=(STRIP_WIDTH) height="18" {
             line.axis x1="0" x2=(STRIP_WIDTH) y1="9" y2="9" {}

@@ -57,7 +57,7 @@ pub(super) fn section(summary: &Summary) -> Markup {
                 p.aside { "All " (counted(cards.len(), "GPU")) " are in gpus.csv. The charts are of the worst or hottest." }
             }
             (sensors::charts(&charted, &summary.steps))
-            @let found = Vec::from_iter(listed.iter().filter(|card| !card.findings.is_empty()));
+            @let found = Vec::from_iter(listed.iter().filter(|card| !card.findings.is_empty() && !card.is_only_in_bad_node()));
             @if !found.is_empty() { h2 { "Evidence, card by card" } }
             @for card in found {
                 section.finding.(verdict(card).1) {

@@ -1,6 +1,6 @@
 //! The flags that have a check start its own workers on other machines.
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use clap::Args;
 use serde::Serialize;
@@ -49,6 +49,13 @@ pub struct NodeFlags {
     #[arg(long)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     no_secret: bool,
+}
+
+/// The user's own, which ssh would not carry to the nodes.
+fn nccl_settings() -> Vec<(String, String)> {
+    let text =
+        |(name, value): (OsString, OsString)| name.into_string().ok().zip(value.into_string().ok());
+    std::env::vars_os().filter_map(text).filter(|(name, _)| name.starts_with("NCCL_")).collect()
 }
 
 impl NodeFlags {
@@ -122,7 +129,7 @@ impl NodeFlags {
 
     pub fn start(
         &self,
-        worker: &[&str],
+        worker: &[String],
         length: Duration,
         interrupt: &CancellationToken,
     ) -> Result<Fleet, Failure> {
@@ -132,6 +139,7 @@ impl NodeFlags {
             mode,
             nodes: &self.nodes,
             worker,
+            env: nccl_settings(),
             has_secret: !self.no_secret,
             start_timeout: self.start_timeout.map_or(usual, |span| span.0),
             length,

@@ -22,12 +22,12 @@ const EXIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_LINE_BYTES: u64 = 1000;
 
 /// What makes this program the worker of a check, on any machine.
-pub fn arguments(level: Level, includes_busy: bool) -> Vec<&'static str> {
+pub fn arguments(level: Level, includes_busy: bool, nccl: Option<&str>) -> Vec<String> {
     let mode = if level == Level::Passive { "--passive" } else { "--checksums" };
     // A check sends no larger batch, and each size takes time to profile.
     let mut words = vec!["worker-cuda", mode, "--max-batch=1"];
     words.extend((!includes_busy).then_some("--leave-busy"));
-    words
+    words.into_iter().map(String::from).chain(nccl.map(|path| format!("--nccl={path}"))).collect()
 }
 
 /// What results call it: this machine's name.
@@ -43,7 +43,7 @@ impl OwnWorker {
     /// this machine's other users out.
     pub fn start(
         level: Level,
-        arguments: &[&str],
+        arguments: &[String],
     ) -> Result<Option<(Self, SocketAddr, Secret)>, Failure> {
         let limit = if level == Level::Passive { PASSIVE_START_LIMIT } else { START_LIMIT };
         let text = Secret::invent().map_err(cannot_start)?;

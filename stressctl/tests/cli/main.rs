@@ -9,6 +9,7 @@ mod history;
 mod llm_servers;
 mod local_trial;
 mod merge;
+mod network;
 mod open_loop;
 mod output;
 mod real_servers;

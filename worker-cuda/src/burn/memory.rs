@@ -13,7 +13,7 @@ use super::{
     stopwatch::Stopwatch,
 };
 use crate::{
-    card::{Card, PROFILING_PAGES},
+    card::{Card, PROFILING_PAGES, Spare},
     driver::{self, Address},
     gpu::spare_pages,
     pages::Contents,
@@ -51,7 +51,7 @@ impl Memory {
         let mut pages: Vec<_> = (0..arena_pages).map(|page| card.page_address(page)).collect();
         let (sweeper, stopwatch) = set_up(card, || {
             let tools = (Sweeper::new(card)?, Stopwatch::new(card.context)?);
-            pages.extend(take_free_memory(card)?);
+            pages.extend(take_free_memory(card, &mut card.spare.lock())?);
             Ok(tools)
         })?;
 
@@ -149,7 +149,8 @@ impl Memory {
 }
 
 /// What `--cache-pages`, or a fuller card of the same size, kept out of the arena.
-fn take_free_memory(card: &Card) -> driver::Result<Vec<Address>> {
+fn take_free_memory(card: &Card, spare: &mut Spare) -> driver::Result<Vec<Address>> {
+    *spare = Spare::default();
     let count = spare_pages(card.attributes, card.context.memory()?);
     if count == 0 {
         return Ok(Vec::new());
@@ -157,7 +158,10 @@ fn take_free_memory(card: &Card) -> driver::Result<Vec<Address>> {
     match card.context.allocate(count * PAGE_BYTES) {
         // Another program took it first. The arena can still be tested.
         Err(error) if error.is_out_of_memory() => Ok(Vec::new()),
-        start => start.map(|start| (0..count).map(|page| start + page * PAGE_BYTES).collect()),
+        start => {
+            let start = *spare.start.insert(start?);
+            Ok((0..count).map(|page| start + page * PAGE_BYTES).collect())
+        }
     }
 }
 
@@ -167,6 +171,17 @@ impl Check for Memory {
     }
 
     fn run(&mut self, card: &Card, action: &Action<'_>) -> Result<u64, Stop> {
+        let mut spare = card.spare.lock();
+        if spare.was_given_up {
+            self.pages.truncate(self.arena_pages as usize);
+            self.pages.extend(card.attempt(|| take_free_memory(card, &mut spare))?);
+            self.spare_contents =
+                vec![Contents::Unknown; self.pages.len() - self.arena_pages as usize];
+            (self.next_page, self.pages_tested) = (0, 0);
+            self.window_pages = self.window_pages.min(self.pages.len() as u32);
+            let memory_tested_mib = Some((self.pages.len() as u64 * PAGE_BYTES) >> 20);
+            card.state(Facts { memory_tested_mib, ..Default::default() });
+        }
         let (first, count, size) = (self.next_page, self.pages.len() as u32, self.window_pages);
         let window: Vec<_> = (first..first + size).map(|page| page % count).collect();
         self.next_page = (first + size) % count;

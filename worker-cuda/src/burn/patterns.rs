@@ -6,7 +6,7 @@ use bytemuck::{NoUninit, Pod, Zeroable};
 
 use crate::{
     card::Card,
-    driver::{Address, Arguments, Exchange, Function, Result, Stream},
+    driver::{Address, Arguments, Context, Exchange, Function, Result, Stream},
     kernels::THREADS,
 };
 
@@ -131,11 +131,15 @@ pub struct Sweeper {
 
 impl Sweeper {
     pub fn new(card: &Card) -> Result<Self> {
-        let (context, module) = (card.context, card.context.compile(PTX)?);
+        Self::on(card.context, card.stream)
+    }
+
+    pub fn on(context: Context, stream: Stream) -> Result<Self> {
+        let module = context.compile(PTX)?;
         let sweeper = Self {
             sweep: module.function(c"sweep")?,
             flip: module.function(c"flip")?,
-            stream: card.stream,
+            stream,
             mismatch: context.allocate(size_of::<Mismatch>() as u64)?,
             steps: 0,
             readback: context.exchange(&[0; size_of::<Mismatch>()])?,

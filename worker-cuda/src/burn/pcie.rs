@@ -25,10 +25,12 @@ pub struct Pcie {
     host: Exchange,
     to_host: Way,
     to_device: Way,
+    /// It has the links to itself, so its rates are the card's own.
+    is_alone: bool,
 }
 
 impl Pcie {
-    pub(super) fn new(card: &Card, inbox: Address) -> Result<Self, Stop> {
+    pub(super) fn new(card: &Card, inbox: Address, is_alone: bool) -> Result<Self, Stop> {
         let way = || {
             Stopwatch::new(card.context)
                 .map(|stopwatch| Way { stopwatch, rate: Default::default() })
@@ -40,6 +42,7 @@ impl Pcie {
                 host: card.context.exchange(&vec![0; TRANSFER_BYTES as usize])?,
                 to_host: way()?,
                 to_device: way()?,
+                is_alone,
             })
         })
     }
@@ -50,7 +53,7 @@ impl Pcie {
         pattern: Pattern,
         plants_wrong_bit: bool,
     ) -> driver::Result<Option<Finding>> {
-        let Self { sweeper, buffer, host, to_host, to_device } = self;
+        let Self { sweeper, buffer, host, to_host, to_device, .. } = self;
         let (stream, bytes) = (&card.stream, TRANSFER_BYTES as usize);
         sweeper.write(&[*buffer], pattern)?;
         to_host.stopwatch.around(stream, || stream.download(buffer.start, bytes, host))?;
@@ -96,11 +99,14 @@ impl Check for Pcie {
             }
         }
         let bytes = self.work();
-        card.state(Facts {
+        let facts = Facts {
             pcie_to_host_gb_s: Some(self.to_host.rate.note(bytes, to_host_ns)),
             pcie_to_device_gb_s: Some(self.to_device.rate.note(bytes, to_device_ns)),
             ..Default::default()
-        });
+        };
+        if self.is_alone {
+            card.state(facts);
+        }
         // The slower way, so that the faster cannot hide it.
         Ok(to_host_ns.max(to_device_ns))
     }

@@ -19,13 +19,14 @@ use tokio::sync::mpsc;
 use worker_core::{Device, Finished, Job, Lane};
 
 use super::{
+    collectives,
     dispatch::{Dispatch, Gpu},
     health::Health,
     process::Process,
     registration::Model,
     start::{Absence, Started},
 };
-use crate::messages::{self, Direction, INFER_DEPTH, MOVE_DEPTH, Report, Request, Run};
+use crate::messages::{self, Direction, FoundNccl, INFER_DEPTH, MOVE_DEPTH, Report, Request, Run};
 
 const INSPECTION_PERIOD: Duration = Duration::from_millis(100);
 /// For a process to take a request. Its main thread does nothing but read them.
@@ -45,7 +46,12 @@ struct Shared {
 }
 
 impl Supervised {
-    pub fn new(cards: Vec<Started>, hang_limit: Duration, clock: Clock) -> io::Result<Self> {
+    pub fn new(
+        cards: Vec<Started>,
+        nccl: FoundNccl,
+        hang_limit: Duration,
+        clock: Clock,
+    ) -> io::Result<Self> {
         let (sender, outcomes) = mpsc::unbounded_channel();
         let healths: Vec<_> = cards.iter().map(|card| card.health.clone()).collect();
         let connect = |health: &Arc<Health>| {
@@ -54,7 +60,10 @@ impl Supervised {
             (Gpu::new(health.clone(), sender), requests)
         };
         let (gpus, requests): (_, Vec<_>) = healths.iter().map(connect).unzip();
-        let dispatch = Dispatch::new(gpus, sender, clock).into();
+        // Each GPU's lane has one order at a time.
+        let (orders, tasks) = crossbeam_channel::unbounded();
+        let version = nccl.clone().map(|(_, version)| (orders, version));
+        let dispatch = Dispatch::new(gpus, version, sender, clock).into();
         let shared = Arc::new(Shared { healths, dispatch, writers: Mutex::default() });
 
         let cache_pages = cards.iter().map(|card| card.cache_pages).collect();
@@ -64,6 +73,12 @@ impl Supervised {
                 Err(Absence::Lost(why)) => shared.dispatch.lock().lose(id, &why),
                 Err(Absence::LeftAlone(why)) => shared.dispatch.lock().leave_alone(id, &why),
             }
+        }
+        if let (Ok((library, _)), shared) = (nccl, shared.clone()) {
+            let reply = move |id, reply| shared.dispatch.lock().finish_collective(id, &reply);
+            thread::Builder::new()
+                .name("collectives".into())
+                .spawn(|| collectives::serve(library, tasks, reply))?;
         }
         let inspected = shared.clone();
         thread::Builder::new().name("inspector".into()).spawn(move || {

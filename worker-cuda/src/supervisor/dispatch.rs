@@ -1,6 +1,8 @@
 //! Which jobs each GPU's process holds. Every job gets one outcome, in its lane's order, whatever
 //! becomes of the process.
 
+mod orders;
+
 use std::{
     collections::VecDeque,
     sync::Arc,
@@ -15,6 +17,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use worker_core::{Done, Failure, Finished, Lane};
 
 use super::{
+    collectives::Task,
     health::Health,
     link_turns::LinkTurns,
     registration::{Model, Registration},
@@ -67,6 +70,8 @@ pub struct Gpu {
     infers: Sent<SentInfer>,
     /// Infers that wait for a turn at the links, or behind one that does.
     held: VecDeque<(Model, Run)>,
+    /// When the first of those began, if it is the order of a collective that is under way.
+    order_began_ns: Option<u64>,
     outbox: Option<SharedMemory>,
     /// A fault from a registration that succeeded on other GPUs.
     unreported: Option<Failure>,
@@ -80,6 +85,7 @@ impl Gpu {
             moves: Sent::new(),
             infers: Sent::new(),
             held: VecDeque::new(),
+            order_began_ns: None,
             outbox: None,
             unreported: None,
         }
@@ -103,6 +109,8 @@ impl Gpu {
 
 pub struct Dispatch {
     gpus: Vec<Gpu>,
+    /// The way to the thread that runs collectives, and NCCL's version; or why there are none.
+    nccl: Result<(Sender<Task>, String), String>,
     link_turns: LinkTurns,
     registration: Option<Registration>,
     registrations: ModelKey,
@@ -114,11 +122,13 @@ pub struct Dispatch {
 impl Dispatch {
     pub fn new(
         gpus: Vec<Gpu>,
+        nccl: Result<(Sender<Task>, String), String>,
         outcomes: UnboundedSender<(Lane, Finished<Model>)>,
         clock: Clock,
     ) -> Self {
         Self {
             gpus,
+            nccl,
             link_turns: LinkTurns::default(),
             registration: None,
             registrations: 0,
@@ -226,6 +236,7 @@ impl Dispatch {
             self.finish_move(id, Err(failure.clone()));
         }
         let gpu = &mut self.gpus[id];
+        gpu.order_began_ns = None;
         for _ in 0..gpu.infers.jobs.drain(..).count() + gpu.held.drain(..).count() {
             self.report(Lane::Execution(id as u32), Err(failure.clone()));
         }
@@ -233,6 +244,9 @@ impl Dispatch {
 
     fn send_held(&mut self, id: usize) {
         while let Some(&(model, _)) = self.gpus[id].held.front() {
+            if model.test.is_some_and(Test::is_collective) {
+                return self.begin_collective(id);
+            }
             let has_link_turn = self.gpus[id].needs_link_turn(model);
             // A turn is not spent waiting for the card's other Infers.
             let is_idle = self.gpus[id].infers.jobs.is_empty();
@@ -330,6 +344,7 @@ impl Dispatch {
                 }
             }
         }
+        let profile = profile.map(|profile| self.offer_collective(model, profile));
         self.report(Lane::Registry, profile.map(|profile| Done::Registered(model, profile)));
     }
 

@@ -1,6 +1,6 @@
 //! What a card is, and how it is doing.
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use clockwork_proto::Fact;
 use crossbeam_channel::Sender;
@@ -10,6 +10,7 @@ use gpu_health::{
 };
 use parking_lot::Mutex;
 
+const PORTS_PERIOD: Duration = Duration::from_millis(500);
 /// A card whose driver hangs holds up the start for this long.
 const FIRST_READING_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_FACT_BYTES: usize = 200;
@@ -35,6 +36,9 @@ pub trait Monitor: Send + Sync {
     /// What joins it to the card with that UUID.
     fn link_to(&self, uuid: &str) -> Option<PeerLink>;
 
+    /// What its whole machine has, such as its ports. This may wait for their drivers.
+    fn read_machine(&self) -> Facts;
+
     /// The card's own process has ended.
     fn process_ended(&self);
 }
@@ -43,12 +47,18 @@ pub struct Health {
     pub monitor: Arc<dyn Monitor>,
     /// What the card's process and the supervisor have said. These come before the monitor's.
     pub stated: Mutex<Facts>,
+    /// For the first card, the latest reading of the whole machine.
+    node: Mutex<Facts>,
 }
 
 impl Health {
     pub fn new(monitor: Arc<dyn Monitor>) -> Arc<Self> {
         let host = nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into_owned());
-        Arc::new(Self { monitor, stated: Facts { host, ..Default::default() }.into() })
+        Arc::new(Self {
+            monitor,
+            stated: Facts { host, ..Default::default() }.into(),
+            node: Mutex::default(),
+        })
     }
 
     pub fn facts(&self) -> Facts {
@@ -59,6 +69,7 @@ impl Health {
 
     pub fn to_wire(&self) -> Vec<Fact> {
         let mut facts = self.facts().to_wire();
+        facts.extend(self.node.lock().to_wire());
         facts
             .iter_mut()
             .for_each(|it| it.value.truncate(it.value.floor_char_boundary(MAX_FACT_BYTES)));
@@ -75,6 +86,17 @@ impl Health {
 pub fn watch<'a>(cards: impl Iterator<Item = (&'a Arc<Health>, Option<u32>)> + Clone) {
     let (unread, all_read) = crossbeam_channel::bounded(0);
     let all = Vec::from_iter(cards.clone().filter_map(|(_, own)| own));
+    if let Some((first, _)) = cards.clone().next() {
+        let (first, mut unread) = (first.clone(), Some(unread.clone()));
+        let keep_reading = move || loop {
+            let facts = first.monitor.read_machine();
+            *first.node.lock() = facts;
+            unread.take();
+            thread::sleep(PORTS_PERIOD);
+        };
+        // Without the thread, those facts are left out.
+        let _ = thread::Builder::new().name("ports".into()).spawn(keep_reading);
+    }
     cards.for_each(|(health, own)| health.monitor.clone().watch(own, all.clone(), unread.clone()));
     drop(unread);
     let _ = all_read.recv_timeout(FIRST_READING_TIMEOUT);

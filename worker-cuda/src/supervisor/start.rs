@@ -39,6 +39,7 @@ pub fn start_all(
     monitors: Vec<Arc<dyn Monitor>>,
     clock: Clock,
     leaves_busy: bool,
+    has_nccl: bool,
 ) -> Result<Vec<Started>, String> {
     let healths = Vec::from_iter(monitors.into_iter().map(Health::new));
     let spawn = |(health, id): (&Arc<Health>, u32)| {
@@ -60,6 +61,7 @@ pub fn start_all(
             clock: SharedClock::of(clock),
             links: healths.iter().filter_map(link).collect(),
             iommu_translates: facts.iommu_translates == Some(true),
+            has_nccl,
         };
         let process = Process::spawn(&assignment, &health.monitor.nearest_cpus());
         process.map(Ok).map_err(|error| format!("cannot start a process for GPU {id}: {error}"))

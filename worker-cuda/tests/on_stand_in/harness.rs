@@ -22,7 +22,7 @@ use tempfile::TempDir;
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The stand-in's folder. It is built again only when a source is newer.
-static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
     fs::create_dir_all(&folder).unwrap();
@@ -49,6 +49,9 @@ pub fn command(flags: &[&str]) -> Command {
     command.arg("--until-stdin-closes").args(flags);
     if !flags.contains(&"--listen") {
         command.args(["--listen", "127.0.0.1:0"]);
+    }
+    if !flags.contains(&"--nccl") {
+        command.args(["--nccl", "none"]);
     }
     // A busy CPU is far slower than any card.
     if !flags.contains(&"--hang-limit") {

@@ -176,3 +176,50 @@ fn the_toolkits_stub_is_not_loaded() {
     command.env("LD_LIBRARY_PATH", path);
     assert_eq!(Worker::start(1, command).facts(0)["sm_count"], "4");
 }
+
+#[test]
+fn the_first_card_reports_the_machines_ports() {
+    let root = machine(2, "DMA-FQ");
+    let write = |path: &str, text: &str| {
+        let path = root.path().join(path.replace('~', "sys/class/infiniband"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
+    };
+    for (path, text) in [
+        ("~/mlx5_0/ports/1/state", "4: ACTIVE"),
+        ("~/mlx5_0/ports/1/rate", "400 Gb/sec (4X NDR)"),
+        ("~/mlx5_0/ports/1/counters/symbol_error", "3"),
+        ("~/mlx5_0/ports/1/counters/port_rcv_errors", "4"),
+        ("~/mlx5_0/ports/1/counters/port_xmit_discards", "900"),
+        ("~/mlx5_0/ports/1/counters/link_downed", "2"),
+        ("~/mlx5_0/device/vendor", "0x15b3"),
+        ("~/mlx5_0/device/device", "0x1021"),
+        ("~/mlx5_0/device/current_link_speed", "32.0 GT/s PCIe"),
+        ("~/mlx5_0/device/current_link_width", "16"),
+        ("~/mlx4_0/ports/1/state", "2: INIT"),
+        ("~/mlx4_0/ports/2/state", "1: DOWN"),
+        ("~/mlx4_0/ports/2/rate", "2.5 Gb/sec (1X SDR)"),
+        ("~/mlx4_0/ports/2/counters/link_downed", "N/A (no PMA)"),
+        ("~/mlx5_9/ports/1/state", "4: ACTIVE"),
+        ("~/mlx5_9/device/physfn", ""),
+        ("proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64"),
+        ("proc/sys/kernel/osrelease", "5.15.0-91-generic"),
+    ] {
+        write(path, text);
+    }
+    let mut worker = Worker::start(2, on(&root, &["--passive"]));
+    let facts = worker.facts(0);
+    for (key, value) in [
+        ("rdma_ports", "3"),
+        ("port_mlx5_0", "state=active,gbit_s=400,adapter=15b3:1021,pcie=Gen5 x16,errors=7,downs=2"),
+        ("port_mlx4_0:1", "state=init"),
+        ("port_mlx4_0:2", "state=down,gbit_s=2.5"),
+        ("iommu", "translated"),
+        ("gpudirect", "dma-buf"),
+    ] {
+        assert_eq!(facts[key], value, "{key}");
+    }
+    assert!(!worker.facts(1).contains_key("rdma_ports"));
+    write("proc/sys/kernel/osrelease", "5.4.0");
+    worker.await_fact(0, "gpudirect", "unavailable");
+}

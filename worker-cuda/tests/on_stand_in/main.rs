@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod burn;
+mod collectives;
 mod confinement;
 mod corruption;
 mod defects;

@@ -29,7 +29,12 @@ fn with_no_driver() {
 #[test]
 fn the_supervisor_uses_nothing_of_cuda_or_nvml() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/supervisor");
-    for file in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+    let mut paths = vec![std::path::PathBuf::from(folder)];
+    while let Some(file) = paths.pop() {
+        if let Ok(entries) = std::fs::read_dir(&file) {
+            paths.extend(entries.map(|entry| entry.unwrap().path()));
+            continue;
+        }
         let source = std::fs::read_to_string(&file).unwrap();
         assert!(
             source.split("crate::").skip(1).all(|path| path.starts_with("messages")),

@@ -92,6 +92,16 @@ catalogue! {
     UnusedSm      "unused-sm"      unused_sm()      "gpu"                                   ""                 "one SM takes no part in the burn-in tests";
     LowPower      "low-power"      low_power(by)    "gpu from for by"                       "by=50%"           "the card draws less power, at the same speed";
     UntriedKernel "untried-kernel" untried_kernel() "gpu test"                              ""                 "an arithmetic test fails with status 201";
+    HungTest      "hung-test"      hung_test()      "gpu from for rate count test"          ""                 "allreduce or network never ends, until its time limit";
+    SlowUplink    "slow-uplink"    slow_uplink()    ""                                      ""                 "network has a quarter of its rate with workers that lack this fault";
+    Sockets       "sockets"        sockets()        ""                                      ""                 "NCCL falls back to sockets, at a tenth of the rate";
+    PortDown      "port-down"      port_down()      "gpu from for"                          ""                 "that GPU's port is down, and network goes round it at half the rate";
+    SlowPort      "slow-port"      slow_port()      "gpu from for"                          ""                 "that GPU's port runs at 100 Gb/s of 400, and slows network";
+    NarrowPort    "narrow-port"    narrow_port()    "gpu"                                   ""                 "the PCIe link of that GPU's port reads x8 of x16";
+    PortErrors    "port-errors"    port_errors()    "gpu from"                              ""                 "that GPU's port counts 600 errors a minute";
+    PortFlaps     "port-flaps"     port_flaps()     "gpu from"                              ""                 "that GPU's port counts a lost link every 5 s";
+    Iommu         "iommu"          iommu()          ""                                      ""                 "the machine's IOMMU translates addresses";
+    NoGpudirect   "no-gpudirect"   no_gpudirect()   ""                                      ""                 "the machine lacks GPUDirect RDMA";
 }
 
 #[cfg(feature = "cli")]

@@ -1,10 +1,10 @@
 //! Puts a retest's evidence in place of its cards' in the first run's fleet.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use gpu_health::{Finding, Floors, GpuStatus, Severity, Standard};
 
-use super::{RunEvidence, Votes};
+use super::{RunEvidence, Votes, partners::carry_over};
 use crate::{
     report::{GpuSummary, Summary},
     types::counting,
@@ -22,6 +22,8 @@ pub(crate) struct Retest {
     evidence: RunEvidence<'static>,
     /// How the retest asks less than that run did.
     pub loosened: Option<String>,
+    /// The workers that it has only borrowed.
+    pub partners: BTreeSet<String>,
 }
 
 impl Retest {
@@ -33,13 +35,15 @@ impl Retest {
     ) -> Self {
         let has_lower_floor = floors.inherit(&evidence.standard, &evidence.fleet.cards);
         let loosened = loosened.or(has_lower_floor.then(|| "it has a lower floor".into()));
-        Self { first, evidence, loosened }
+        Self { first, evidence, loosened, partners: BTreeSet::new() }
     }
 
     /// `own` is the retest's last summary, with its evidence.
-    pub fn whole_fleet(&self, own: Summary) -> Summary {
+    pub fn whole_fleet(&self, mut own: Summary) -> Summary {
         let json = own.for_merge.0.as_ref().expect("a retest keeps its evidence");
-        let again = serde_json::from_str(json).expect("evidence reads as it was written");
+        let mut again: RunEvidence =
+            serde_json::from_str(json).expect("evidence reads as it was written");
+        again.leave_out(&self.partners, &mut own);
         self.evidence.after_retest(&self.first, again, own, self.loosened.as_deref())
     }
 }
@@ -124,6 +128,7 @@ impl RunEvidence<'_> {
         ));
 
         let (old, new) = (earlier.fleet.to_mut(), again.fleet.to_mut());
+        carry_over(self, &mut old.cards, &mut new.cards);
         old.findings.retain(|it| match (&it.worker, it.gpu) {
             (None, _) => !self.fleet.hosts.iter().all(|host| retested.contains(&host.worker)),
             (Some(worker), gpu) => {
@@ -159,7 +164,7 @@ impl RunEvidence<'_> {
         again.votes.append(&mut earlier.votes);
     }
 
-    fn keep_cards(&mut self, is_kept: impl Fn(&str, u32) -> bool) {
+    pub(super) fn keep_cards(&mut self, is_kept: impl Fn(&str, u32) -> bool) {
         let cards = &mut self.fleet.to_mut().cards;
         let mut kept = cards.iter().map(|card| is_kept(&card.worker, card.gpu));
         self.votes.iter_mut().for_each(|votes| votes.retain(|| kept.next() == Some(true)));

@@ -57,7 +57,7 @@ pub(super) struct Schedule(Vec<(Step, Duration)>);
 
 impl Schedule {
     pub fn new(level: Level, length: Duration) -> Self {
-        let tests = Test::ALL.iter().copied().map(Step::Alone);
+        let tests = Test::ALL.iter().copied().filter(|test| !test.is_collective()).map(Step::Alone);
         let steps: Vec<_> = match level {
             Level::Passive => vec![Step::Facts],
             Level::Quick | Level::Standard => tests.chain([Step::Churn]).collect(),
