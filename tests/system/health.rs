@@ -311,6 +311,8 @@ fn a_rate_that_falls_late_in_its_step_is_found() {
     let summary = quick(4, "slow-test:gpu=1,test=nvlink,by=900%,from=40.5s");
     assert_only(&summary, BelowSpec, 1, Inspect, "nvlink reached");
     assert!(summary.gpus.iter().all(|gpu| gpu.rates["nvlink"].is_low() == (gpu.gpu == 1)));
+    let later = quick(4, "slow-test:gpu=1,test=nvlink,by=900%,from=43.5s");
+    assert_only(&later, BelowSpec, 1, Inspect, "nvlink reached");
     assert_only(
         &quick(1, "slow-test:test=bf16,from=6s"),
         BelowSpec,
@@ -352,8 +354,7 @@ fn a_check_that_tested_too_little_is_incomplete() {
 
 #[test]
 fn a_host_that_holds_its_cards_up_is_one_finding_and_no_card_fails() {
-    let policy = HealthCheck::new(Level::Quick).lasting(20 * SECOND).unwrap();
-    let summary = check_with(Controller::builder(), policy, 4, &["delay:rate=1,time=30ms"]);
+    let summary = check(4, &["delay:rate=1,time=30ms"]);
     assert_eq!(found(&summary), [(Kind::Incomplete, None)], "{}", summary.health_report());
     assert!(summary.gpus.iter().all(|gpu| gpu.status == GpuStatus::Untested));
 }

@@ -298,7 +298,7 @@ impl Trial {
         self.folder.join("workers").join(self.group_slug(group))
     }
 
-    /// `record` is [`READY`] or [`ENDED`].
+    /// `record` is `READY` or `ENDED`.
     pub fn worker_record(&self, group: usize, index: u32, record: &str) -> PathBuf {
         self.group_records(group).join(format!("{index}.{record}"))
     }
