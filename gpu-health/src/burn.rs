@@ -68,9 +68,9 @@ pub enum Test {
     Functions,
     OnChip,
     Memory,
-    HostCopies,
     Pcie,
     Nvlink,
+    HostCopies,
     Allreduce,
     Network,
 }

@@ -50,6 +50,7 @@ impl Burns {
         let latest = self.latest.get(&gpu)?;
         latest
             .test
+            .filter(|test| !test.is_copy())
             .filter(|_| latest.ended - latest.began >= POWER_SETTLES && now - latest.ended < WINDOW)
     }
 

@@ -35,13 +35,13 @@ impl Step {
     fn weight(self, level: Level) -> u32 {
         let [quick, standard, long] = match self {
             Self::Facts => [1, 1, 1],
-            Self::Alone(Test::Bf16) => [6, 240, 900],
-            Self::Alone(Test::Memory) => [5, 120, 600],
-            Self::Alone(Test::Pcie | Test::Nvlink) => [5, 25, 120],
+            Self::Alone(Test::Bf16) => [7, 240, 900],
+            Self::Alone(Test::Memory) => [6, 120, 600],
+            Self::Alone(Test::Pcie | Test::Nvlink) => [7, 25, 120],
             Self::Alone(_) => [0, 20, 120],
             Self::AllTests => [0, 0, 600],
             Self::PowerSteps => [0, 0, 360],
-            Self::Churn => [14, 60, 300],
+            Self::Churn => [17, 60, 300],
         };
         match level {
             Level::Passive | Level::Quick => quick,
