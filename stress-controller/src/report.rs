@@ -173,6 +173,8 @@ pub struct Distribution {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p90: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub p95: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub p99: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p999: Option<u64>,
@@ -322,6 +324,9 @@ pub struct Interval {
     /// On LLM servers: the answers that ended in it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokens: Option<Tokens>,
+    /// What LLM servers' metrics pages said in it: the highest of any server, and all preemptions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pressure: Option<Pressure>,
     /// Findings that are new. The summary's are final: a later one can explain an earlier one away.
     pub findings: Vec<Finding>,
     /// By worker, then by number.
@@ -365,6 +370,7 @@ impl Interval {
             evict,
             requests: requests.clone(),
             tokens: tokens.clone(),
+            pressure: self.pressure.clone(),
             findings: findings.clone(),
             gpus,
             tallies: self.tallies.clone(),

@@ -3,9 +3,14 @@
 use std::path::Path;
 
 use gpu_health::{Test, facts::key};
-use stress_controller::report::{Stats, Summary};
+use stress_controller::report::{Stats, Summary, Tokens};
 
-use crate::{Error, cards::Card, files};
+use crate::{
+    Error,
+    cards::Card,
+    files,
+    stored::timeline::{mean, p99},
+};
 
 const FACTS: [&str; 11] = [
     key::HOST,
@@ -26,6 +31,18 @@ const FIRST_TESTS: [Test; 9] = {
     [Bf16, Fp8, Tf32, Fp32, Fp64, Int8, Memory, Pcie, Nvlink]
 };
 const FIGURES: [&str; 5] = ["count", "errors", "profiled_ns", "exec_mean_ns", "e2e_mean_ns"];
+const TOKEN_FIGURES: [&str; 10] = [
+    "answers",
+    "short",
+    "unmeasured",
+    "input_per_second",
+    "output_per_second",
+    "ttft_mean_ns",
+    "ttft_p99_ns",
+    "tpot_mean_ns",
+    "tpot_p99_ns",
+    "itl_p99_ns",
+];
 
 pub fn write<'a>(
     path: &Path,
@@ -51,7 +68,8 @@ pub fn write<'a>(
     let rates = tests().flat_map(|test| [format!("{test}_rate"), format!("{test}_floor")]);
     let columns = columns.map(String::from).chain(figures).chain(health.map(String::from));
     let rows = cards.into_iter().map(|card| row(card, summary));
-    files::replace_csv(path, [columns.chain(rates).collect()].into_iter().chain(rows))
+    let columns = columns.chain(rates).chain(TOKEN_FIGURES.map(String::from));
+    files::replace_csv(path, [columns.collect()].into_iter().chain(rows))
 }
 
 fn tests() -> impl Iterator<Item = &'static Test> {
@@ -84,7 +102,25 @@ fn row(card: &Card, summary: &Summary) -> Vec<String> {
     for rate in tests().map(|test| gpu.and_then(|gpu| gpu.rates.get(test.name()))) {
         cells.extend([rate.and_then(|it| it.value), rate.and_then(|it| it.floor)].map(or_blank));
     }
+    cells.extend(gpu.and_then(|gpu| gpu.tokens.as_ref()).map(token_figures).unwrap_or_default());
     cells
+}
+
+fn token_figures(tokens: &Tokens) -> [String; TOKEN_FIGURES.len()] {
+    let count = |count: Option<u64>| count.map(|count| count as f64);
+    [
+        count(Some(tokens.answers)),
+        count(tokens.short),
+        count(tokens.unmeasured),
+        tokens.input_per_second,
+        tokens.output_per_second,
+        mean(&tokens.ttft_ns).map(f64::round),
+        p99(&tokens.ttft_ns),
+        mean(&tokens.tpot_ns).map(f64::round),
+        p99(&tokens.tpot_ns),
+        p99(&tokens.itl_ns),
+    ]
+    .map(or_blank)
 }
 
 fn figures(stats: &Stats) -> [String; FIGURES.len()] {

@@ -10,6 +10,7 @@ mod memory;
 pub mod page;
 mod sensors;
 mod tables;
+mod tokens;
 mod trial;
 
 use std::path::{Path, PathBuf};
@@ -88,7 +89,9 @@ impl View<'_> {
             }
             // A check's tests take turns, so its actions' times say only how long each had.
             @if !is_check { (self.performance(&totals, heat_map::section(self, &totals, &gpus))) }
-            @if let Some(summary) = summary { (fleet::spreads(summary)) (health::section(summary)) }
+            @if let Some(summary) = summary {
+                @if summary.tokens.is_some() { (tokens::servers(summary)) } @else { (fleet::spreads(summary)) (health::section(summary)) }
+            }
             (page::settings(self.settings))
         };
         page::document(if is_check { "check" } else { "run" }, &self.headline(), details, body)

@@ -4,6 +4,7 @@ mod board;
 mod metrics;
 mod screen;
 mod server;
+mod tokens;
 mod view;
 
 use std::{io::IsTerminal, time::Duration};

@@ -159,3 +159,66 @@ fn tokens_that_stall_beside_a_load_are_interference() {
         assert_eq!(named(&summary).len(), usize::from(blocks), "{summary}");
     }
 }
+
+#[test]
+fn a_cold_start_in_the_warm_up_is_in_no_figure() {
+    let cold = SimulatedServer { cold_until: 2 * SECOND, ..exact() };
+    let slow_tokens = SimulatedServer { frozen: SECOND / 2..2 * SECOND, ..exact() };
+    for server in [cold, slow_tokens] {
+        let builder = ten_seconds().model("a", 1).warmup(3 * SECOND);
+        let tokens = closed(builder, &[server], 4).tokens.unwrap();
+        let longest = [tokens.ttft_ns, tokens.tpot_ns, tokens.itl_ns].map(|it| it.unwrap().max);
+        assert_eq!(longest, [20_000_000, 10_000_000, 10_000_000]);
+    }
+}
+
+#[test]
+fn a_slow_first_token_counts_even_if_its_answer_ends_in_the_drain() {
+    let frozen = SimulatedServer { frozen: Duration::from_millis(3015)..5 * SECOND, ..exact() };
+    let builder = Controller::builder().model("a", 1).warmup(Duration::ZERO).duration(4 * SECOND);
+    let ttft = closed(builder, &[frozen], 1).tokens.unwrap().ttft_ns.unwrap();
+    assert!(ttft.max > 1_900_000_000, "{ttft:?}");
+}
+
+#[test]
+fn first_tokens_that_come_ever_later_drift() {
+    for (growth, check) in [(0.0, Check::Passed), (0.2, Check::Found)] {
+        let server =
+            SimulatedServer { first_token_growth: growth, tokens: Some((8, 8)), ..exact() };
+        let summary = closed(ten_seconds().duration(8 * SECOND).model("a", 1), &[server], 2);
+        assert_eq!(summary.checks[&Kind::Drift], check, "{summary}");
+        assert_eq!(summary.to_string().contains("median first-token time"), growth > 0.0);
+    }
+}
+
+#[test]
+fn a_run_with_too_few_answers_for_drift_says_so() {
+    let summary = closed(ten_seconds().model("a", 1), &[exact()], 2);
+    let why = summary.coverage[&Kind::Drift].why.as_ref().unwrap();
+    assert!(why.contains("too few Infers ended"), "{why}");
+}
+
+#[test]
+fn short_answers_miss_only_where_the_server_otherwise_keeps_to_the_length() {
+    for cut_share in [0.5, 1.0] {
+        let arrival = |at| Arrival::after(at * 10 * MILLISECOND).output_tokens(64);
+        let policy = OpenLoop::replaying((0..100).map(arrival)).slo_ttft(SECOND);
+        let builder = Controller::builder().model("a", 1).warmup(Duration::ZERO);
+        let server = SimulatedServer { cut_share, ..exact() };
+        let summary = open(builder.duration(10 * SECOND), server, policy);
+        let (requests, short) = (summary.requests.unwrap(), summary.tokens.unwrap().short.unwrap());
+        assert!(short.abs_diff((100.0 * cut_share) as u64) < 15, "{short}");
+        let missed = if cut_share < 1.0 { short } else { 0 };
+        assert_eq!((requests.met, requests.missed), (100 - missed, missed));
+        assert_eq!(requests.goodput_per_second, Some(requests.met as f64 / 10.0));
+    }
+}
+
+#[test]
+fn input_tokens_a_second_and_p95_are_given() {
+    let policy = OpenLoop::at_rate(10.0).arrivals("constant".parse().unwrap());
+    let builder = ten_seconds().model("a", 1).require("tokens.ttft.p95==20ms".parse().unwrap());
+    let summary = open(builder, exact(), policy);
+    assert_eq!(summary.verdict, Verdict::Pass, "{summary}");
+    assert_eq!(summary.tokens.unwrap().input_per_second, Some(1000.0));
+}

@@ -14,7 +14,7 @@ use crate::{
         Summary, Verdict, observer::Report,
     },
     settings::ModelSpec,
-    types::{GpuId, Time},
+    types::{GpuId, ModelId, Time},
 };
 
 impl Collector {
@@ -44,7 +44,7 @@ impl Collector {
 
     pub(super) fn close_interval(&mut self, now: Time) {
         let length_ns = now.0.saturating_sub(std::mem::replace(&mut self.interval_from, now).0);
-        let tokens = self.tokens.as_mut().map(|tokens| tokens.close_interval(length_ns));
+        self.hold_to_lengths();
         if self.wanted.intervals && length_ns > 0 {
             let mut interval = self.recorder.interval(now.0 - self.measured_from.0, length_ns);
             let row = |(worker_index, number, gpu): (usize, u32, GpuId)| {
@@ -59,11 +59,18 @@ impl Collector {
             };
             interval.gpus = self.gpus_in_order().map(row).collect();
             *interval.tallies = self.recorder.take_tallies();
-            interval.tokens = tokens;
+            self.tokens.iter_mut().for_each(|tokens| tokens.close_interval(&mut interval));
             interval.findings = self.detectors.new_findings(now);
             self.reports.push(Report::Interval(Box::new(interval)));
         }
         self.recorder.begin_interval();
+    }
+
+    fn hold_to_lengths(&mut self) {
+        let Some(tokens) = &self.tokens else { return };
+        let keeps = Vec::from_iter(tokens.keep_lengths());
+        let copies = (0..).map(ModelId).zip(self.settings.entries_of_copies());
+        self.recorder.hold_to_lengths(copies.filter(|it| keeps[it.1 as usize]).map(|it| it.0));
     }
 
     /// The run so far; its verdict is `Incomplete` until the run is over.
@@ -72,6 +79,7 @@ impl Collector {
     }
 
     pub(super) fn summary_at(&mut self, now: Time, is_over: bool) -> Summary {
+        self.hold_to_lengths();
         let measured_ns = now.0.saturating_sub(self.measured_from.0);
         let [load, infer, evict] = self.recorder.fleet_totals(measured_ns);
         let tokens = self.tokens.as_deref();

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::EndedRun;
 use crate::report::{
-    ActionCounts, Breakdown, Breakdowns, Distribution, Interval, ModelSummary, Requests, Stats,
-    Summary, Tokens, Usage, Verdict,
+    ActionCounts, Breakdown, Breakdowns, Distribution, Interval, ModelSummary, Pressure, Requests,
+    Stats, Summary, Tokens, Usage, Verdict,
     for_merge::{ActionTimes, Times, TokenTimes},
 };
 
@@ -47,7 +47,7 @@ fn distribution<'a>(
         }
     }
     let samples = histogram.values().sum::<u128>() as f64;
-    let [p50, p90, p99, p999] = [0.5, 0.9, 0.99, 0.999].map(|share: f64| {
+    let [p50, p90, p95, p99, p999] = [0.5, 0.9, 0.95, 0.99, 0.999].map(|share: f64| {
         let mut left = (share * samples).ceil() as u128;
         let (&value, _) = histogram.iter().filter(|_| is_whole).find(|&(_, &count)| {
             left = left.saturating_sub(count);
@@ -59,7 +59,7 @@ fn distribution<'a>(
         // An answer can have gaps and yet end in another interval.
         (Some(own.mean), times.map_or(count, |times| times.count).max(1))
     });
-    Some(Distribution { min, mean: mean(weighted)?, p50, p90, p99, p999, max })
+    Some(Distribution { min, mean: mean(weighted)?, p50, p90, p95, p99, p999, max })
 }
 
 impl Sums {
@@ -140,14 +140,19 @@ impl Sums {
                     parts.iter().map(|&(own, all)| (of(own), all.map(|it| &it[index]), count(own))),
                 )
             };
-        let is_rate_known = parts.iter().all(|(own, _)| own.output_per_second.is_some());
+        let rate = |of: fn(&Tokens) -> Option<f64>| {
+            let is_known = parts.iter().all(|(own, _)| of(own).is_some());
+            self.rate(&parts, |(own, _)| of(own)).filter(|_| is_known)
+        };
         (!parts.is_empty()).then(|| Tokens {
             answers: total(&parts, |(own, _)| own.answers),
             abandoned: total(&parts, |(own, _)| own.abandoned),
             input: counted(|own| own.input),
             output: counted(|own| own.output),
-            output_per_second: (self.rate(&parts, |(own, _)| own.output_per_second))
-                .filter(|_| is_rate_known),
+            short: counted(|own| own.short),
+            unmeasured: counted(|own| own.unmeasured),
+            input_per_second: rate(|own| own.input_per_second),
+            output_per_second: rate(|own| own.output_per_second),
             ttft_ns: times(0, |own| &own.ttft_ns, |own| own.answers),
             itl_ns: times(1, |own| &own.itl_ns, |own| own.output.unwrap_or(own.answers)),
             tpot_ns: times(2, |own| &own.tpot_ns, |own| own.answers),
@@ -220,6 +225,10 @@ impl Sums {
             evict: stats(|own| &own.evict),
             requests: self.requests(parts.iter().map(|(_, own)| (&own.requests, None))),
             tokens: self.tokens(parts.iter().map(|(_, own)| (&own.tokens, None))),
+            pressure: parts
+                .iter()
+                .filter_map(|(_, own)| own.pressure.clone())
+                .reduce(Pressure::join),
             ..Default::default()
         };
         for (_, own) in &mut parts {

@@ -74,13 +74,13 @@ impl Summary {
             ("pacing lag", requests.and_then(|requests| requests.lag_ns.as_ref())),
         ];
         let cells = |times: &Distribution| {
-            [Some(times.min), times.p50, times.p90, times.p99, times.p999, Some(times.max)]
-                .map(|ns| ns.map(|ns| ns as f64))
+            let &Distribution { min, p50, p90, p95, p99, p999, max, .. } = times;
+            [Some(min), p50, p90, p95, p99, p999, Some(max)].map(|ns| ns.map(|ns| ns as f64))
         };
         grid(
             f,
             "percentiles",
-            ["min", "p50", "p90", "p99", "p99.9", "max"],
+            ["min", "p50", "p90", "p95", "p99", "p99.9", "max"],
             rows.map(|(name, times)| (name, times.map(cells))),
         )
     }
@@ -102,7 +102,7 @@ impl Summary {
 
     fn token_totals(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(tokens) = &self.tokens else { return Ok(()) };
-        if tokens.ttft_ns.is_some() {
+        if tokens.is_streamed() {
             writeln!(f, "{}", tokens_line(tokens))?;
         }
         let [input, output] = [tokens.input, tokens.output].map(|sum| or_dash(sum.map(Count)));

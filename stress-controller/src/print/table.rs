@@ -114,8 +114,9 @@ pub(super) fn tokens_line(tokens: &Tokens) -> String {
         or_dash(times.as_ref().and_then(|times| times.p99).map(|ns| Nanos(ns as f64)))
     };
     format!(
-        "tokens: {}/s out; p99 of TTFT {}, TPOT {}, ITL {}",
+        "tokens: {}/s out, {}/s in; p99 of TTFT {}, TPOT {}, ITL {}",
         or_dash(tokens.output_per_second.map(per_second)),
+        or_dash(tokens.input_per_second.map(per_second)),
         p99(&tokens.ttft_ns),
         p99(&tokens.tpot_ns),
         p99(&tokens.itl_ns),
@@ -155,7 +156,7 @@ impl LiveTable {
         }
         let mut lines = lines(&rows, self.width);
         lines.extend(interval.requests.as_ref().map(requests_line));
-        lines.extend(interval.tokens.iter().filter(|it| it.ttft_ns.is_some()).map(tokens_line));
+        lines.extend(interval.tokens.iter().filter(|it| it.is_streamed()).map(tokens_line));
         lines.extend(
             groups(&interval.findings).iter().map(|group| format!("! {}", headline(group))),
         );

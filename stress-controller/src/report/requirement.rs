@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Finding, GpuSummary, ModelSummary, Summary};
 use crate::types::{ConfigError, Count, Nanos};
 
-const PERCENTILES: [&str; 7] = ["min", "mean", "p50", "p90", "p99", "p999", "max"];
+const PERCENTILES: [&str; 8] = ["min", "mean", "p50", "p90", "p95", "p99", "p999", "max"];
 const EXTREMES: [&str; 3] = ["min", "mean", "max"];
 type Comparison = (&'static str, fn(&f64, &f64) -> bool);
 /// Longer signs first, so that `<=` is not read as `<`.
@@ -71,7 +71,8 @@ fn figures() -> Vec<(String, bool)> {
     add("requests", &["offered", "met", "missed", "dropped", "served", "cold_starts"], false);
     add("requests", &["offered_per_second", "achieved_per_second", "goodput_per_second"], false);
     for tokens in ["tokens", "gpu.tokens", "model.tokens"] {
-        add(tokens, &["answers", "abandoned", "input", "output", "output_per_second"], false);
+        add(tokens, &["answers", "abandoned", "short", "unmeasured", "input", "output"], false);
+        add(tokens, &["input_per_second", "output_per_second"], false);
         for times in ["ttft", "itl", "tpot"] {
             add(&format!("{tokens}.{times}"), &PERCENTILES, true);
         }
@@ -93,6 +94,7 @@ fn total_of(figure: &str) -> Option<&'static [&'static str]> {
         (_, name) if name.ends_with("per_second") => None,
         (_, "efficiency" | "cache_hit_rate" | "kv_cache_max") => Some(&[]),
         (_, "count" | "errors") => Some(&["count", "errors"]),
+        (_, "short" | "unmeasured") => Some(&["answers"]),
         ("requests", _) => Some(&["offered"]),
         ("actions", _) => Some(&["sent"]),
         _ => None,

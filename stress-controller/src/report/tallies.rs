@@ -11,6 +11,8 @@ pub struct Tallies {
     /// Device time and then end-to-end time.
     pub times: [[Buckets; 2]; 3],
     pub request_latency: Buckets,
+    /// TTFT, ITL and TPOT.
+    pub token_times: [Buckets; 3],
     pub unanswered: [Unanswered; 3],
 }
 

@@ -12,19 +12,33 @@ pub struct Tokens {
     pub answers: u64,
     /// Streams that were dropped part-way on purpose, and are in no other figure.
     pub abandoned: u64,
+    /// Answers that ended before the length that was asked. Older stored runs lack it.
+    pub short: Option<u64>,
+    /// Answers whose chunks came together, and that are in neither TPOT nor ITL. Older stored runs
+    /// lack it.
+    pub unmeasured: Option<u64>,
     /// The prompts' tokens.
     pub input: Option<u64>,
     /// The answers' tokens.
     pub output: Option<u64>,
+    /// The prompts' tokens, each counted when its answer began; in an interval, when it ended.
+    pub input_per_second: Option<f64>,
     /// In a summary, the tokens that came within the period, whenever their answers ended. In an
     /// interval, those of the answers that ended in it.
     pub output_per_second: Option<f64>,
-    /// From when a request was due until its first token.
+    /// From when a request was due until its first token. None that was due in the warm-up counts.
     pub ttft_ns: Option<Distribution>,
     /// Each gap between two chunks that held tokens.
     pub itl_ns: Option<Distribution>,
     /// For each answer: from its first token to its last, over one fewer than its tokens.
     pub tpot_ns: Option<Distribution>,
+}
+
+impl Tokens {
+    /// Whether any answer came as a stream, and so has times of its tokens.
+    pub fn is_streamed(&self) -> bool {
+        self.ttft_ns.is_some() || self.itl_ns.is_some()
+    }
 }
 
 /// How hard pressed an LLM server says that it was, from its metrics page.
@@ -39,4 +53,18 @@ pub struct Pressure {
     pub kv_cache_max: Option<f64>,
     /// How often it stopped a request to make room.
     pub preemptions: Option<u64>,
+}
+
+impl Pressure {
+    /// The higher of each reading, and the preemptions of both.
+    pub fn join(self, other: Self) -> Self {
+        let higher = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
+        let preemptions = self.preemptions.into_iter().chain(other.preemptions);
+        Self {
+            queue_max: higher(self.queue_max, other.queue_max),
+            queue_mean: higher(self.queue_mean, other.queue_mean),
+            kv_cache_max: higher(self.kv_cache_max, other.kv_cache_max),
+            preemptions: preemptions.reduce(u64::saturating_add),
+        }
+    }
 }

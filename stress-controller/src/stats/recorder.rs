@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     report::{Breakdown, Breakdowns, Interval, Requests, Stats, tallies::Unanswered},
-    types::{Counted, GpuId},
+    types::{Counted, GpuId, ModelId},
 };
 
 #[derive(Default)]
@@ -186,6 +186,13 @@ impl Recorder {
             })
         });
         Breakdowns { load, infer }
+    }
+
+    /// Says which models' short answers are missed.
+    pub fn hold_to_lengths(&mut self, models: impl Iterator<Item = ModelId>) {
+        if let Some(counter) = &mut self.requests {
+            counter.strict = models.collect();
+        }
     }
 
     pub fn requests(&self, measured_ns: u64) -> Option<Requests> {

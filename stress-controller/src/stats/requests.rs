@@ -2,13 +2,15 @@
 
 mod export;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::{
     sketch::FineSketch,
     tally::{Percentiles, Spread},
 };
 use crate::{
     report::{Requests, tallies::Buckets},
-    types::{Fate, Request, Time, nanos},
+    types::{Fate, ModelId, Request, Time, nanos},
 };
 
 /// One engine's requests, since they were last taken.
@@ -33,6 +35,9 @@ impl RequestSums {
         let is_served = matches!(request.fate, Fate::Met | Fate::Late);
         self.tally.served_within += u64::from(ends_within && is_served);
         self.tally.met_within += u64::from(ends_within && request.fate == Fate::Met);
+        if let (Some(model), Fate::Met) = (request.cut_by, request.fate) {
+            self.tally.add_cut(model, [was_due_within, ends_within].map(u64::from));
+        }
         if was_due_within {
             self.tally.add(request, is_served, now);
         }
@@ -51,6 +56,9 @@ pub(crate) struct RequestCounter {
     tallies: [RequestTally; 2],
     /// Over all engines.
     backlog: Option<u64>,
+    /// The models whose short answers are missed. The first of those end before any whole answer
+    /// can show this, so it is applied only when the figures are reported.
+    pub strict: BTreeSet<ModelId>,
 }
 
 impl RequestCounter {
@@ -69,6 +77,7 @@ impl RequestCounter {
             tally.arrived += new.arrived;
             tally.served_within += new.served_within;
             tally.met_within += new.met_within;
+            new.cut.iter().for_each(|(&model, &more)| tally.add_cut(model, more));
             for ((spread, percentiles), new) in tally.times.iter_mut().zip(&new.times) {
                 spread.merge(&new.0);
                 percentiles.add_sketch(&new.1);
@@ -77,7 +86,7 @@ impl RequestCounter {
     }
 
     pub fn interval(&self, length_ns: u64) -> Requests {
-        self.tallies[0].report(length_ns, self.backlog)
+        self.tallies[0].report(length_ns, self)
     }
 
     pub fn latency_buckets(&self) -> Buckets {
@@ -85,12 +94,13 @@ impl RequestCounter {
     }
 
     pub fn run(&self, measured_ns: u64) -> Requests {
-        self.tallies[1].report(measured_ns, self.backlog)
+        self.tallies[1].report(measured_ns, self)
     }
 
     pub fn begin_interval(&mut self) {
         let tally = &mut self.tallies[0];
         tally.counts = Requests::default();
+        tally.cut.clear();
         (tally.arrived, tally.served_within, tally.met_within) = (0, 0, 0);
         for (spread, percentiles) in &mut tally.times {
             *spread = Spread::default();
@@ -105,8 +115,18 @@ struct RequestTally<Q = Percentiles> {
     arrived: u64,
     served_within: u64,
     met_within: u64,
+    /// How many of `met` and of `met_within` had short answers.
+    cut: BTreeMap<ModelId, [u64; 2]>,
     /// Latency, then lag.
     times: [(Spread, Q); 2],
+}
+
+impl<Q> RequestTally<Q> {
+    #[cold]
+    fn add_cut(&mut self, model: ModelId, more: [u64; 2]) {
+        let counts = self.cut.entry(model).or_default();
+        *counts = [counts[0] + more[0], counts[1] + more[1]];
+    }
 }
 
 impl RequestTally<FineSketch> {
@@ -133,7 +153,10 @@ impl RequestTally<FineSketch> {
 }
 
 impl RequestTally {
-    fn report(&self, period_ns: u64, backlog: Option<u64>) -> Requests {
+    fn report(&self, period_ns: u64, counter: &RequestCounter) -> Requests {
+        let (backlog, cuts) =
+            (counter.backlog, counter.strict.iter().flat_map(|it| self.cut.get(it)));
+        let [cut, cut_within] = [0, 1].map(|which| cuts.clone().map(|it| it[which]).sum::<u64>());
         let [latency_ns, lag_ns] = self
             .times
             .each_ref()
@@ -142,7 +165,9 @@ impl RequestTally {
         Requests {
             offered_per_second: rate(backlog.map_or(self.counts.offered, |_| self.arrived)),
             achieved_per_second: rate(self.served_within),
-            goodput_per_second: rate(self.met_within),
+            goodput_per_second: rate(self.met_within - cut_within),
+            met: self.counts.met - cut,
+            missed: self.counts.missed + cut,
             backlog,
             latency_ns,
             lag_ns,

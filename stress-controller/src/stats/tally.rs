@@ -14,7 +14,7 @@ use crate::{
     types::{Cache, Counted},
 };
 
-pub(super) const QUANTILES: [f64; 4] = [0.5, 0.9, 0.99, 0.999];
+pub(super) const QUANTILES: [f64; 5] = [0.5, 0.9, 0.95, 0.99, 0.999];
 
 /// Arrays by kind hold LoadWeights, Infer and, where there is a third, EvictWeights.
 pub(super) const INFER: usize = 1;
@@ -76,8 +76,9 @@ impl Spread {
 
     pub fn distribution(&self, quantile: impl Fn(f64) -> Option<u64>) -> Option<Distribution> {
         let (mean, min, max) = (self.mean()?, self.min, self.max);
-        let [p50, p90, p99, p999] = QUANTILES.map(|share| Some(quantile(share)?.clamp(min, max)));
-        Some(Distribution { min, mean, p50, p90, p99, p999, max })
+        let [p50, p90, p95, p99, p999] =
+            QUANTILES.map(|share| Some(quantile(share)?.clamp(min, max)));
+        Some(Distribution { min, mean, p50, p90, p95, p99, p999, max })
     }
 }
 

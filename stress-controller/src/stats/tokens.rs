@@ -1,22 +1,25 @@
 //! LLM servers' figures: for the fleet, each model, each server and the interval.
 
+mod caveats;
 mod export;
+mod pressure;
 
 use std::ops::RangeInclusive;
 
+use self::{caveats::Fidelity, pressure::PressureRecord};
 use super::{
     sketch::Sketch,
     tally::{Percentiles, Spread},
 };
 use crate::{
-    report::{Pressure, Tokens},
-    types::{Answered, Count, GpuId, QueueReading, Stream, Time, nanos},
+    report::{Interval, Pressure, Tokens},
+    types::{Answered, GpuId, QueueReading, Stream, Time, nanos},
 };
 
 /// A prompt is only about as long as was asked, since tokenizers differ.
 const PROMPT_SLACK: f64 = 0.1;
-/// Beyond a shared prefix a chat template comes from the cache, and little else should.
-const MOST_CACHED: f64 = 0.5;
+/// A model keeps to lengths if at least one answer in this many does. Any may reach one by chance.
+const KEEPS_ONE_IN: u64 = 10;
 
 trait Quantiles: Default {
     fn add(&mut self, ns: u64);
@@ -73,47 +76,73 @@ impl Total {
     }
 }
 
+/// Which of an answer's figures belong to a period.
+#[derive(Clone, Copy)]
+struct Belonging {
+    is_counted: bool,
+    has_ttft: bool,
+    /// Earlier gaps were in the warm-up.
+    gaps_from: Time,
+    has_input: bool,
+    output_share: f64,
+}
+
 #[derive(Default)]
 struct TokenTally<Q> {
     answers: u64,
     abandoned: u64,
+    short: u64,
+    unmeasured: u64,
     input: Total,
     output: Total,
-    /// The output that came within the period.
-    within: Total,
+    /// What was read, and what came, within the period.
+    input_within: Total,
+    output_within: Total,
     ttft: Times<Q>,
     itl: Times<Q>,
     tpot: Times<Q>,
 }
 
 impl<Q: Quantiles> TokenTally<Q> {
-    fn add(&mut self, answer: &Answered, is_counted: bool, share_within: f64) {
-        if share_within > 0.0 {
-            self.within.add(answer.counted.output.map(|tokens| share_within * f64::from(tokens)));
+    fn add(&mut self, answer: &Answered, part: Belonging) {
+        let (counted, stream) = (answer.counted, answer.stream.as_ref());
+        if part.has_input {
+            self.input_within.add(counted.prompt);
         }
-        if !is_counted {
+        if part.output_share > 0.0 {
+            self.output_within.add(counted.output.map(|all| part.output_share * f64::from(all)));
+        }
+        self.ttft.extend(stream.filter(|_| part.has_ttft).map(|stream| nanos(stream.to_first)));
+        if !part.is_counted {
             return;
         }
         self.answers += 1;
-        self.input.add(answer.counted.prompt);
-        self.output.add(answer.counted.output);
-        self.tpot.extend(answer.time_per_token().map(nanos));
-        if let Some(stream) = &answer.stream {
-            self.ttft.extend([nanos(stream.to_first)]);
-            self.itl.extend(stream.gaps.iter().map(|gap| gap.ns()));
+        self.short += u64::from(answer.is_short);
+        self.input.add(counted.prompt);
+        self.output.add(counted.output);
+        if let Some(stream) = stream {
+            self.unmeasured += u64::from(stream.is_unmeasured);
+            self.itl.extend(gaps_from(stream, part.gaps_from));
+            self.tpot.extend(time_per_token_from(answer, part.gaps_from));
         }
     }
 
     fn report(&self, period_ns: u64) -> Tokens {
         let [ttft_ns, itl_ns, tpot_ns] = [&self.ttft, &self.itl, &self.tpot]
             .map(|Times(spread, quantiles)| spread.distribution(|share| quantiles.get(share)));
-        let within = self.output.get().and(self.within.get()).filter(|_| period_ns > 0);
+        let rate = |all: Total, within: Total| {
+            let tokens = all.get().and(within.get()).filter(|_| period_ns > 0)?;
+            Some(tokens * 1e9 / period_ns as f64)
+        };
         Tokens {
             answers: self.answers,
             abandoned: self.abandoned,
+            short: Some(self.short),
+            unmeasured: Some(self.unmeasured),
             input: self.input.get().map(|sum| sum as u64),
             output: self.output.get().map(|sum| sum as u64),
-            output_per_second: within.map(|tokens| tokens * 1e9 / period_ns as f64),
+            input_per_second: rate(self.input, self.input_within),
+            output_per_second: rate(self.output, self.output_within),
             ttft_ns,
             itl_ns,
             tpot_ns,
@@ -121,48 +150,11 @@ impl<Q: Quantiles> TokenTally<Q> {
     }
 }
 
-/// Lengths that the server counted, beside those that were asked for.
-#[derive(Default)]
-struct Fidelity {
-    count: u64,
-    asked: u64,
-    counted: u64,
-    shorter: u64,
-    longer: u64,
-}
-
-impl Fidelity {
-    fn add(&mut self, asked: Option<u32>, counted: Option<u32>, slack: f64) {
-        let Some((asked, counted)) = asked.zip(counted) else { return };
-        self.count += 1;
-        self.asked += u64::from(asked);
-        self.counted += u64::from(counted);
-        self.shorter += u64::from(f64::from(counted) < f64::from(asked) * (1.0 - slack));
-        self.longer += u64::from(f64::from(counted) > f64::from(asked) * (1.0 + slack));
-    }
-
-    fn caveat(&self, what: &str, [if_shorter, if_longer]: [&str; 2]) -> Option<String> {
-        let (off, how, why) = match (self.shorter, self.longer) {
-            (0, 0) => return None,
-            (0, longer) => (longer, "longer", if_longer),
-            (shorter, _) => (shorter, "shorter", if_shorter),
-        };
-        let mean = |sum: u64| sum as f64 / self.count as f64;
-        Some(format!(
-            "{} of {} {what} were {how} than was asked: the server counted {:.1} tokens on average, where {:.1} were asked for; {why}",
-            Count(off),
-            Count(self.count),
-            mean(self.counted),
-            mean(self.asked)
-        ))
-    }
-}
-
 #[derive(Default)]
 struct ServerRecord {
     tally: TokenTally<Sketch>,
-    pressure: Option<Pressure>,
-    queue_readings: u32,
+    /// For the interval, then for the run.
+    pressures: [PressureRecord; 2],
     last_preemptions: Option<f64>,
 }
 
@@ -171,17 +163,18 @@ pub(crate) struct TokenRecorder {
     fleet: TokenTally<Percentiles>,
     interval: TokenTally<Percentiles>,
     models: Vec<TokenTally<Percentiles>>,
+    /// By model, in any phase: the answers that had a length to keep, and those that kept it.
+    held: Vec<(u64, u64)>,
     servers: Vec<ServerRecord>,
     prompts: Fidelity,
     outputs: Fidelity,
     cached: u64,
-    /// Answers of several tokens that came as one chunk.
-    unstreamed: u64,
 }
 
 impl TokenRecorder {
-    pub fn new(models: usize) -> Self {
-        Self { models: (0..models).map(|_| Default::default()).collect(), ..Default::default() }
+    pub fn new(count: usize) -> Self {
+        let models = (0..count).map(|_| Default::default()).collect();
+        Self { models, held: vec![(0, 0); count], ..Default::default() }
     }
 
     fn server(&mut self, gpu: GpuId) -> &mut ServerRecord {
@@ -197,21 +190,35 @@ impl TokenRecorder {
         measured: RangeInclusive<Time>,
         now: Time,
     ) {
-        let is_counted = measured.contains(&answer.due.unwrap_or(now));
-        let share = answer.stream.as_ref().map_or(0.0, |stream| share_within(stream, &measured));
-        self.fleet.add(answer, is_counted, share);
-        self.models[entry as usize].add(answer, is_counted, share);
-        self.server(gpu).tally.add(answer, is_counted, share);
+        let stream = answer.stream.as_ref();
+        let part = Belonging {
+            is_counted: measured.contains(&answer.due.unwrap_or(now)),
+            // By when it was asked, so that neither a cold start counts nor a slow end is left out.
+            has_ttft: stream.is_some_and(|it| measured.contains(&(it.first - it.to_first))),
+            gaps_from: *measured.start(),
+            has_input: measured.contains(&stream.map_or(now, |stream| stream.first)),
+            output_share: stream.map_or(0.0, |stream| share_within(stream, &measured)),
+        };
+        self.fleet.add(answer, part);
+        self.models[entry as usize].add(answer, part);
+        self.server(gpu).tally.add(answer, part);
         if measured.contains(&now) {
-            self.interval.add(answer, true, 1.0);
+            let whole = Belonging { is_counted: true, has_input: true, output_share: 1.0, ..part };
+            self.interval.add(answer, whole);
         }
-        if is_counted {
+        let (held, kept) = &mut self.held[entry as usize];
+        *held += u64::from(answer.is_held);
+        *kept += u64::from(answer.is_held && !answer.is_short);
+        if part.is_counted {
             self.prompts.add(answer.asked.prompt, answer.counted.prompt, PROMPT_SLACK);
             self.outputs.add(answer.asked.output, answer.counted.output, 0.0);
             self.cached += u64::from(answer.cached);
-            let is_one_chunk = answer.stream.as_ref().is_some_and(|it| it.gaps.is_empty());
-            self.unstreamed += u64::from(is_one_chunk && answer.counted.output > Some(2));
         }
+    }
+
+    /// For each model, whether it has been seen to keep to the lengths that it is asked for.
+    pub fn keep_lengths(&self) -> impl Iterator<Item = bool> {
+        self.held.iter().map(|&(held, kept)| kept > 0 && kept * KEEPS_ONE_IN >= held)
     }
 
     pub fn abandoned(&mut self, gpu: GpuId, entry: u32) {
@@ -226,28 +233,18 @@ impl TokenRecorder {
         let server = self.server(gpu);
         let before = server.last_preemptions;
         server.last_preemptions = reading.preemptions.or(before);
-        if !is_measured {
-            return;
-        }
-        let pressure = server.pressure.get_or_insert_default();
-        let higher = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
-        pressure.queue_max = higher(pressure.queue_max, reading.waiting);
-        pressure.kv_cache_max = higher(pressure.kv_cache_max, reading.kv_cache);
-        if let Some(waiting) = reading.waiting {
-            server.queue_readings += 1;
-            let mean = pressure.queue_mean.get_or_insert(0.0);
-            *mean += (waiting - *mean) / f64::from(server.queue_readings);
-        }
-        if let Some(now) = reading.preemptions {
-            // A counter that fell has started again.
-            let more = before.map_or(0.0, |before| if now < before { now } else { now - before });
-            pressure.preemptions =
-                Some(pressure.preemptions.unwrap_or(0).saturating_add(more as u64));
+        if is_measured {
+            server.pressures.iter_mut().for_each(|record| record.add(reading, before));
         }
     }
 
-    pub fn close_interval(&mut self, length_ns: u64) -> Tokens {
-        std::mem::take(&mut self.interval).report(length_ns)
+    /// Gives the interval that is ending its tokens and its pressure.
+    pub fn close_interval(&mut self, interval: &mut Interval) {
+        let tally = std::mem::take(&mut self.interval);
+        interval.tokens = Some(tally.report(interval.length_ns));
+        interval.tallies.token_times = [tally.ttft, tally.itl, tally.tpot].map(|it| it.1.buckets());
+        let records = self.servers.iter_mut().map(|it| std::mem::take(&mut it.pressures[0]));
+        interval.pressure = records.filter_map(|record| record.pressure).reduce(Pressure::join);
     }
 
     pub fn of_fleet(&self, measured_ns: u64) -> Tokens {
@@ -261,43 +258,25 @@ impl TokenRecorder {
     pub fn of_server(&self, gpu: GpuId, measured_ns: u64) -> (Tokens, Option<Pressure>) {
         let unheard = ServerRecord::default();
         let server = self.servers.get(gpu.index()).unwrap_or(&unheard);
-        (server.tally.report(measured_ns), server.pressure.clone())
+        (server.tally.report(measured_ns), server.pressures[1].pressure.clone())
     }
+}
 
-    /// What a reader of the figures should know.
-    pub fn caveats(&self) -> impl Iterator<Item = String> {
-        let TokenTally { answers, input, within, .. } = self.fleet;
-        let cached_share = self.cached as f64 / input.sum;
-        [
-            (input.missing > 0).then(|| format!(
-                "{} of {} answers came with no usage, so token counts, tokens a second and their TPOT are unknown",
-                Count(input.missing),
-                Count(answers)
-            )),
-            self.prompts.caveat("prompts", [
-                "it may be cutting them to fit its context",
-                "a chat template adds some",
-            ]),
-            self.outputs.caveat("answers", [
-                "it may ignore ignore_eos, or have run out of context",
-                "it may ignore max_tokens",
-            ]),
-            (input.missing == 0 && cached_share > MOST_CACHED).then(|| format!(
-                "the server's cache supplied {:.0}% of the prompts' tokens, which shortens TTFT",
-                100.0 * cached_share
-            )),
-            (self.unstreamed > 0).then(|| format!(
-                "{} answers came in one chunk, so their TTFT is their whole time and their TPOT is 0; a proxy may be buffering them",
-                Count(self.unstreamed)
-            )),
-            (answers == 0 && within.sum > 0.0).then(|| {
-                "no answer ended in the measured period: raise --duration, or lower --output-tokens"
-                    .into()
-            }),
-        ]
-        .into_iter()
-        .flatten()
+fn gaps_from(stream: &Stream, from: Time) -> impl Iterator<Item = u64> {
+    stream.measured_gaps().filter(move |&(began, _)| began >= from).map(|(_, gap)| gap.ns())
+}
+
+/// An answer that began earlier is taken at the pace that it had from then on.
+fn time_per_token_from(answer: &Answered, from: Time) -> Option<u64> {
+    let (whole, stream) = (nanos(answer.time_per_token()?), answer.stream.as_ref()?);
+    if stream.first >= from {
+        return Some(whole);
     }
+    let mean_gap = |from| {
+        let (count, sum) = gaps_from(stream, from).fold((0, 0), |all, ns| (all.0 + 1, all.1 + ns));
+        (sum > 0).then(|| sum as f64 / f64::from(count))
+    };
+    Some((whole as f64 * mean_gap(from)? / mean_gap(Time::ZERO)?).round() as u64)
 }
 
 /// Of its chunks. Counting answers whole would move the rate by as much as one lasts of the period.

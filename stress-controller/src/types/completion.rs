@@ -116,9 +116,14 @@ impl Completion {
     }
 
     /// For an LLM's answer of two or more tokens: from the first to the last, over one fewer than
-    /// the server counted.
+    /// the server counted. It is unknown if the answer's chunks came together.
     pub fn time_per_output_token(&self) -> Option<Duration> {
         self.tokens.as_ref()?.time_per_token()
+    }
+
+    /// Whether it is an LLM's answer that ended before the length that was asked.
+    pub fn is_short(&self) -> bool {
+        self.tokens.as_ref().is_some_and(|answer| answer.is_short)
     }
 
     /// Whether it is a stream that was dropped part-way on purpose. Its outcome is [`Outcome::Lost`].

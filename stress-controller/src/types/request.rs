@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::time::Time;
+use super::{completion::Completion, fleet::ModelId, time::Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
@@ -22,11 +22,13 @@ pub struct Request {
     pub(crate) fate: Fate,
     pub(crate) cold_start: bool,
     pub(crate) lag: Option<Duration>,
+    /// The model, if it gave a short answer.
+    pub(crate) cut_by: Option<ModelId>,
 }
 
 impl Request {
     fn new(due: Time, fate: Fate) -> Self {
-        Self { due, fate, cold_start: false, lag: None }
+        Self { due, fate, cold_start: false, lag: None, cut_by: None }
     }
 
     /// It was served in time.
@@ -57,6 +59,15 @@ impl Request {
     /// Whether it had to wait for its model to be loaded.
     pub fn cold_start(mut self, was_cold: bool) -> Self {
         self.cold_start = was_cold;
+        self
+    }
+
+    /// The Infer that served it. A [short](Completion::is_short) answer is then not met, if the
+    /// model turns out to keep to the lengths that it is asked for.
+    #[inline]
+    pub fn served_by(mut self, done: &Completion) -> Self {
+        let is_cut = done.tokens.as_ref().is_some_and(|answer| answer.is_short && answer.is_held);
+        self.cut_by = is_cut.then_some(done.model);
         self
     }
 

@@ -57,6 +57,10 @@ pub(crate) struct Answered {
     pub cached: u32,
     /// An embedding has none.
     pub stream: Option<Stream>,
+    /// It ended before the length that was asked.
+    pub is_short: bool,
+    /// It had a length to keep, and the server is not known to ignore that.
+    pub is_held: bool,
 }
 
 /// When an answer's tokens came.
@@ -69,18 +73,33 @@ pub(crate) struct Stream {
     pub gaps: Vec<Gap>,
     /// The longest that it waited while the server gave nobody a token.
     pub silence: Duration,
+    /// The tokens that came with or before the first, beyond that one.
+    pub early_tokens: u32,
+    /// Its chunks came together, so their times are not the server's.
+    pub is_unmeasured: bool,
+}
+
+impl Stream {
+    /// Each gap with the time at which it began; none if the stream is unmeasured.
+    pub fn measured_gaps(&self) -> impl Iterator<Item = (Time, Gap)> {
+        self.gaps
+            .iter()
+            .filter(|_| !self.is_unmeasured)
+            .scan(self.first, |at, &gap| Some((std::mem::replace(at, Time(at.0 + gap.ns())), gap)))
+    }
 }
 
 impl Answered {
     /// TPOT, which takes the server's count and two tokens.
     pub fn time_per_token(&self) -> Option<Duration> {
-        let stream = self.stream.as_ref()?;
-        (stream.last - stream.first).checked_div(self.counted.output?.checked_sub(1)?)
+        let stream = self.stream.as_ref().filter(|stream| !stream.is_unmeasured)?;
+        let later_tokens = self.counted.output?.checked_sub(1 + stream.early_tokens)?;
+        (stream.last - stream.first).checked_div(later_tokens)
     }
 
     /// How fast the server went, whatever the answer's length: TPOT, or failing that the mean gap.
     pub fn pace(&self) -> Option<Duration> {
-        let stream = self.stream.as_ref()?;
+        let stream = self.stream.as_ref().filter(|stream| !stream.is_unmeasured)?;
         let mean_gap = (stream.last - stream.first).checked_div(stream.gaps.len() as u32)?;
         self.time_per_token().or(Some(mean_gap))
     }

@@ -1,5 +1,7 @@
 //! The figures by which two runs are compared.
 
+use stress_controller::report::Tokens;
+
 use crate::{
     report::page::{rate, time},
     stored::timeline::{Period, mean, p99},
@@ -43,6 +45,11 @@ fn share(bad: f64, good: f64) -> Option<f64> {
     (bad + good > 0.0).then(|| bad / (bad + good))
 }
 
+fn of_answers(period: &Period, count: fn(&Tokens) -> Option<u64>) -> Option<f64> {
+    let tokens = period.tokens.as_ref().filter(|tokens| tokens.answers > 0)?;
+    Some(count(tokens)? as f64 / tokens.answers as f64)
+}
+
 pub const FIGURES: &[Figure] = &[
     Figure {
         needs_closed_loop: false,
@@ -54,6 +61,14 @@ pub const FIGURES: &[Figure] = &[
     }),
     lower("request latency mean", FigureKind::Mean, |of| mean(&of.requests.as_ref()?.latency_ns)),
     lower("request latency p99", FigureKind::Tail, |of| p99(&of.requests.as_ref()?.latency_ns)),
+    throughput("output tokens", |of| of.tokens.as_ref()?.output_per_second),
+    lower("TTFT mean", FigureKind::Mean, |of| mean(&of.tokens.as_ref()?.ttft_ns)),
+    lower("TTFT p99", FigureKind::Tail, |of| p99(&of.tokens.as_ref()?.ttft_ns)),
+    lower("TPOT mean", FigureKind::Mean, |of| mean(&of.tokens.as_ref()?.tpot_ns)),
+    lower("TPOT p99", FigureKind::Tail, |of| p99(&of.tokens.as_ref()?.tpot_ns)),
+    lower("ITL p99", FigureKind::Tail, |of| p99(&of.tokens.as_ref()?.itl_ns)),
+    lower("short answers", FigureKind::Rare, |of| of_answers(of, |tokens| tokens.short)),
+    lower("unmeasured answers", FigureKind::Rare, |of| of_answers(of, |tokens| tokens.unmeasured)),
     throughput("Infers", |of| of.infer.per_second),
     lower("Infer device mean", FigureKind::Mean, |of| mean(&of.infer.exec_ns)),
     lower("Infer device p99", FigureKind::Tail, |of| p99(&of.infer.exec_ns)),

@@ -85,6 +85,8 @@ impl Side {
         // Requests belong to no GPU, and a fleet of another size is offered another rate.
         mean.requests = self.totals.requests.clone();
         mean.requests.iter_mut().for_each(|requests| requests.goodput_per_second = None);
+        mean.tokens = self.totals.tokens.clone();
+        mean.tokens.iter_mut().for_each(|tokens| tokens.output_per_second = None);
         mean
     }
 

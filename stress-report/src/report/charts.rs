@@ -1,7 +1,7 @@
 //! Throughput and latency over time, and the latency tail.
 
 use maud::{Markup, html};
-use stress_controller::report::{Distribution, Requests};
+use stress_controller::report::{Distribution, Requests, Tokens};
 
 use super::page::figure;
 use crate::{
@@ -36,6 +36,15 @@ impl OverTime<'_> {
 
     fn chart(&self, title: &str, y: Axis, series: &[Series]) -> Markup {
         figure(line_chart(title, &self.axis, &y, series))
+    }
+
+    /// Nothing, if the figure is never known.
+    fn single(&self, title: &str, unit: &str, figure: fn(&Period) -> Option<f64>) -> Markup {
+        html! {
+            @if self.points.iter().any(|at| figure(at).is_some()) {
+                (self.chart(title, Axis::new(unit), &[self.series(title, figure)]))
+            }
+        }
     }
 
     fn throughput(&self, whole: &Period) -> Markup {
@@ -115,13 +124,17 @@ pub(super) fn over_time(timeline: &Timeline, slo_ns: Option<f64>) -> Markup {
             p { "No interval was recorded." }
         } @else {
             div.pair {
+                @if whole.tokens.as_ref().is_some_and(Tokens::is_streamed) {
+                    (charts.token_times("Time to first token", |at| at.tokens.as_ref()?.ttft_ns.as_ref()))
+                    (charts.token_times("Time per output token", |at| at.tokens.as_ref()?.tpot_ns.as_ref()))
+                    (charts.single("Output tokens", "a second", |at| at.tokens.as_ref()?.output_per_second))
+                    (charts.token_times("Gaps between tokens", |at| at.tokens.as_ref()?.itl_ns.as_ref()))
+                }
+                (charts.single("Longest queue", "requests", |at| at.pressure.as_ref()?.queue_max))
+                (charts.single("Fullest KV cache", "%", |at| Some(100.0 * at.pressure.as_ref()?.kv_cache_max?)))
                 @if whole.requests.is_some() {
                     (charts.request_rates())
                     (charts.latency("Request latency", |at| at.requests.as_ref()?.latency_ns.as_ref(), ("SLO", &|_| slo_ns)))
-                }
-                @if whole.tokens.as_ref().is_some_and(|tokens| tokens.ttft_ns.is_some()) {
-                    (charts.token_times("Time to first token", |at| at.tokens.as_ref()?.ttft_ns.as_ref()))
-                    (charts.token_times("Gaps between tokens", |at| at.tokens.as_ref()?.itl_ns.as_ref()))
                 }
                 (charts.throughput(whole))
                 @if whole.infer.count > 0 {
@@ -137,10 +150,10 @@ pub(super) fn over_time(timeline: &Timeline, slo_ns: Option<f64>) -> Markup {
     }
 }
 
-pub(super) const TAIL: [&str; 6] = ["min", "p50", "p90", "p99", "p99.9", "max"];
+pub(super) const TAIL: [&str; 7] = ["min", "p50", "p90", "p95", "p99", "p99.9", "max"];
 
-pub(super) fn tail_ns(times: &Distribution) -> [Option<f64>; 6] {
-    [Some(times.min), times.p50, times.p90, times.p99, times.p999, Some(times.max)]
+pub(super) fn tail_ns(times: &Distribution) -> [Option<f64>; 7] {
+    [Some(times.min), times.p50, times.p90, times.p95, times.p99, times.p999, Some(times.max)]
         .map(|ns| ns.map(|ns| ns as f64))
 }
 
@@ -168,7 +181,7 @@ pub(super) fn tail(run: &Period, slo_ns: Option<f64>) -> Markup {
         places.filter_map(|(place, ns)| Some((place, ns? / 1e6)))
     };
     let distributions = distributions(run);
-    let slo = slo_ns.into_iter().flat_map(|ns| [(0.0, ns / 1e6), (5.0, ns / 1e6)]);
+    let slo = slo_ns.into_iter().flat_map(|ns| [(0.0, ns / 1e6), (6.0, ns / 1e6)]);
     let all = distributions.iter().flat_map(|&(_, times)| points(times)).chain(slo.clone());
     let y = latency_axis(all.map(|point| point.1));
     let mut series: Vec<_> =

@@ -43,10 +43,9 @@ pub(super) fn key_figures(run: &Period) -> Markup {
             ("Infer end to end, p99", time(p99(&run.infer.e2e_ns))),
         ],
     };
-    if let Some(tokens) = run.tokens.as_ref().filter(|tokens| tokens.ttft_ns.is_some()) {
-        figures.push(("output tokens", rate(tokens.output_per_second)));
-        figures.push(("TTFT p99", time(p99(&tokens.ttft_ns))));
-        figures.push(("TPOT p99", time(p99(&tokens.tpot_ns))));
+    if let Some(tokens) = run.tokens.as_ref().filter(|tokens| tokens.is_streamed()) {
+        figures.retain(|(_, figure)| figure != "-");
+        figures.splice(..0, super::tokens::key_figures(tokens));
     }
     figures.push(("errors", count(run.load.errors.saturating_add(run.infer.errors))));
     html! {

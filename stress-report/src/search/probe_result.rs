@@ -97,7 +97,7 @@ impl ProbeResult {
             Undecided => format!("undecided: {}", text(&self.reason)),
         };
         let p99 = |times: &Option<Distribution>| time(crate::stored::timeline::p99(times));
-        match self.tokens.as_ref().filter(|tokens| tokens.ttft_ns.is_some()) {
+        match self.tokens.as_ref().filter(|tokens| tokens.is_streamed()) {
             Some(it) => {
                 format!("{outcome} (p99 of TTFT {}, TPOT {})", p99(&it.ttft_ns), p99(&it.tpot_ns))
             }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use stress_controller::{
     findings::Finding,
-    report::{Distribution, Interval, Requests, Stats, Tokens},
+    report::{Distribution, Interval, Pressure, Requests, Stats, Tokens},
 };
 
 /// About one for each column of a chart.
@@ -22,6 +22,7 @@ pub struct Period {
     pub infer: Stats,
     pub requests: Option<Requests>,
     pub tokens: Option<Tokens>,
+    pub pressure: Option<Pressure>,
 }
 
 impl Period {
@@ -34,6 +35,7 @@ impl Period {
             infer: interval.infer.clone(),
             requests: interval.requests.clone(),
             tokens: interval.tokens.clone(),
+            pressure: interval.pressure.clone(),
         }
     }
 
@@ -47,6 +49,8 @@ impl Period {
         if let Some(more) = &later.tokens {
             add_tokens(self.tokens.get_or_insert_default(), more, lengths);
         }
+        let pressures = self.pressure.take().into_iter().chain(later.pressure.clone());
+        self.pressure = pressures.reduce(Pressure::join);
         self.end_ns = later.end_ns;
         self.length_ns = self.length_ns.saturating_add(later.length_ns);
         self.intervals += later.intervals;
@@ -73,6 +77,7 @@ fn add_times(total: &mut Option<Distribution>, more: &Option<Distribution>, coun
     total.mean = weighted(Some(total.mean), Some(more.mean), counts).unwrap_or(total.mean);
     (total.min, total.max) = (total.min.min(more.min), total.max.max(more.max));
     (total.p50, total.p90) = (total.p50.max(more.p50), total.p90.max(more.p90));
+    total.p95 = total.p95.max(more.p95);
     (total.p99, total.p999) = (total.p99.max(more.p99), total.p999.max(more.p999));
 }
 
@@ -110,13 +115,18 @@ fn add_requests(total: &mut Requests, more: &Requests, lengths: [u64; 2]) {
     total.backlog = more.backlog;
 }
 
-/// Only what the charts show.
+/// Only what the charts and a comparison show.
 fn add_tokens(total: &mut Tokens, more: &Tokens, lengths: [u64; 2]) {
     let answers = [total.answers, more.answers];
     add_times(&mut total.ttft_ns, &more.ttft_ns, answers);
     add_times(&mut total.itl_ns, &more.itl_ns, answers);
     add_times(&mut total.tpot_ns, &more.tpot_ns, answers);
     total.output_per_second = weighted(total.output_per_second, more.output_per_second, lengths);
+    total.input_per_second = weighted(total.input_per_second, more.input_per_second, lengths);
+    for (count, more) in [(&mut total.short, more.short), (&mut total.unmeasured, more.unmeasured)]
+    {
+        *count = more.map(|more| more.saturating_add(count.unwrap_or(0)));
+    }
     total.answers = total.answers.saturating_add(more.answers);
 }
 

@@ -88,7 +88,7 @@ pub struct Histogram {
 }
 
 impl Histogram {
-    fn add(&mut self, buckets: &Buckets, times: &Option<Distribution>) {
+    pub fn add(&mut self, buckets: &Buckets, times: &Option<Distribution>) {
         self.buckets.0.iter_mut().zip(buckets.0).for_each(|(total, more)| *total += more);
         let count: u64 = buckets.0.iter().sum();
         self.sum_ns += times.as_ref().map_or(0.0, |times| times.mean * count as f64);
@@ -135,6 +135,7 @@ pub struct Board {
     /// Met, missed and dropped.
     pub requests: Option<[u64; 3]>,
     pub request_latency: Histogram,
+    pub tokens: super::tokens::TokenTotals,
     /// By burn-in test: the fleet's median, and its unit.
     pub rates: BTreeMap<String, (f64, String)>,
     pub last_note: Option<String>,
@@ -190,6 +191,7 @@ impl Board {
             self.requests = Some([met + more.met, missed + more.missed, dropped + more.dropped]);
             self.request_latency.add(&tallies.request_latency, &more.latency_ns);
         }
+        self.tokens.add(interval);
         for row in &interval.gpus {
             let gpu = self.listed(&row.worker, row.gpu);
             gpu.infers += row.infer.count;

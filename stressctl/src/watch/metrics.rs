@@ -14,7 +14,10 @@ use stress_controller::{
     report::{Verdict, tallies::Buckets},
 };
 
-use super::board::{Board, FACTS, Gpu, Histogram, SharedBoard, State, Totals};
+use super::{
+    board::{Board, FACTS, Gpu, Histogram, SharedBoard, State, Totals},
+    tokens::TokenTotals,
+};
 
 const ACTIONS: [&str; 3] = ["load", "infer", "evict"];
 const OUTCOMES: [&str; 4] = ["succeeded", "failed", "timed_out", "lost"];
@@ -39,6 +42,7 @@ impl Collector for Metrics {
         let (board, mut families) = (self.0.read(), Families(encoder));
         families.of_the_run(&board)?;
         families.of_the_fleet(&board)?;
+        families.of_tokens(&board.tokens)?;
         families.of_each_gpu(&board)
     }
 }
@@ -167,6 +171,35 @@ impl Families<'_> {
         self.add(
             ("gpus", "GPUs in each state. A worker that lists none counts as one that is missing."),
             counts.map(|(state, count)| ([("state", state.name())], Gauge(count as f64))),
+        )
+    }
+
+    fn of_tokens(&mut self, totals: &TokenTotals) -> fmt::Result {
+        let Some(answers) = totals.answers else { return Ok(()) };
+        for (about, count) in [
+            (("answers", "LLM answers that ended properly."), Some(answers)),
+            (("short_answers", "Those that ended before their length."), Some(totals.short)),
+            (("unmeasured_answers", "Those whose tokens came together."), Some(totals.unmeasured)),
+            (("input_tokens", "Their prompts' tokens."), totals.counted[0]),
+            (("output_tokens", "Their tokens."), totals.counted[1]),
+        ] {
+            self.add_one(about, count.map(|count| Counter(count as f64)))?;
+        }
+        let histograms = [
+            ("ttft_seconds", "From when a request was due until its first token."),
+            ("itl_seconds", "Each gap between two chunks."),
+            ("tpot_seconds", "Each answer's time for a token after the first."),
+        ];
+        for (about, histogram) in histograms.into_iter().zip(&totals.times) {
+            self.add_one(about, Some(histogram))?;
+        }
+        self.add_one(
+            ("server_queue_requests", "The longest queue that a server last reported."),
+            totals.pressure.queue_max.map(Gauge),
+        )?;
+        self.add_one(
+            ("server_kv_cache_ratio", "The fullest KV cache that a server last reported."),
+            totals.pressure.kv_cache_max.map(Gauge),
         )
     }
 

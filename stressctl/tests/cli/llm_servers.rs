@@ -1,5 +1,6 @@
 //! LLM servers: what is sent, which answers count, and churn.
 
+mod gateways;
 mod mock;
 mod real;
 
@@ -334,6 +335,7 @@ fn a_servers_metrics_are_evidence() {
             [&pressure["queue_max"], &pressure["kv_cache_max"], &evidence["queue_max"]],
             [6.0, 0.75, 6.0]
         );
+        assert!(ran.report.contains("Longest queue") && ran.report.contains("Fullest KV cache"));
         assert!((1..100).contains(&pressure["preemptions"].as_u64().unwrap()), "{pressure}");
     }
 }

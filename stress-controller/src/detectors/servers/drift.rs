@@ -7,9 +7,12 @@ use super::{
     times::{ByModel, LEAST_PER_POINT, Times, speed_ns},
     trace::{Trace, median, parts, scatter},
 };
-use crate::detectors::{
-    checker::{Checker, Event, Served},
-    records::{GpuRecord, Records},
+use crate::{
+    detectors::{
+        checker::{Checker, Event, Served},
+        records::{GpuRecord, Records},
+    },
+    types::nanos,
 };
 
 /// A trend is this many parts of the run, each higher than the last by this share of the whole rise.
@@ -97,58 +100,105 @@ struct History {
     by_window: Points,
 }
 
+impl History {
+    fn add(&mut self, ns: u64) {
+        self.by_stay.e2e.add(ns);
+        self.by_window.e2e.add(ns);
+    }
+
+    /// The first way of cutting it that gives enough points, and how to word a rise in those.
+    fn long_enough(&self) -> Option<(&Points, &'static str)> {
+        let cuts = [
+            (&self.by_stay, "after rising steadily from {} as it was reloaded"),
+            (&self.by_window, "after rising steadily from {}"),
+        ];
+        cuts.into_iter().find(|(points, _)| points.is_long_enough())
+    }
+}
+
 #[derive(Default)]
-pub(super) struct ServerDrift(ByModel<History>);
+struct Histories {
+    speed: History,
+    /// A stream's, whose speed tells nothing of the time before its first token.
+    first_token: History,
+}
+
+impl Histories {
+    fn both(&mut self) -> [&mut History; 2] {
+        [&mut self.speed, &mut self.first_token]
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ServerDrift(ByModel<Histories>);
 
 impl Checker for ServerDrift {
     fn kind(&self) -> Kind {
         Kind::Drift
     }
 
-    fn on_event(&mut self, event: &Event<'_>, _: &mut Records) {
+    fn on_event(&mut self, event: &Event<'_>, run: &mut Records) {
         match *event {
             Event::Served(served @ Served { sample, .. }) if served.is_measured_infer() => {
-                let History { by_stay, by_window } = self.0.of(sample.gpu, sample.entry);
-                if let Some(ns) = speed_ns(served) {
-                    by_stay.e2e.add(ns);
-                    by_window.e2e.add(ns);
+                let Histories { speed, first_token } = self.0.of(sample.gpu, sample.entry);
+                speed_ns(served).into_iter().for_each(|ns| speed.add(ns));
+                if let Some(answer) = &served.tokens
+                    && let Some(stream) = &answer.stream
+                    && stream.first - stream.to_first >= run.measured_from
+                {
+                    first_token.add(nanos(stream.to_first));
                 }
             }
             Event::DeviceMean { gpu, entry, ns } => {
-                let History { by_stay, by_window } = self.0.of(gpu, entry);
+                let History { by_stay, by_window } = &mut self.0.of(gpu, entry).speed;
                 for means in [&mut by_stay.device_means, &mut by_window.device_means] {
                     means.extend((means.len() < MAX_MEANS_PER_POINT).then_some(ns));
                 }
             }
-            Event::Unloaded(unload) => self.0.of(unload.gpu, unload.entry).by_stay.end_point(),
+            Event::Unloaded(unload) => {
+                for history in self.0.of(unload.gpu, unload.entry).both() {
+                    history.by_stay.end_point();
+                }
+            }
             _ => {}
         }
     }
 
     fn window_closed(&mut self, _: &mut Records) {
-        self.0.0.values_mut().for_each(|history| history.by_window.end_point());
+        self.0
+            .0
+            .values_mut()
+            .flat_map(Histories::both)
+            .for_each(|history| history.by_window.end_point());
     }
 
     fn conclude(&self, gpu: &GpuRecord, run: &Records) -> Conclusion {
         if run.stage == Stage::Interval {
             return Conclusion::NotApplicable;
         }
-        let judged = self.0.on(gpu).filter_map(|(entry, history)| {
-            let cuts = [
-                (&history.by_stay, "after rising steadily from {} as it was reloaded"),
-                (&history.by_window, "after rising steadily from {}"),
-            ];
-            Some((entry, cuts.into_iter().find(|(points, _)| points.is_long_enough())?))
-        });
-        let findings = judged.clone().filter_map(|(entry, (points, against))| {
-            let (rise, figure) = points.drift(run.settings.thresholds.drift, run.standard.workers)?;
-            Some(rise.of_server(run.standard.model(entry), figure, against).remedy(
-                "Run that model alone, with churn and without, to see whether reloads or Infers slow it.",
-            ))
-        });
-        let findings = Vec::from_iter(findings);
-        let is_each_judged = judged.count() == self.0.on(gpu).count();
-        let why_not = "it takes 5 reloads of each model, or 2.5 s of its Infers: raise --cycles or --duration";
+        let (threshold, mut findings) = (run.settings.thresholds.drift, Vec::new());
+        let mut is_each_judged = true;
+        for (entry, Histories { speed, first_token }) in self.0.on(gpu) {
+            let (speed, first_token) = (speed.long_enough(), first_token.long_enough());
+            let model = run.standard.model(entry);
+            // Where tokens come together, the first one's time is that of all.
+            is_each_judged &= speed.or(first_token).is_some();
+            let in_speed = speed.and_then(|(points, against)| {
+                let (rise, figure) = points.drift(threshold, run.standard.workers)?;
+                Some(rise.of_server(model, figure, against).remedy(
+                    "Run that model alone, with churn and without, to see whether reloads or Infers slow it.",
+                ))
+            });
+            findings.extend(in_speed.or_else(|| {
+                let (points, against) = first_token?;
+                // It passes through the host as a whole Infer does, and gets the same allowance.
+                let (rise, _) = points.drift(threshold, WorkerKind::InferenceServer)?;
+                Some(rise.of_server(model, "median first-token", against).remedy(
+                    "Run it again with less load, to see whether a growing queue or the server itself slows it.",
+                ))
+            }));
+        }
+        let why_not = "too few Infers ended: it takes 10 of each model, spread over five half-seconds or five reloads; raise --duration or --cycles";
         Conclusion::of(findings, is_each_judged, why_not)
     }
 }

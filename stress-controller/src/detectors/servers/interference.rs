@@ -108,9 +108,8 @@ impl Checker for ServerInterference {
             Event::Served(served @ Served { sample, tokens, .. }) if served.is_measured_infer() => {
                 let latency = self.0.of(sample.gpu, sample.entry);
                 match tokens.as_ref().and_then(|answer| answer.stream.as_ref()) {
-                    Some(Stream { gaps, .. }) => {
-                        gaps.iter().for_each(|gap| latency.infer(gap.ns(), gap.is_beside_move()))
-                    }
+                    Some(stream) => (stream.measured_gaps())
+                        .for_each(|(_, gap)| latency.infer(gap.ns(), gap.is_beside_move())),
                     None => latency.infer(sample.measured.e2e_ns, sample.beside_load),
                 }
             }

@@ -10,6 +10,7 @@ mod plan;
 mod prompts;
 mod request;
 mod server;
+mod timing;
 mod words;
 
 use std::{collections::BTreeSet, sync::Arc};

@@ -1,6 +1,11 @@
 //! A simulated inference server, which answers in the engine's own terms.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
 
 use clockwork_proto::{ActionKind, Status};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
@@ -40,6 +45,14 @@ pub struct SimulatedServer {
     pub tokens: Option<(u32, u32)>,
     /// What the first token takes beyond that, for each of the prompt's.
     pub prompt_token_time: Duration,
+    /// No first token comes before this time.
+    pub cold_until: Duration,
+    /// Each first token is later by this share of the time since the start.
+    pub first_token_growth: f64,
+    /// This share of its answers end after three tokens.
+    pub cut_share: f64,
+    /// How many answers it makes at a time. The others wait.
+    pub slots: Option<usize>,
 }
 
 impl Default for SimulatedServer {
@@ -57,6 +70,10 @@ impl Default for SimulatedServer {
             leak: None,
             tokens: None,
             prompt_token_time: Duration::from_micros(100),
+            cold_until: Duration::ZERO,
+            first_token_growth: 0.0,
+            cut_share: 0.0,
+            slots: None,
         }
     }
 }
@@ -71,6 +88,8 @@ pub(crate) struct ServerLink {
     answers: BTreeMap<(Time, i32), Answer>,
     /// By when their next tokens are due, and their ids.
     streams: BTreeMap<(Time, i32), OpenStream>,
+    /// Those that have no slot yet, each with the time that its first token will take.
+    queue: VecDeque<(Duration, OpenStream)>,
     loading_until: Time,
     last_token: Time,
 }
@@ -84,9 +103,10 @@ struct OpenStream {
 
 impl ServerLink {
     pub fn new(server: SimulatedServer, seed: u64) -> Self {
-        let (models, free_at, answers, streams, loading_until, last_token) = Default::default();
+        let (models, free_at, answers, streams, queue, loading_until, last_token) =
+            Default::default();
         let random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        Self { server, random, models, free_at, answers, streams, loading_until, last_token }
+        Self { server, random, models, free_at, answers, streams, queue, loading_until, last_token }
     }
 
     fn thawed(&self, time: Time) -> Time {
@@ -107,11 +127,24 @@ impl ServerLink {
         let ask = job.ask.as_deref().copied().unwrap_or_default();
         let prompt = ask.lengths.prompt.unwrap_or(100);
         let output = ask.lengths.output.or_else(|| Some(self.random.random_range(least..=most)));
-        let (token_time, counted) =
-            (self.infer_time(job.model, now), Lengths { prompt: Some(prompt), output });
-        let answer = Answered { due: ask.due, asked: ask.lengths, counted, ..Default::default() };
-        let first = now + prompt * self.server.prompt_token_time + token_time;
-        self.streams.insert((first, order.id), OpenStream { order, sent: now, token_time, answer });
+        let (server, is_held) = (&self.server, ask.lengths.output.is_some());
+        let is_short = server.cut_share > 0.0 && self.random.random_bool(server.cut_share);
+        let counted = Lengths { prompt: Some(prompt), output: is_short.then_some(3).or(output) };
+        let (due, asked, token_time) = (ask.due, ask.lengths, self.infer_time(job.model, now));
+        let answer = Answered { due, asked, counted, is_short, is_held, ..Default::default() };
+        let growth = (now - Time::ZERO).mul_f64(server.first_token_growth);
+        let to_first = prompt * server.prompt_token_time + token_time + growth;
+        self.queue.push_back((to_first, OpenStream { order, sent: now, token_time, answer }));
+        self.fill_slot(now);
+    }
+
+    fn fill_slot(&mut self, now: Time) {
+        if self.server.slots.is_none_or(|slots| self.streams.len() < slots)
+            && let Some((to_first, open)) = self.queue.pop_front()
+        {
+            let first = (now + to_first).max(Time::ZERO + self.server.cold_until);
+            self.streams.insert((first, open.order.id), open);
+        }
     }
 
     fn give_token(&mut self, mut open: OpenStream, now: Time) {
@@ -138,6 +171,7 @@ impl ServerLink {
         let extras = Extras { tokens: Some(Arc::new(open.answer)), ..Default::default() };
         let answer = Answer::to(&open.order, Ending::Done(Observation::default()));
         self.answers.insert((now, answer.id), Answer { extras: Some(Box::new(extras)), ..answer });
+        self.fill_slot(now);
     }
 
     fn memory(&self, leak: u64) -> Readings {
@@ -187,6 +221,7 @@ impl VirtualLink for ServerLink {
     fn command(&mut self, index: u32, command: LinkCommand, engine: &mut Engine) {
         self.answers.clear();
         self.streams.clear();
+        self.queue.clear();
         if command == LinkCommand::Connect {
             let mut capabilities =
                 Capabilities { can_load: self.server.can_load, ..Capabilities::SERVER };

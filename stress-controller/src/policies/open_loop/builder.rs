@@ -107,7 +107,7 @@ impl OpenLoopBuilder {
     }
 
     /// A request is met only if its later tokens take at most this long each, on average. One whose
-    /// tokens the server does not count is missed.
+    /// tokens the server does not count, or that come all together, is missed.
     pub fn slo_tpot(mut self, time: Duration) -> Self {
         self.options.slo_tpot = Some(time);
         self

@@ -27,7 +27,7 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
-    pub fn end(self, cx: Cx, fate: fn(Time) -> Request) {
+    pub fn end(self, cx: Cx, fate: impl FnOnce(Time) -> Request) {
         cx.record(fate(self.due).cold_start(self.is_cold).lag(self.lag));
     }
 }

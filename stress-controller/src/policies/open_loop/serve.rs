@@ -137,7 +137,7 @@ impl Placement {
                 false if done.was_abandoned() => Request::abandoned,
                 false => Request::shed,
             };
-            request.end(cx, fate);
+            request.end(cx, |due| fate(due).served_by(done));
         }
         self.spare_batches.push(requests);
     }

@@ -20,6 +20,7 @@ impl Recorder {
             times: times.unwrap_or_default(),
             request_latency: requests.unwrap_or_default(),
             unanswered: std::mem::take(&mut self.unanswered),
+            ..Default::default()
         }
     }
 }

@@ -2,6 +2,7 @@
 //! model's name, or an adapter's path, picks its fault.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     io::{self, BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
@@ -51,6 +52,7 @@ pub struct State {
     tidying: u32,
     stuck: Option<String>,
     pages: u32,
+    cuts: u32,
 }
 
 pub struct Mock {
@@ -140,8 +142,12 @@ fn stream_answer(
 ) -> io::Result<()> {
     let (open, model) = (Open(state), body["model"].as_str().unwrap());
     stream.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")?;
-    let raw =
-        |text: &str| { stream }.write_all(format!("{:x}\r\n{text}\r\n", text.len()).as_bytes());
+    let held = RefCell::new(String::new());
+    let raw = |text: &str| {
+        *held.borrow_mut() += &format!("{:x}\r\n{text}\r\n", text.len());
+        let is_held = model == "buffered" && !text.is_empty();
+        if is_held { Ok(()) } else { { stream }.write_all(held.take().as_bytes()) }
+    };
     let event = |json: Value| raw(&format!("data: {json}\n\n"));
     let choice = |mut choice: Value, reason: Value| {
         choice["finish_reason"] = reason;
@@ -153,17 +159,26 @@ fn stream_answer(
     };
     let pause = |count| thread::sleep(count * PAUSE);
     let asked = body["max_tokens"].as_u64().unwrap();
+    let is_every_other = model == "cut" && {
+        let mut state = state.lock().unwrap();
+        state.cuts += 1;
+        state.cuts % 2 == 1
+    };
     let (tokens, chunks) = match model {
         "empty" => (0, 0),
         "brief" => (asked / 2, asked / 2),
+        "cut" if is_every_other => (1, 1),
         // Two tokens in each chunk.
         "timed" => (asked, asked / 2),
         _ => (asked, asked),
     };
     choice(json!({"delta": {"role": "assistant", "content": ""}}), Value::Null)?;
-    for _ in 0..chunks {
-        pause(u32::from(matches!(model, "timed" | "slow")));
-        token()?;
+    for chunk in 0..chunks {
+        pause(u32::from(matches!(model, "timed" | "slow" | "buffered" | "blank" | "cut")));
+        match model {
+            "blank" if chunk >= 2 => choice(json!({"delta": {"content": ""}}), Value::Null)?,
+            _ => token()?,
+        }
     }
     let error = || event(json!({"error": {"message": "the engine died", "code": 500}}));
     let finish = |reason: &str| choice(json!({"delta": {}}), reason.into());
@@ -188,7 +203,7 @@ fn stream_answer(
         "keeps-alive" => loop {
             raw(": ping\n\n").map(|()| pause(1))?
         },
-        _ => finish("length")?,
+        _ => finish(if tokens < asked { "stop" } else { "length" })?,
     }
     let prompt = body["prompt"].as_str().or(body["messages"][0]["content"].as_str()).unwrap();
     let seen = prompt.split(' ').count().min(if model == "brief" { 10 } else { usize::MAX });

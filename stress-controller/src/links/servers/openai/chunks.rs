@@ -69,11 +69,13 @@ pub(super) struct Usage {
     prompt_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     prompt_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 struct Details {
     cached_tokens: Option<u32>,
+    reasoning_tokens: Option<u32>,
 }
 
 impl Usage {
@@ -92,13 +94,19 @@ impl Usage {
 /// What an answer has said so far.
 #[derive(Default)]
 pub(super) struct Chunks {
-    /// Those that held tokens.
+    /// Those that held tokens, from the first that had text.
     pub count: u32,
+    /// The places among those of the chunks whose text was empty. A special token or a part of a
+    /// character looks so, and so does a gateway's keep-alive.
+    pub blanks: Vec<u32>,
+    /// Such chunks before the first text.
+    leading_blanks: u32,
+    has_reasoned: bool,
     pub usage: Usage,
     /// Its text, as JSON spells it, if that is wanted.
     pub text: Option<String>,
     pub has_said_done: bool,
-    has_finished: bool,
+    pub finish_reason: Option<&'static str>,
 }
 
 impl Chunks {
@@ -142,22 +150,59 @@ impl Chunks {
         let mut has_token = delta.tool_calls.is_some_and(|calls| !calls.is_empty())
             || delta.function_call.is_some();
         let parts = [delta.reasoning, delta.reasoning_content, delta.content, delta.refusal, text];
+        self.has_reasoned |= parts[..2].iter().flatten().any(|part| part.get().len() > 2);
         for part in parts.into_iter().flatten().map(RawValue::get).filter(|part| part.len() > 2) {
             has_token = true;
             self.text.iter_mut().for_each(|text| text.push_str(&part[1..part.len() - 1]));
         }
-        self.count += u32::from(has_token);
-        match finish_reason.filter(|reason| !reason.is_empty()) {
-            Some(reason) if PROPER_ENDS.contains(&&*reason) => self.has_finished = true,
-            Some(reason) => return Err(Flaw::Failed("its finish_reason was", reason.into())),
-            None => {}
+        let reason = finish_reason.filter(|reason| !reason.is_empty());
+        let is_open = reason.is_none() && self.finish_reason.is_none();
+        if has_token {
+            self.count += 1;
+        } else if is_open && parts.iter().flatten().any(|part| part.get() == "\"\"") {
+            match self.count {
+                0 => self.leading_blanks += 1,
+                place => {
+                    self.blanks.push(place);
+                    self.count += 1;
+                }
+            }
+        }
+        if let Some(reason) = reason {
+            let proper = PROPER_ENDS.into_iter().find(|&end| end == reason);
+            self.finish_reason =
+                Some(proper.ok_or_else(|| Flaw::Failed("its finish_reason was", reason.into()))?);
         }
         Ok(())
     }
 
+    /// Those that had text or a tool call.
+    pub fn filled(&self) -> u32 {
+        self.count - self.blanks.len() as u32
+    }
+
+    /// The tokens that may have been made before the first text: reasoning that was not shown, or
+    /// the blank chunks after the one that gives the role.
+    pub fn hidden_at_the_start(&self) -> u32 {
+        let reasoning = self.usage.completion_tokens_details.and_then(|it| it.reasoning_tokens);
+        let unshown = reasoning.filter(|_| !self.has_reasoned).unwrap_or(0);
+        unshown.max(self.leading_blanks.saturating_sub(1))
+    }
+
+    /// Whether it ended before `asked` tokens.
+    pub fn falls_short_of(&self, asked: u32) -> bool {
+        let has_hit_limit = self.finish_reason == Some("length");
+        match self.usage.lengths().output {
+            // A gateway may count the text again, with another tokenizer.
+            Some(counted) if has_hit_limit => counted < asked - asked / 10,
+            Some(counted) => counted < asked,
+            None => !has_hit_limit && self.count < asked,
+        }
+    }
+
     /// Once the stream has ended.
     pub fn judge(&self) -> Result<(), Flaw> {
-        match (self.has_finished, self.count) {
+        match (self.finish_reason.is_some(), self.count) {
             (false, _) => Err(Flaw::Failed("the stream ended with no finish_reason", Vec::new())),
             (true, 0) => Err(Flaw::Failed("the answer had no tokens", Vec::new())),
             _ => Ok(()),

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     links::servers::http::client::HttpError,
-    types::{FIXED_PROMPTS, Job, Lengths},
+    types::{FIXED_PROMPTS, Job, Lengths, MAX_TOKENS},
 };
 
 /// Open-ended, so that models that differ at all answer differently.
@@ -28,6 +28,9 @@ const FIXED: [&str; FIXED_PROMPTS] = [
     "What should I cook tonight, and why?",
 ];
 const FIXED_OUTPUT_TOKENS: u32 = 16;
+const LIMIT_KEYS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
+/// With any of these an answer may rightly end early, whatever `ignore_eos` says.
+const ENDING_KEYS: [&str; 4] = ["stop", "stop_token_ids", "response_format", "tools"];
 
 /// A server's prefix cache outlives a run, so without a seed of the user's no two runs begin alike.
 static FRESH: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
@@ -36,6 +39,8 @@ pub(super) struct Request {
     pub body: Bytes,
     /// Only those that the server is held to.
     pub asked: Lengths,
+    /// Nothing in it lets the answer end sooner.
+    pub is_held: bool,
     pub max_tokens: u32,
     pub inputs: usize,
     /// It is dropped after this many chunks.
@@ -71,6 +76,13 @@ impl Llm {
         if exact.is_some() && self.streams() {
             body.entry("ignore_eos").or_insert(true.into());
         }
+        let is_given = |key: &str| body.get(key).is_some_and(|value| !value.is_null());
+        let is_held = body.get("ignore_eos") == Some(&Value::Bool(true))
+            && !ENDING_KEYS.into_iter().any(is_given);
+        // `--extra-body` may have changed it.
+        let limit = LIMIT_KEYS.iter().find_map(|&key| body.get(key)?.as_u64());
+        let limit = limit.map(|count| count.clamp(1, MAX_TOKENS.into()) as u32);
+        let (exact, max_tokens) = (exact.and(limit), limit.unwrap_or(max_tokens));
         let mut random = Xoshiro256PlusPlus::seed_from_u64(seed ^ first);
         let is_abandoned = max_tokens > 1 && random.random_bool(self.abandoned_share);
         Ok(Request {
@@ -79,6 +91,7 @@ impl Llm {
                 prompt: is_seeded.then(|| tokens.saturating_mul(job.batch)),
                 output: exact.filter(|_| self.streams()),
             },
+            is_held: is_held && exact.is_some(),
             max_tokens,
             inputs,
             abandon_after: is_abandoned.then(|| random.random_range(1..max_tokens)),
@@ -98,6 +111,7 @@ impl Llm {
         Request {
             body: encode(body),
             asked: Lengths::default(),
+            is_held: false,
             max_tokens: FIXED_OUTPUT_TOKENS,
             inputs: 1,
             abandon_after: None,

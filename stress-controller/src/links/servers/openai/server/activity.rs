@@ -19,9 +19,8 @@ impl Activity {
         let silence = now - std::mem::replace(&mut self.last_token, now).max(sent);
         let Some(stream) = stream else {
             self.newest_begun = self.newest_begun.max(sent);
-            let gaps = Vec::new();
-            return *stream =
-                Some(Stream { to_first: now - due, first: now, last: now, gaps, silence });
+            let (to_first, first, last) = (now - due, now, now);
+            return *stream = Some(Stream { to_first, first, last, silence, ..Default::default() });
         };
         let is_beside_move = self.moves_under_way > 0 || self.last_move_ended > stream.last;
         stream.gaps.push(Gap::new(now - stream.last, is_beside_move));

@@ -9,7 +9,10 @@ use super::{
     stream::{NoReply, Reply},
 };
 use crate::{
-    links::servers::{http::client::HttpError, openai::plan::Target},
+    links::servers::{
+        http::client::HttpError,
+        openai::{catalog::Flavour, plan::Target},
+    },
     types::{Answered, Count, Ending, Extras, Job, Observation},
 };
 
@@ -39,12 +42,15 @@ impl Server {
         if request.is_repeat {
             self.note("the prompts came round again, so a prefix cache may shorten TTFT");
         }
+        let is_held = request.is_held && self.catalog.identity().flavour != Flavour::Ollama;
         let (asked, sent) = (request.asked, self.now());
         match self.ask(request, [due.unwrap_or(began), sent], false).await {
-            Ok(Reply { usage, stream, .. }) => {
+            Ok(Reply { chunks, stream }) => {
                 self.refusals.served();
-                let (counted, cached) = (usage.lengths(), usage.cached());
-                extras.tokens = Some(Arc::new(Answered { due, asked, counted, cached, stream }));
+                let (counted, cached) = (chunks.usage.lengths(), chunks.usage.cached());
+                let is_short = asked.output.is_some_and(|count| chunks.falls_short_of(count));
+                let answer = Answered { due, asked, counted, cached, stream, is_short, is_held };
+                extras.tokens = Some(Arc::new(answer));
                 Ok(Ending::Done(Observation::default()))
             }
             Err(NoReply::Error(error)) => Err(error),

@@ -14,10 +14,11 @@ use crate::{
         },
         openai::{
             catalog::Flavour,
-            chunks::{Chunks, Flaw, Usage},
+            chunks::{Chunks, Flaw},
             embeddings,
             events::{Event, Events},
             request::Request,
+            timing,
         },
     },
     types::{Stream, Time},
@@ -30,10 +31,8 @@ const MAX_TOKEN_BYTES: usize = 4096;
 const LINGER: Duration = Duration::from_millis(20);
 
 pub(super) struct Reply {
-    pub usage: Usage,
+    pub chunks: Chunks,
     pub stream: Option<Stream>,
-    /// Empty unless it was wanted.
-    pub text: String,
 }
 
 pub(super) enum NoReply {
@@ -52,6 +51,8 @@ struct Reading {
     stream: Option<Stream>,
     /// When it was due, and when it was sent.
     times: [Time; 2],
+    /// When its `finish_reason` came.
+    finished: Option<Time>,
     max_tokens: u32,
     abandon_after: Option<u32>,
     bytes: usize,
@@ -69,6 +70,7 @@ impl Server {
         let (uri, time_limit) = (self.route().map_err(NoReply::Error)?, self.settings().timeout);
         let Request { body, max_tokens, abandon_after, inputs, .. } = request;
         let silent = |_| NoReply::Silent { has_begun: false };
+        let mut chunks = Chunks::default();
         if !self.options().llm().streams() {
             let sending =
                 Box::pin(timeout(time_limit, self.answers.send(uri, Some(Body::json(body)))));
@@ -76,15 +78,11 @@ impl Server {
             let (usage, vector) =
                 embeddings::read(&json, inputs).map_err(|flaw| self.word(flaw))?;
             self.activity.lock().token(&mut None, times, self.now());
-            return Ok(Reply {
-                usage,
-                stream: None,
-                text: if wants_text { vector } else { "" }.into(),
-            });
+            (chunks.usage, chunks.text) = (usage, wants_text.then(|| vector.into()));
+            return Ok(Reply { chunks, stream: None });
         }
         let beginning = Box::pin(timeout(time_limit, self.answers.begin(uri, Body::json(body))));
         let arriving = beginning.await.map_err(silent)?.map_err(NoReply::Error)?;
-        let mut chunks = Chunks::default();
         chunks.text = wants_text.then(String::new);
         let (events, deadline) = (Events::default(), sent + time_limit);
         let mut reading = Reading {
@@ -92,15 +90,19 @@ impl Server {
             chunks,
             stream: None,
             times,
+            finished: None,
             max_tokens,
             abandon_after,
             bytes: 0,
             deadline,
         };
         self.follow(arriving, &mut reading).await?;
-        let Reading { chunks, stream, .. } = reading;
+        let Reading { chunks, mut stream, finished, .. } = reading;
         chunks.judge().map_err(|flaw| self.word(flaw))?;
-        Ok(Reply { usage: chunks.usage, stream, text: chunks.text.unwrap_or_default() })
+        if let Some((stream, finished)) = stream.as_mut().zip(finished) {
+            timing::settle(stream, &chunks, finished);
+        }
+        Ok(Reply { chunks, stream })
     }
 
     fn route(&self) -> Result<Uri, HttpError> {
@@ -151,6 +153,11 @@ impl Server {
     fn read(&self, reading: &mut Reading, bytes: Option<&[u8]>) -> Result<(), NoReply> {
         let Reading { events, chunks, stream, deadline, max_tokens, .. } = reading;
         let (now, before) = (self.now(), chunks.count);
+        // Each has its own limit, so that keep-alives use up none of the tokens' time.
+        let progress = |chunks: &Chunks| {
+            chunks.filled().min(*max_tokens) + (chunks.blanks.len() as u32).min(*max_tokens)
+        };
+        let progress_before = progress(chunks);
         let mut each = |event: Event<'_>| chunks.read(event);
         let outcome = match bytes {
             Some(bytes) => events.feed(bytes, &mut each),
@@ -160,11 +167,12 @@ impl Server {
         for _ in before..chunks.count {
             self.activity.lock().token(stream, reading.times, now);
         }
+        reading.finished = reading.finished.or(chunks.finish_reason.map(|_| now));
         if chunks.has_said_done {
             *deadline = (*deadline).min(now + LINGER);
         } else if reading.abandon_after.is_some_and(|count| chunks.count >= count) {
             return Err(NoReply::Abandoned);
-        } else if before < chunks.count.min(*max_tokens) {
+        } else if progress_before < progress(chunks) {
             *deadline = now + self.settings().timeout;
         }
         reading.bytes += bytes.map_or(0, <[u8]>::len);
@@ -178,7 +186,7 @@ impl Server {
 
     #[cold]
     fn time_up(&self, Reading { chunks, max_tokens, .. }: &Reading) -> Result<(), NoReply> {
-        match chunks.count {
+        match chunks.filled() {
             _ if chunks.has_said_done => Ok(()),
             count if count > *max_tokens => Err(self.word(Flaw::malformed(format!(
                 "the stream went on past the {max_tokens} tokens that were asked for, and the limit for that is the timeout of {:?}",
