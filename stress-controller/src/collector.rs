@@ -38,6 +38,7 @@ pub(crate) struct Collector {
     recorder: Recorder,
     /// From when a link turns out to be to an LLM server.
     tokens: Option<Box<TokenRecorder>>,
+    times_evicts: bool,
     detectors: Detectors,
     notes: Notes,
     progress_notes: Notes,
@@ -65,6 +66,7 @@ impl Collector {
             facts: Vec::new(),
             recorder: Recorder::new(records.settings.models.len(), wanted.intervals),
             tokens: None,
+            times_evicts: true,
             detectors: Detectors::new(records, detectors),
             notes: Notes::default(),
             progress_notes: Notes::default(),
@@ -104,7 +106,8 @@ impl Collector {
                     records.add(*gpu, *kind, sums);
                 }
                 taken.percentiles.iter_mut().for_each(|(gpu, _)| *gpu = source.gpus[gpu.index()]);
-                records.standard.is_open_loop |= taken.requests.is_some();
+                records.standard.is_open_loop |=
+                    taken.requests.as_ref().is_some_and(|it| !it.is_closed_loop);
                 self.recorder.add(&taken);
             }
             Entry::Waits(all, controller) => {
@@ -128,6 +131,7 @@ impl Collector {
                 let models = self.settings.models.len();
                 self.tokens.get_or_insert_with(|| Box::new(TokenRecorder::new(models)));
             }
+            Entry::UnloadsFreeNothing => self.times_evicts = false,
             Entry::CutShort(reason) => drop(records.cut_short.get_or_insert(reason)),
             Entry::Note(text) => self.reports.extend(self.notes.add(text).map(Report::Note)),
             Entry::Progress(text) => {

@@ -2,6 +2,7 @@
 
 mod health_check;
 mod open_loop;
+mod slos;
 mod stress;
 
 pub use gpu_health::Level;
@@ -15,3 +16,4 @@ pub use self::{
     },
     stress::{Stress, StressBuilder},
 };
+pub use crate::types::TracePrompt;

@@ -6,6 +6,7 @@ pub(crate) mod for_merge;
 mod health;
 mod memory;
 pub(crate) mod observer;
+mod request;
 pub(crate) mod requirement;
 mod spread;
 pub mod tallies;
@@ -22,8 +23,9 @@ pub use self::{
     health::Reading,
     memory::{Memory, MemorySample},
     observer::READY,
+    request::RequestRecord,
     spread::Spread,
-    tokens::{Pressure, Tokens},
+    tokens::{Pressure, Tokens, Turn},
 };
 use crate::types::{ActionKind, ModelId, Outcome, Time};
 
@@ -453,4 +455,6 @@ pub struct ActionRecord {
     pub outcome: Outcome,
     /// The device time that the worker reported.
     pub device_ns: Option<u64>,
+    /// For an Infer, if an observer [wants that](observer::Observer::wants_requests).
+    pub request: Option<Box<RequestRecord>>,
 }

@@ -20,7 +20,7 @@ pub use self::{
     fleet::{GpuId, ModelId, Profile, Residency},
     request::Request,
     time::Time,
-    tokens::MAX_TOKENS,
+    tokens::{MAX_TOKENS, TracePrompt},
 };
 pub(crate) use self::{
     gauges::{Cache, Counted, Gauge, GaugeError, Readings},
@@ -31,7 +31,8 @@ pub(crate) use self::{
     request::Fate,
     time::nanos,
     tokens::{
-        Answered, FIXED_PROMPTS, Gap, Lengths, Notice, Probed, QueueReading, Replies, Stream,
+        Answered, Content, FIXED_PROMPTS, Gap, Lengths, Notice, Probed, QueueReading, Replies,
+        Stream,
     },
 };
 

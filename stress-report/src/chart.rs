@@ -46,6 +46,8 @@ enum Stroke {
 pub struct Series {
     name: String,
     points: Vec<(f64, f64)>,
+    /// For each point, if it has any.
+    labels: Vec<String>,
     stroke: Stroke,
 }
 
@@ -53,7 +55,17 @@ impl Series {
     /// A line through the points, in their order.
     pub fn new(name: impl AsRef<str>, points: impl IntoIterator<Item = (f64, f64)>) -> Self {
         let (name, points) = (label(name.as_ref()), points.into_iter().collect());
-        Self { name, points, stroke: Stroke::Solid }
+        Self { name, points, labels: Vec::new(), stroke: Stroke::Solid }
+    }
+
+    /// The same, with a short text beside each point that has room for it.
+    pub fn labelled(
+        name: impl AsRef<str>,
+        points: impl IntoIterator<Item = ((f64, f64), String)>,
+    ) -> Self {
+        let (points, labels): (Vec<_>, _) =
+            points.into_iter().map(|(at, text)| (at, label(&text))).unzip();
+        Self { labels, ..Self::new(name, points) }
     }
 
     /// For a limit or an ideal, which was not measured.
@@ -143,8 +155,19 @@ fn draw_plot(
     if series.is_empty() {
         area.draw_text("nothing to show", &text_style(16), (WIDTH as i32 / 2 - 20, 150))?;
     }
+    let mut labelled = Vec::new();
     for (index, series) in series.iter().enumerate() {
         let style = colour(index).stroke_width(2);
+        for (at, text) in series.points.iter().zip(&series.labels).filter(|(at, _)| shows(at)) {
+            let (left, top) = chart.backend_coord(at);
+            let is_apart = |&(x, y): &(i32, i32)| {
+                (left - x).abs() > 3 * CHARACTER_WIDTH || (top - y).abs() > MARK_WIDTH
+            };
+            if labelled.iter().all(is_apart) {
+                labelled.push((left, top));
+                area.draw_text(text, &text_style(14).color(&colour(index)), (left + 6, top - 14))?;
+            }
+        }
         for run in series.points.split(|point| !shows(point)).filter(|run| !run.is_empty()) {
             let points = || run.iter().copied();
             let radius = match series.stroke {

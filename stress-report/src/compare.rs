@@ -1,5 +1,6 @@
 //! Two runs, searches or trials side by side, and whether the second is worse.
 
+mod curves;
 mod figures;
 mod gpus;
 mod matching;
@@ -26,6 +27,7 @@ pub struct Comparison {
     lines: Vec<String>,
     /// The ways in which the second is worse.
     worse: Vec<String>,
+    page: Option<String>,
 }
 
 fn differing_settings(before: &Value, after: &Value) -> Vec<String> {
@@ -48,7 +50,7 @@ fn row(name: &str, cells: [&str; 4], judged: &str) -> String {
 }
 
 impl Comparison {
-    /// Reads the folders of two runs, searches or trials. The second is worse if a GPU is newly bad,
+    /// Reads the folders of two runs, searches, sweeps of concurrency or trials. The second is worse if a GPU is newly bad,
     /// gone or slower, if it has a new kind of failure, or if a figure is worse by more than both
     /// the runs' noise and `tolerance`, where 0.05 is 5%.
     pub fn read(
@@ -60,7 +62,7 @@ impl Comparison {
         let mut comparison = Self::empty();
         comparison.lines.push(format!("A: {before:?}\nB: {after:?}\n"));
         comparison.add(paths, tolerance)?;
-        let (Self { lines, worse }, percent) = (&mut comparison, (tolerance * 100.0) as f32);
+        let (Self { lines, worse, .. }, percent) = (&mut comparison, (tolerance * 100.0) as f32);
         lines.push(match worse.is_empty() {
             true => format!("\nB is no worse than A, within {percent}% and the runs' noise"),
             false => format!("\nB is WORSE than A: {}", worse.join(", ")),
@@ -73,18 +75,24 @@ impl Comparison {
         !self.worse.is_empty()
     }
 
+    /// For two sweeps of concurrency, an HTML page that draws them together.
+    pub fn page(&self) -> Option<&str> {
+        self.page.as_deref()
+    }
+
     fn empty() -> Self {
-        Self { lines: Vec::new(), worse: Vec::new() }
+        Self { lines: Vec::new(), worse: Vec::new(), page: None }
     }
 
     fn add(&mut self, paths: [&Path; 2], tolerance: f64) -> Result<(), Error> {
         use Contents::*;
         match paths.map(Contents::of) {
             [Trial, _] | [_, Trial] => self.add_trials(paths, tolerance),
-            [Search, Run] | [Run, Search] => {
-                let problem = "a search compares only with a search, and a run with a run";
+            [Search, Run | Curve] | [Run, Search | Curve] | [Curve, Run | Search] => {
+                let problem = "a search compares only with a search, a sweep with a sweep, and a run with a run";
                 Err(Error::reading(paths[1])(io::Error::other(problem)))
             }
+            [Curve, _] | [_, Curve] => self.add_curves(paths, tolerance),
             [Search, _] | [_, Search] => self.add_searches(paths, tolerance),
             _ => self.add_runs(paths, tolerance),
         }

@@ -8,7 +8,7 @@ use std::{
 use serde::Deserialize;
 
 use crate::{
-    Error, json, search,
+    Error, curve, json, search,
     stored::{INTERVALS, SUMMARY, folder_of},
 };
 
@@ -19,8 +19,9 @@ pub const CASES: &str = "results";
 pub enum Contents {
     Run,
     Search,
+    Curve,
     Trial,
-    /// Such as a sweep's results.
+    /// Such as another sweep's results.
     Other,
 }
 
@@ -30,6 +31,7 @@ impl Contents {
         match () {
             _ if has(INTERVALS) => Self::Run,
             _ if has(search::JSON) => Self::Search,
+            _ if has(curve::JSON) => Self::Curve,
             _ if has(SUMMARY) => Self::Run,
             _ if has("trial.json") => Self::Trial,
             _ => Self::Other,
@@ -74,8 +76,8 @@ impl Case {
     fn at(folder: PathBuf) -> Option<Self> {
         let (number, name) = folder.file_name()?.to_str()?.split_once('-')?;
         let (number, name) = (number.parse().ok()?, name.into());
-        let has_results =
-            folder.is_dir() && matches!(Contents::of(&folder), Contents::Run | Contents::Search);
+        let has_results = folder.is_dir()
+            && matches!(Contents::of(&folder), Contents::Run | Contents::Search | Contents::Curve);
         has_results.then_some(Self { number, name, folder })
     }
 }

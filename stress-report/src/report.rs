@@ -23,7 +23,7 @@ use stress_controller::{
 
 use self::page::{counted, text};
 use crate::{
-    Error, StoredRun, files,
+    Curve, Error, StoredRun, curve, files,
     folder::{Contents, StoredTrial},
     hosts, json, search,
     stored::{self, View, timeline::Period},
@@ -50,6 +50,10 @@ fn rewrite(folder: &Path) -> Result<String, Error> {
         Contents::Search => {
             let results = json::read(&folder.join(search::JSON))?;
             (search::page::render(&results), results.banner())
+        }
+        Contents::Curve => {
+            let curve = Curve::read(folder)?;
+            (curve::page::render(&curve), curve::page::banner(&curve).into())
         }
         Contents::Run | Contents::Other => {
             let run = StoredRun::read(folder)?;
@@ -107,16 +111,19 @@ impl View<'_> {
         html! {
             (tables::key_figures(totals))
             @if let Some(summary) = summary { (memory::section(&summary.memory)) }
+            @if let Some(all) = totals.tokens.as_ref().filter(|it| !it.turns.is_empty()) { (tokens::turns(&all.turns)) }
             h2 { "Over time" }
             (charts::over_time(self.timeline, self.slo_ns()))
-            div.pair {
-                section { h2 { "Profiled, measured and end to end" } (tables::promised_and_delivered(totals)) }
-                section { h2 { "Where the time goes" } (tables::where_time_goes(summary)) }
+            // An LLM server gives neither a profile nor its own times.
+            @if totals.tokens.is_none() {
+                div.pair {
+                    section { h2 { "Profiled, measured and end to end" } (tables::promised_and_delivered(totals)) }
+                    section { h2 { "Where the time goes" } (tables::where_time_goes(summary)) }
+                }
             }
             h2 { "The latency tail" }
             div.pair { (charts::tail(totals, self.slo_ns())) (tables::percentiles(totals)) }
-            h2 { "GPUs" }
-            (heat_map)
+            @if totals.tokens.is_none() { h2 { "GPUs" } (heat_map) }
             @if let Some(summary) = summary.filter(|it| it.models.len() > 1) { (tables::models(&summary.models)) }
         }
     }

@@ -8,7 +8,11 @@ mod probe_result;
 mod rates;
 pub(crate) mod results;
 
-use std::{fmt, path::Path, time::Duration};
+use std::{
+    fmt,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use stress_controller::report::{Summary, Verdict};
 
@@ -29,19 +33,37 @@ const CHART: &str = "search.svg";
 pub struct Search {
     plan: Plan,
     results: SearchResults,
+    began: Instant,
 }
 
 impl Search {
     /// Checks the settings. An `slo` of zero stands for none, where they give one on tokens.
     pub fn new(slo: Duration, settings: &SearchSettings) -> Result<Self, Error> {
         let plan = Plan::new(slo, settings)?;
-        Ok(Self { results: SearchResults::new(&plan), plan })
+        Ok(Self { results: SearchResults::new(&plan), plan, began: Instant::now() })
     }
 
     /// The run to make next, or `None` once the search has ended.
     pub fn next_probe(&self) -> Option<Probe> {
-        let too_high = self.results.lowest_not_passed().map(|probe| probe.rate);
-        Some(Probe::new(self.plan, self.plan.rates.next(self.results.rate, too_high)?))
+        let rate = self.next_rate().filter(|_| !self.results.has_ended())?;
+        let is_climbing = self.results.lowest_not_passed().is_none() && rate < self.plan.rates.max;
+        Some(Probe::new(self.plan, rate, is_climbing && self.plan.is_slow(rate), self.time_left()))
+    }
+
+    /// Brief probes count only on the way up.
+    fn next_rate(&self) -> Option<f64> {
+        let (rates, probes) = (self.plan.rates, self.results.probes.iter());
+        match self.results.lowest_not_passed() {
+            Some(too_high) => rates.next(self.results.rate, Some(too_high.rate)),
+            None => rates.next(probes.map(|probe| probe.rate).reduce(f64::max), None),
+        }
+    }
+
+    /// In virtual time it is the probes that say how much has passed.
+    fn time_left(&self) -> Duration {
+        let measured = self.results.probes.iter().map(|it| Duration::from_nanos(it.measured_ns));
+        let spent = self.began.elapsed().max(measured.sum());
+        self.plan.time_limit.map_or(Duration::MAX, |limit| limit.saturating_sub(spent))
     }
 
     /// Judges a probe by the summary of its run.
@@ -49,10 +71,13 @@ impl Search {
         let result = probe.judge(summary);
         if result.outcome == Decision::Pass {
             self.results.rate = Some(result.rate);
+            self.results.speed = self.plan.trace.map(|(_, own_rate)| result.rate / own_rate);
         }
+        let is_brief = result.brief;
         self.results.probes.push(result);
-        if self.next_probe().is_none() {
-            self.results.conclude();
+        let is_unfinished = is_brief || self.next_rate().is_some();
+        if !is_unfinished || self.time_left().is_zero() {
+            self.results.conclude(is_unfinished);
         }
     }
 
@@ -62,7 +87,7 @@ impl Search {
     }
 
     /// Incomplete until the search has ended. Then a pass, if a rate passed and no probe found a
-    /// fault in the fleet.
+    /// fault in the fleet. It stays incomplete if the time limit came before any passed.
     pub fn verdict(&self) -> Verdict {
         self.results.verdict
     }

@@ -28,7 +28,9 @@ pub enum HeaderError {
     OnlyEnds(String),
     #[error("--count-interval needs a column of counts; name it with --count-column")]
     NothingToSpread,
-    #[error("a row that counts requests has no one length; pass --count-column '' if each is one")]
+    #[error(
+        "a row that counts requests has no one length or prompt; pass --count-column '' if each is one"
+    )]
     CountedLengths,
 }
 
@@ -73,6 +75,8 @@ pub struct RequestColumns {
     pub count: Option<usize>,
     /// Those of the prompt and of the answer.
     pub lengths: [Option<usize>; 2],
+    /// The prompt itself, or the ids of its blocks.
+    pub text: Option<usize>,
 }
 
 pub struct CountColumns {
@@ -96,7 +100,7 @@ impl Layout {
     /// Whether it says something that only a row with its own time can have.
     fn has_row_flags(&self) -> bool {
         let names_lengths =
-            [&self.prompt, &self.output].into_iter().flatten().any(|it| !it.is_empty());
+            [&self.prompt, &self.output, &self.text].into_iter().flatten().any(|it| !it.is_empty());
         self.count.is_some()
             || self.duration.is_some()
             || self.count_interval.is_some()
@@ -254,6 +258,16 @@ impl Table<'_> {
             None if count.is_some() => Ok(None),
             None => self.usual(names::LENGTHS[role], ROLES[role]),
         };
+        let text = match layout.text.as_deref() {
+            Some("") => None,
+            Some(_) if count.is_some() => return Err(HeaderError::CountedLengths),
+            Some(name) => Some(self.named(name, "text")?),
+            None if count.is_some() => None,
+            // A column of numbers that is called `prompt` holds lengths.
+            None => self.usual(&names::TEXTS, "text")?.filter(|&column| {
+                self.first.get(column).is_none_or(|cell| cell.parse::<f64>().is_err())
+            }),
+        };
         let is_mooncake = is_time_guessed && self.names.iter().any(|name| name == names::MOONCAKE);
         let per_second = time.per_second.or(is_mooncake.then_some(1e3));
         let time = times.iter().map(|it| it.column).collect();
@@ -267,6 +281,7 @@ impl Table<'_> {
             model,
             count,
             lengths: [length(0)?, length(1)?],
+            text,
         })
     }
 

@@ -159,6 +159,7 @@ pub fn read(rows: &mut Rows, columns: &CountColumns, seed: u64) -> Result<Trace,
         understood,
         events: Box::new(events),
         lengths: Vec::new(),
+        prompts: Vec::new(),
     })
 }
 

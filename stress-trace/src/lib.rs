@@ -9,9 +9,11 @@ mod counts;
 mod delimited;
 mod header;
 mod json_lines;
+mod laps;
 mod lengths;
 mod models;
 mod names;
+mod prompts;
 mod requests;
 mod row;
 mod rows;
@@ -22,8 +24,12 @@ mod totals;
 
 use std::{fmt::Display, path::Path, time::Duration};
 
-use stress_controller::{policies::Arrival, print::printable};
+use stress_controller::{
+    policies::{Arrival, TracePrompt},
+    print::printable,
+};
 
+pub use self::laps::Laps;
 use self::{columns::Columns, lengths::Lengths, rows::Rows};
 
 /// Seconds from the start, and the trace's number for the model.
@@ -40,6 +46,8 @@ pub enum TraceError {
     Empty,
     #[error("it has a header, but no requests")]
     NoRequests,
+    #[error("a search needs requests at two times or more, and at most 10 million of them")]
+    NoPace,
     #[error("line {0}: {1}")]
     Line(u64, String),
 }
@@ -66,6 +74,8 @@ pub struct Layout {
     pub prompt: Option<String>,
     /// The tokens of each request's answer.
     pub output: Option<String>,
+    /// Each request's prompt, or the ids of its blocks.
+    pub text: Option<String>,
 }
 
 pub struct Trace {
@@ -79,6 +89,8 @@ pub struct Trace {
     pub has_unnamed: bool,
     /// Clauses that say what was read from which column, and what was left out.
     pub understood: Vec<String>,
+    /// By the numbers that arrivals give.
+    pub prompts: Vec<TracePrompt>,
     events: Box<dyn Iterator<Item = Event> + Send>,
     /// One for each event, or none at all.
     lengths: Vec<Lengths>,
@@ -104,7 +116,7 @@ impl Trace {
             lengths
                 .next()
                 .unwrap_or_default()
-                .apply(model.into_iter().fold(arrival, Arrival::model))
+                .apply(model.into_iter().fold(arrival, Arrival::model), 0)
         })
     }
 }

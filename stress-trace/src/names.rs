@@ -43,6 +43,7 @@ pub const LENGTHS: [&[&str]; 2] = [
 ];
 /// Only Mooncake's traces have this column, and their times are milliseconds from the start.
 pub const MOONCAKE: &str = "hash_ids";
+pub const TEXTS: [&str; 6] = ["messages", "prompt", "textinput", "prompttext", "text", "hashids"];
 /// What may follow a time's name, and how many of that make a second.
 const UNITS: [(&str, Option<f64>); 13] = [
     ("", None),

@@ -8,6 +8,7 @@ use super::{
     counts::parse_count,
     lengths::{Lengths, ROLES},
     models::{Model, Models},
+    prompts::Prompts,
     quoted, replayed,
     rows::Rows,
     spread::Spread,
@@ -33,7 +34,7 @@ pub fn read(
 ) -> Result<Trace, TraceError> {
     let (mut times, mut models) = (Times::new(columns), Models::default());
     let (mut entries, mut totals) = (Vec::new(), Totals::default());
-    let mut lengths = Vec::new();
+    let (mut lengths, mut prompts) = (Vec::new(), Prompts::default());
     while rows.advance()? {
         if is_total(rows, columns) {
             totals.leave_out(rows.line());
@@ -47,12 +48,13 @@ pub fn read(
             model: models.number(rows, &columns.model)?,
             count: columns.count.map_or(Ok(1), |column| count(rows, column))?,
         });
-        if columns.lengths != [None; 2] {
-            lengths.push(Lengths::read(rows, columns.lengths)?);
+        if columns.lengths != [None; 2] || columns.text.is_some() {
+            let own = lengths.push_mut(Lengths::read(rows, columns.lengths)?);
+            columns.text.map_or(Ok(()), |column| prompts.read(rows, column, own))?;
         }
     }
     let used = columns.time.iter().chain(&columns.model).chain(&columns.count).copied();
-    let used = used.chain(columns.lengths.into_iter().flatten());
+    let used = used.chain(columns.lengths.into_iter().flatten()).chain(columns.text);
     let left_out = rows.left_out(used.chain(columns.duration.map(|it| it.column)));
     let mut understood = vec![times.finish(rows, left_out.as_deref())?];
 
@@ -76,6 +78,8 @@ pub fn read(
     for (role, column) in ROLES.into_iter().zip(columns.lengths) {
         understood.extend(column.map(|it| format!("{role} tokens from {}", rows.names(&[it]))));
     }
+    let (prompts, clause) = columns.text.map(|it| prompts.finish(&rows.names(&[it]))).unzip();
+    understood.extend(clause);
     understood.extend(left_out.map(|names| format!("columns left out: {names}")));
     understood.extend(totals.clause());
 
@@ -94,6 +98,7 @@ pub fn read(
         has_unnamed,
         understood,
         lengths,
+        prompts: prompts.unwrap_or_default(),
         events: match interval {
             0.0 => Box::new(
                 counted.flat_map(|(event, count)| std::iter::repeat_n(event, count as usize)),

@@ -93,6 +93,10 @@ impl Rows {
         TraceError::at(self.line(), problem)
     }
 
+    pub fn name(&self, column: usize) -> &str {
+        &self.header[column]
+    }
+
     /// What these columns are called, for a message.
     pub fn names(&self, columns: &[usize]) -> String {
         match &*self.header {

@@ -166,7 +166,8 @@ fn each_request_keeps_its_own_lengths() {
     let expected = [(0, 40, 7), (1500, 900, 1)].map(|(ms, prompt, output)| {
         Arrival::after(Duration::from_millis(ms)).prompt_tokens(prompt).output_tokens(output)
     });
-    let no_model = Layout { model: vec![String::new()], ..Default::default() };
+    let no_model =
+        Layout { model: vec![String::new()], text: Some(String::new()), ..Default::default() };
     for text in [
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:00:01.5,900,1\n2023-11-16 18:00:00,40,7",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,40,7,47\n6.5,a,900,0,900",
@@ -182,6 +183,37 @@ fn each_request_keeps_its_own_lengths() {
     {
         assert!(arrivals(text, &named).unwrap_err().contains(cause), "{text}");
     }
+}
+
+#[test]
+fn prompts_come_from_their_text_or_from_blocks_whose_size_the_lengths_show() {
+    let prompts = |text: &str| open(text, &Layout::default()).map(|trace| trace.prompts);
+    let blocks = |ids: &[u64], tokens| TracePrompt::Blocks { ids: ids.into(), tokens };
+    for (length, size) in [(513, 512), (1024, 512), (17, 16), (9000, 512)] {
+        let line = format!(r#"{{"timestamp": 0, "input_length": {length}, "hash_ids": [7, 8]}}"#);
+        assert_eq!(prompts(&line), Ok(vec![blocks(&[7, 8], size)]));
+    }
+    assert_eq!(prompts("time,prompt\n0,\"a, b\"\n1,"), Ok(vec![TracePrompt::Text("a, b".into())]));
+    assert_eq!(prompts("time,prompt\n0,300"), Ok(vec![]));
+    let list = r#"[{"role": "user", "content": "a"}]"#;
+    let line = format!(r#"{{"timestamp": 0, "messages": {list}}}"#);
+    assert_eq!(prompts(&line), Ok(vec![TracePrompt::Messages(list.into())]));
+    for (key, cause) in [("messages", "has a role"), ("hash_ids", "no list of whole numbers")] {
+        let line = format!(r#"{{"timestamp": 0, "{key}": ["a"]}}"#);
+        assert!(prompts(&line).unwrap_err().contains(cause), "{key}");
+    }
+}
+
+#[test]
+fn laps_keep_the_traces_shape_at_another_rate_and_never_reuse_a_prompts_number() {
+    let laps = |text: &str| Laps::new(open(text, &Layout::default()).unwrap(), 3);
+    assert!(laps("time\n5\n5").is_err());
+    let laps = laps("time,prompt\n0,a\n1,b\n4,c").unwrap();
+    assert_eq!(laps.per_second(), 0.5);
+    let arrival = |(ms, number)| Arrival::after(Duration::from_millis(ms)).prompt(number);
+    let expected = [(0, 0), (500, 1), (2000, 2), (3000, 3)].map(arrival);
+    assert_eq!(Vec::from_iter(laps.arrivals(1.0).take(4)), expected);
+    assert_eq!(laps.arrivals(1.0).next(), Some(arrival((0, 6))));
 }
 
 #[test]

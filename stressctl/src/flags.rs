@@ -6,6 +6,7 @@ mod output;
 pub mod search;
 mod servers;
 pub mod share;
+pub mod slos;
 pub mod traffic;
 pub mod values;
 mod verdict;
@@ -15,7 +16,7 @@ use serde::Serialize;
 use stress_controller::{
     Builder, Endpoint,
     http::{RequestKind, Servers},
-    policies::Stress,
+    policies::{Stress, StressBuilder},
 };
 use stress_launch::Failure;
 
@@ -192,7 +193,7 @@ impl LoadFlags {
         builder.largest_batch(self.batch).send_inputs(self.send_inputs).seed(self.seed)
     }
 
-    pub fn stress(&self, cycles: Option<u32>) -> Result<Stress, Failure> {
+    pub fn stress(&self, cycles: Option<u32>, slos: &slos::SloFlags) -> Result<Stress, Failure> {
         let builder = Stress::builder()
             .max_loads(self.max_loads)
             .max_infers(self.max_infers.unwrap_or(USUAL_MAX_INFERS))
@@ -201,7 +202,10 @@ impl LoadFlags {
             .churn(!self.no_churn);
         let builder = cycles.into_iter().fold(builder, |builder, count| builder.cycles(count));
         let builder = self.max_resident.into_iter().fold(builder, |it, most| it.max_resident(most));
-        Ok(builder.build()?)
+        let [slo, ttft, tpot] = slos.limits();
+        let builder = slo.into_iter().fold(builder, StressBuilder::slo);
+        let builder = ttft.into_iter().fold(builder, StressBuilder::slo_ttft);
+        Ok(tpot.into_iter().fold(builder, StressBuilder::slo_tpot).build()?)
     }
 }
 

@@ -8,6 +8,7 @@ mod heap;
 mod help;
 mod interrupt;
 mod logging;
+mod lone_request;
 mod merge;
 mod retest;
 mod run;
@@ -23,7 +24,7 @@ use std::{io::IsTerminal, path::PathBuf, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use stress_launch::{Failure, Program, Status, document::Table, messages, text::leading_key};
-use stress_report::{Comparison, History};
+use stress_report::{Comparison, History, files};
 
 use crate::flags::{RunFlags, search::SearchFlags, values::Share};
 
@@ -53,7 +54,7 @@ enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-    /// Set two stored runs, searches or trials side by side, and exit with 1 if the second is worse
+    /// Set two stored runs, searches, sweeps or trials side by side, and exit with 1 if the second is worse
     Compare {
         /// The folder of the run to compare against
         #[arg(value_name = "A")]
@@ -64,6 +65,9 @@ enum Command {
         /// B may be this much worse than A
         #[arg(long, value_name = "SHARE", default_value = "5%")]
         tolerance: Share,
+        /// Write the page that draws two sweeps of concurrency together here
+        #[arg(long, value_name = "FILE", default_value = "compare.html")]
+        out: PathBuf,
     },
     /// Follow each card through stored runs, and exit with 1 if one is wearing
     History {
@@ -76,7 +80,7 @@ enum Command {
     },
     /// Make one run and one verdict of the stored runs of several controllers
     Merge(merge::MergeFlags),
-    /// Measure how the control plane scales
+    /// Measure throughput against latency, or how the control plane scales
     #[command(subcommand)]
     Sweep(sweep::Sweep),
     #[command(flatten)]
@@ -110,6 +114,7 @@ fn main() -> ExitCode {
     logging::start(match &command {
         Command::Run(flags) => flags.output.log_level,
         Command::Search(flags) => flags.log_level,
+        Command::Sweep(sweep::Sweep::Concurrency(flags)) => flags.log_level,
         Command::Trial(trial::Command::Start(flags)) => flags.log_level,
         _ => None,
     });
@@ -118,7 +123,9 @@ fn main() -> ExitCode {
         Command::Check(flags) => check::run(*flags),
         Command::Search(flags) => search::run(*flags),
         Command::Report { folder } => rewrite_report(folder),
-        Command::Compare { before, after, tolerance } => compare(before, after, tolerance),
+        Command::Compare { before, after, tolerance, out } => {
+            compare(before, after, tolerance, out)
+        }
         Command::History { folders, out } => history(&folders, out),
         Command::Merge(flags) => merge::run(flags),
         Command::Sweep(sweep) => sweep::run(sweep),
@@ -188,9 +195,18 @@ fn rewrite_report(folder: PathBuf) -> Result<Status, Failure> {
     Ok(Status::Passed)
 }
 
-fn compare(before: PathBuf, after: PathBuf, tolerance: Share) -> Result<Status, Failure> {
+fn compare(
+    before: PathBuf,
+    after: PathBuf,
+    tolerance: Share,
+    out: PathBuf,
+) -> Result<Status, Failure> {
     let comparison = Comparison::read(before, after, tolerance.0).map_err(Failure::bad_input)?;
     terminal::print(comparison.to_string());
+    if let Some(page) = comparison.page() {
+        files::replace(&out, page).map_err(|error| Failure::bad_input(error).about("--out"))?;
+        terminal::say(format!("wrote {out:?}"));
+    }
     Ok(if comparison.is_worse() { Status::Failed } else { Status::Passed })
 }
 

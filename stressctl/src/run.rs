@@ -8,7 +8,9 @@ use stress_controller::{
     report::{Summary, Verdict},
 };
 use stress_launch::{Failure, Status};
-use stress_report::{RunWriter, WriteErrors, action_log::ActionLog, hosts, junit};
+use stress_report::{
+    RunWriter, WriteErrors, action_log::ActionLog, hosts, junit, request_log::RequestLog,
+};
 use tokio_util::sync::CancellationToken;
 use worker_sim::{Server, Simulator};
 
@@ -67,6 +69,10 @@ fn stress(mut flags: RunFlags) -> Result<Status, Failure> {
         let log = ActionLog::claim(file, output.overwrite, errors.clone());
         builder = builder.observer(log.map_err(|error| unusable_output("--log-actions", error))?);
     }
+    if let Some(file) = &output.log_requests {
+        let log = RequestLog::claim(file, output.overwrite, errors.clone());
+        builder = builder.observer(log.map_err(|error| unusable_output("--log-requests", error))?);
+    }
     let plan =
         Plan { warmup: flags.length.warmup.0, duration: flags.length.duration.0, check: None };
     let (builder, watch) = output.watch.attach(builder, plan, settings, |builder, plan| {
@@ -112,7 +118,8 @@ fn prepare(flags: &mut RunFlags) -> Result<(Builder, Option<OpenLoop>, Stress), 
     flags.load.resolve(&workers)?;
     flags.share.refuse_gauges(&flags.load)?;
     let (portion, verdict) = flags.share.narrow(&flags.fleet, &flags.verdict, workers.len())?;
-    let (open_loop, stress) = (flags.open_loop(portion)?, flags.load.stress(flags.length.cycles)?);
+    let open_loop = flags.open_loop(portion)?;
+    let stress = flags.load.stress(flags.length.cycles, &flags.open_loop.traffic.slos)?;
     if flags.length.cycles.is_some() && (open_loop.is_some() || flags.load.is_read_only()) {
         return Err(Failure::bad_input(
             "--cycles needs churn: a closed loop, and on a server --model or --all-models",

@@ -1,6 +1,7 @@
-//! `stressctl sweep`: three answers to "how does the control plane scale?".
+//! `stressctl sweep`: how workers fare under more and more load, and how the control plane scales.
 
 mod broadcast;
+mod concurrency;
 mod cpu;
 mod cpu_point;
 mod fanout;
@@ -17,6 +18,8 @@ use crate::flags::FleetFlags;
 
 #[derive(Subcommand)]
 pub enum Sweep {
+    /// Throughput against latency, as more and more requests are kept outstanding
+    Concurrency(Box<concurrency::Flags>),
     /// The round trip of a synchronous step: one Infer to every worker, and all the results
     Broadcast(broadcast::Flags),
     /// The cost of reaching N workers from cold
@@ -46,6 +49,7 @@ struct CommonFlags {
 
 pub fn run(sweep: Sweep) -> Result<Status, Failure> {
     match sweep {
+        Sweep::Concurrency(flags) => return concurrency::run(*flags),
         Sweep::Broadcast(flags) => broadcast::run(flags),
         Sweep::Fanout(flags) => fanout::run(flags),
         Sweep::Cpu(flags) => cpu::run(flags),
@@ -57,6 +61,7 @@ pub fn run(sweep: Sweep) -> Result<Status, Failure> {
 /// Finds what [`run`] would refuse, without connecting or writing.
 pub fn check(sweep: Sweep) -> Result<(), Failure> {
     let mut common = match sweep {
+        Sweep::Concurrency(flags) => return concurrency::check(*flags),
         Sweep::Broadcast(flags) => flags.common,
         Sweep::Fanout(flags) => flags.common,
         Sweep::Cpu(flags) => flags.check_span().map(|()| flags.common)?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use stress_controller::{
     Builder, Controller, SimulatedServer,
     findings::{Check, Kind},
-    policies::{Arrival, OpenLoop, OpenLoopBuilder, Stress},
+    policies::{Arrival, OpenLoop, OpenLoopBuilder, Stress, StressBuilder},
     report::{GpuStatus, Summary, Verdict},
 };
 
@@ -221,4 +221,19 @@ fn input_tokens_a_second_and_p95_are_given() {
     let summary = open(builder, exact(), policy);
     assert_eq!(summary.verdict, Verdict::Pass, "{summary}");
     assert_eq!(summary.tokens.unwrap().input_per_second, Some(1000.0));
+}
+
+#[test]
+fn a_closed_loop_has_goodput_and_is_judged_as_before() {
+    // Of three users on two slots, one in two waits for a whole answer.
+    let server = SimulatedServer { slots: Some(2), tokens: Some((9, 9)), ..exact() };
+    let run = |policy: StressBuilder| {
+        let simulation = ten_seconds().model("a", 1).server_simulation(vec![server.clone()]);
+        simulation.unwrap().run(policy.max_infers(3).build().unwrap()).unwrap().0
+    };
+    let (plain, held) = (run(Stress::builder()), run(Stress::builder().slo_ttft(50 * MILLISECOND)));
+    let requests = held.requests.unwrap();
+    let rates = [requests.achieved_per_second, requests.goodput_per_second];
+    assert_eq!(rates.map(|rate| rate.unwrap().round()), [20.0, 10.0]);
+    assert_eq!((plain.requests, plain.checks), (None, held.checks));
 }

@@ -39,6 +39,7 @@ pub(crate) enum Entry {
     Incident(Place, Incident, String),
     WokeLate(Duration),
     IsLlm(WorkerKind),
+    UnloadsFreeNothing,
     CutShort(String),
     Note(String),
     /// A note that the summary leaves out.

@@ -57,6 +57,7 @@ impl Collector {
                     infer,
                 }
             };
+            interval.evict.e2e_ns.take_if(|_| !self.times_evicts);
             interval.gpus = self.gpus_in_order().map(row).collect();
             *interval.tallies = self.recorder.take_tallies();
             self.tokens.iter_mut().for_each(|tokens| tokens.close_interval(&mut interval));
@@ -81,7 +82,8 @@ impl Collector {
     pub(super) fn summary_at(&mut self, now: Time, is_over: bool) -> Summary {
         self.hold_to_lengths();
         let measured_ns = now.0.saturating_sub(self.measured_from.0);
-        let [load, infer, evict] = self.recorder.fleet_totals(measured_ns);
+        let [load, infer, mut evict] = self.recorder.fleet_totals(measured_ns);
+        evict.e2e_ns.take_if(|_| !self.times_evicts);
         let tokens = self.tokens.as_deref();
         let gpu = |(worker, number, gpu): (usize, u32, GpuId)| {
             let [load, infer] = self.recorder.gpu_totals(gpu, measured_ns);

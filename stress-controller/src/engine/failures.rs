@@ -21,20 +21,16 @@ use crate::{
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
 
 impl Engine {
-    /// Where requests are counted, one that is shed is a miss. Elsewhere it has only failed.
+    /// In an open loop, a request that is shed is a miss. Elsewhere it has only failed.
     #[cold]
     pub(super) fn shed(&mut self, action: &Pending, status: Status, message: &str) {
         let (outcome, message) = (Outcome::Failed(status), printable(message, MESSAGE_CHARS));
-        if self.journal.accumulator.requests.is_none() {
+        if self.journal.accumulator.requests.as_ref().is_none_or(|it| it.is_closed_loop) {
             return self.complete(action, outcome, message, None);
         }
         self.journal.totals.counts.shed += 1;
         match action.purpose {
-            Purpose::Work(work @ Work { gpu, model, .. }) => {
-                self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
-                self.write_of(gpu, GpuEntry::Shed { entry: self.workload.models[model.index()] });
-                self.deliver_failure(action, work, outcome, message);
-            }
+            Purpose::Work(work) => self.overloaded(action, work, outcome, message),
             Purpose::Probe => {
                 self.count(action, outcome, None);
                 self.probe_ended(action, outcome, None);
@@ -43,6 +39,20 @@ impl Engine {
                 self.complete(action, outcome, message, None)
             }
         }
+    }
+
+    /// It was not served for want of room, which is no fault of the worker.
+    pub(super) fn overloaded(
+        &mut self,
+        action: &Pending,
+        work: Work,
+        outcome: Outcome,
+        message: String,
+    ) {
+        let Work { gpu, model, .. } = work;
+        self.gpus[gpu.index()].end(action.kind, model, 0, outcome, self.now);
+        self.write_of(gpu, GpuEntry::Shed { entry: self.workload.models[model.index()] });
+        self.deliver_failure(action, work, outcome, message);
     }
 
     /// When the worker could first have begun it: after its `earliest`, and once it was sent.

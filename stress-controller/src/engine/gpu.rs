@@ -63,6 +63,11 @@ impl<'a> Gpu<'a> {
         self.can_load() && !self.worker.is_fixed(model)
     }
 
+    /// How many models a server holds before it unloads one by itself, if it says.
+    pub fn most_models(self) -> Option<u32> {
+        self.worker.capabilities.room
+    }
+
     /// Whether it is an LLM server, which batches all that it is sent and counts tokens.
     #[inline]
     pub fn is_llm(self) -> bool {

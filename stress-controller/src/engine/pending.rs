@@ -57,6 +57,8 @@ pub(super) struct Work {
     pub sending: Sending,
     /// Which seeded input it carries, if its output is to be checked.
     pub checked_input: Option<u8>,
+    /// Its place in a conversation, once the link has told.
+    pub turn: u16,
     /// The GPU's `load_changes` at submission.
     pub load_changes: u32,
 }

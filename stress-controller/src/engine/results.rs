@@ -13,7 +13,7 @@ use super::{
 use crate::{
     collector::GpuEntry,
     detectors::{Incident, RECOVERY},
-    report::ActionRecord,
+    report::{ActionRecord, RequestRecord},
     stats::{Measured, Sample, Stretch},
     types::{
         Answer, Answered, Completion, Ending, GpuId, Observation, Outcome, Success, Time, printable,
@@ -66,6 +66,7 @@ impl Engine {
         let mut tokens = None;
         if let (Some(mut extras), Purpose::Work(work)) = (extras, action.purpose) {
             tokens = extras.tokens.take();
+            action.purpose = Purpose::Work(Work { turn: extras.turn.unwrap_or(1), ..work });
             action.submitted = (action.submitted + extras.overhead).min(self.now);
             self.read_extras(&action, work, matches!(ending, Ending::Done(_)), *extras);
         }
@@ -83,6 +84,9 @@ impl Engine {
             }
             (Ending::Shed(status, message), _) => self.shed(&action, status, &message),
             (Ending::TimedOut(what), _) => self.complete(&action, Outcome::TimedOut, what, None),
+            (Ending::StillQueued, Purpose::Work(work)) => {
+                self.overloaded(&action, work, Outcome::TimedOut, "it was still queued".into())
+            }
             (Ending::Abandoned, Purpose::Work(work)) => self.stream_abandoned(&action, work),
             (ending, _) => self.complete(&action, Outcome::Succeeded, String::new(), Some(ending)),
         }
@@ -234,19 +238,25 @@ impl Engine {
     }
 
     pub(super) fn deliver(&mut self, action: &Pending, work: Work, done: Completion) {
-        self.count(action, done.outcome, done.device_ns);
+        self.count(action, done.outcome, Some(&done));
         if self.journal.reports_completions && self.schedule.phase == Phase::Measuring {
             self.write_of(work.gpu, GpuEntry::Completed(done.clone()));
         }
         self.out.events.push_back(Event::Completed(done, work.sink));
     }
 
-    pub(super) fn count(&mut self, action: &Pending, outcome: Outcome, device_ns: Option<u64>) {
+    pub(super) fn count(&mut self, action: &Pending, outcome: Outcome, done: Option<&Completion>) {
         self.journal.count(outcome);
         if !self.journal.wanted.actions {
             return;
         }
         let (work, place) = (action.work(), self.place(action));
+        let is_request = self.journal.wanted.requests && action.kind == ActionKind::Infer;
+        let request = work.zip(done).filter(|_| is_request).map(|(work, done)| {
+            let due = done.tokens.as_ref().and_then(|answer| answer.due);
+            let is_measured = self.schedule.is_measured(due.unwrap_or(self.now));
+            Box::new(RequestRecord::new(done, work.turn, is_measured))
+        });
         self.journal.log(ActionRecord {
             id: action.id as u32,
             kind: action.kind,
@@ -257,7 +267,8 @@ impl Engine {
             submitted: action.submitted,
             completed: self.now,
             outcome,
-            device_ns,
+            device_ns: done.and_then(|done| done.device_ns),
+            request,
         });
     }
 }

@@ -70,6 +70,7 @@ impl Engine {
             has_input: input.is_some(),
             sending: Sending::AtOnce,
             checked_input,
+            turn: 1,
             load_changes,
         };
         let state = &mut self.gpus[gpu.index()];

@@ -7,7 +7,7 @@ use super::{
     worker::Connection,
 };
 use crate::{
-    collector::GpuEntry,
+    collector::{Entry, GpuEntry},
     types::{Notice, Outcome, Task},
 };
 
@@ -34,6 +34,7 @@ impl Engine {
                 Notice::QueueReading(reading) => {
                     self.write_of(gpu, GpuEntry::QueueReading { reading, is_measured })
                 }
+                Notice::UnloadsFreeNothing => self.write(Entry::UnloadsFreeNothing),
                 Notice::Probed(probe) => self.write_of(gpu, GpuEntry::Probed(probe)),
             }
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::EndedRun;
 use crate::report::{
     ActionCounts, Breakdown, Breakdowns, Distribution, Interval, ModelSummary, Pressure, Requests,
-    Stats, Summary, Tokens, Usage, Verdict,
+    Stats, Summary, Tokens, Turn, Usage, Verdict,
     for_merge::{ActionTimes, Times, TokenTimes},
 };
 
@@ -60,6 +60,25 @@ fn distribution<'a>(
         (Some(own.mean), times.map_or(count, |times| times.count).max(1))
     });
     Some(Distribution { min, mean: mean(weighted)?, p50, p90, p95, p99, p999, max })
+}
+
+/// They keep no histograms, so they have no percentiles.
+fn turns<'a>(all: impl Iterator<Item = &'a Turn>) -> Vec<Turn> {
+    let mut all = Vec::from_iter(all);
+    all.sort_by_key(|it| it.turn);
+    let join = |parts: &[&Turn]| {
+        let counted = |count: fn(&Turn) -> Option<u64>| {
+            parts.iter().try_fold(0, |all: u64, own| Some(all.saturating_add(count(own)?)))
+        };
+        Turn {
+            turn: parts[0].turn,
+            answers: total(parts, |own| own.answers),
+            input: counted(|own| own.input),
+            cached: counted(|own| own.cached),
+            ttft_ns: distribution(parts.iter().map(|own| (&own.ttft_ns, None, own.answers))),
+        }
+    };
+    all.chunk_by(|a, b| a.turn == b.turn).map(join).collect()
 }
 
 impl Sums {
@@ -156,6 +175,7 @@ impl Sums {
             ttft_ns: times(0, |own| &own.ttft_ns, |own| own.answers),
             itl_ns: times(1, |own| &own.itl_ns, |own| own.output.unwrap_or(own.answers)),
             tpot_ns: times(2, |own| &own.tpot_ns, |own| own.answers),
+            turns: turns(parts.iter().flat_map(|(own, _)| &own.turns)),
         })
     }
 

@@ -72,9 +72,9 @@ impl OpenLoop {
     fn admit(&mut self, cx: Cx, most: usize) -> Result<Option<Time>, Refused> {
         for _ in 0..most {
             match self.traffic.peek() {
-                Some((due, model, lengths)) if due <= cx.now() && due < cx.measured_until() => {
+                Some((due, model, content)) if due <= cx.now() && due < cx.measured_until() => {
                     self.traffic.advance();
-                    self.fleet.arrive(cx, due, model, lengths)?;
+                    self.fleet.arrive(cx, due, model, content)?;
                 }
                 _ => break,
             }

@@ -5,7 +5,10 @@ mod plan;
 mod rotation;
 mod rounds;
 
+use std::time::Duration;
+
 use self::{cycles::Cycles, rotation::Rotation, rounds::Rounds};
+use super::slos::Slos;
 use crate::{
     engine::{Context, Policy},
     types::{ActionKind, Completion, ConfigError, GpuId, MAX_OUTSTANDING, ModelId, Refused, Time},
@@ -22,6 +25,7 @@ pub(super) struct Options {
     infers: bool,
     churns: bool,
     cycles: Option<u32>,
+    slos: Slos,
 }
 
 /// Keeps every GPU loading, evicting and running models, as Clockwork's stress controller does.
@@ -71,12 +75,28 @@ impl Stress {
             infers: true,
             churns: true,
             cycles: None,
+            slos: Slos::default(),
         })
     }
 
     fn new(options: Options) -> Self {
         let cycles = options.cycles.map(Cycles::new);
         Self { options, pause: Time::ZERO..Time::ZERO, gpus: Vec::new(), cycles }
+    }
+
+    #[inline(never)]
+    fn record(&self, cx: &mut Context<'_, Self>, done: &Completion) {
+        let request = self.options.slos.judge(done.submitted_at(), done).in_closed_loop();
+        (0..done.batch()).for_each(|_| cx.record(request));
+    }
+
+    #[cold]
+    fn drop_given_up(&mut self, cx: &mut Context<'_, Self>, gpu: GpuId) {
+        if let (Some(cycles), Some(Churn::InRounds(rounds))) =
+            (&self.cycles, self.gpus.get_mut(gpu.index()))
+        {
+            cycles.given_up(gpu).iter().for_each(|&model| rounds.give_up(cx, model));
+        }
     }
 
     /// Sends whatever is due on a GPU.
@@ -131,15 +151,36 @@ impl StressBuilder {
     }
 
     /// Ends the run once every model has been loaded and evicted this often on every GPU, after
-    /// the warm-up. A run that ends sooner is `incomplete`.
+    /// the warm-up. A run that ends sooner is `incomplete`. A server's model is given up once a
+    /// load or an unload of it times out.
     pub fn cycles(mut self, count: u32) -> Self {
         self.0.cycles = Some(count);
+        self
+    }
+
+    /// Counts each input of an Infer as a request, which is met if it is served this soon after it
+    /// was sent. The outcome is in [`Summary::requests`](crate::report::Summary::requests).
+    pub fn slo(mut self, latency: Duration) -> Self {
+        self.0.slos.whole = Some(latency);
+        self
+    }
+
+    /// The same for an LLM's first token.
+    pub fn slo_ttft(mut self, time: Duration) -> Self {
+        self.0.slos.ttft = Some(time);
+        self
+    }
+
+    /// The same for the mean time of its later tokens.
+    pub fn slo_tpot(mut self, time: Duration) -> Self {
+        self.0.slos.tpot = Some(time);
         self
     }
 
     /// Checks the settings.
     pub fn build(self) -> Result<Stress, ConfigError> {
         let options = self.0;
+        options.slos.check()?;
         for (setting, count) in [
             ("max-loads", options.max_loads),
             ("max-infers", options.max_infers),
@@ -204,6 +245,7 @@ impl Policy for Stress {
             true => Churn::InRounds(Box::new(Rounds::new(cx, gpu, &self.options)?)),
             false => Churn::InLanes(Rotation::new(cx, gpu, &self.options)),
         };
+        self.drop_given_up(cx, gpu);
         self.pump(cx, gpu.index())
     }
 
@@ -215,6 +257,10 @@ impl Policy for Stress {
     fn completed(&mut self, cx: &mut Context<'_, Self>, done: Completion) -> Result<(), Refused> {
         if let Some(cycles) = self.cycles.as_mut().filter(|_| done.kind() != ActionKind::Infer) {
             cycles.moved(cx, &done);
+            self.drop_given_up(cx, done.gpu());
+        }
+        if self.options.slos.are_given() && done.kind() == ActionKind::Infer {
+            self.record(cx, &done);
         }
         match self.gpus.get_mut(done.gpu().index()) {
             Some(Churn::InLanes(rotation)) => {

@@ -20,6 +20,7 @@ impl fmt::Display for Summary {
         writeln!(f, "Summary of {} measured on {gpus}\n", Nanos(self.measured_ns as f64))?;
         self.statistics(f)?;
         self.percentiles(f)?;
+        self.turns(f)?;
         self.where_time_goes(f)?;
         self.totals(f)?;
         for group in groups(&self.findings) {
@@ -83,6 +84,33 @@ impl Summary {
             ["min", "p50", "p90", "p95", "p99", "p99.9", "max"],
             rows.map(|(name, times)| (name, times.map(cells))),
         )
+    }
+
+    fn turns(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(tokens) = self.tokens.as_ref().filter(|it| !it.turns.is_empty()) else {
+            return Ok(());
+        };
+        let line = |name: String, cells: [String; 6]| {
+            format!("{name:15}{}", cells.map(|cell| format!(" {cell:>8}")).concat())
+        };
+        let columns = ["answers", "prompt", "cached", "mean", "p50", "p99"];
+        writeln!(f, "\n{}", line("TTFT by turn".into(), columns.map(String::from)))?;
+        for turn in &tokens.turns {
+            let time = |pick: fn(&Distribution) -> Option<f64>| {
+                or_dash(turn.ttft_ns.as_ref().and_then(pick).map(Nanos))
+            };
+            let (prompt, cached) = turn.mean_prompt();
+            let cells = [
+                Count(turn.answers).to_string(),
+                or_dash(prompt.map(|tokens| Count(tokens.round() as u64))),
+                or_dash(cached.map(|share| format!("{:.0}%", 100.0 * share))),
+                time(|it| Some(it.mean)),
+                time(|it| Some(it.p50? as f64)),
+                time(|it| Some(it.p99? as f64)),
+            ];
+            writeln!(f, "{}", line(turn.turn.to_string(), cells))?;
+        }
+        Ok(())
     }
 
     fn where_time_goes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

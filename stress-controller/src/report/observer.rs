@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ActionRecord, Fleet, GpuInterval, GpuSummary, Interval, Summary};
+use super::{ActionRecord, Fleet, GpuInterval, GpuSummary, Interval, RequestRecord, Summary};
 
 /// The last state that [`Observer::starting`] gives a worker.
 pub const READY: &str = "ready";
@@ -47,6 +47,11 @@ pub trait Observer: Send + 'static {
         false
     }
 
+    /// Whether it wants each Infer's [`request`](ActionRecord::request) in those records too.
+    fn wants_requests(&self) -> bool {
+        false
+    }
+
     /// Whether the run may end without it. If so it gets 3 s to finish, which suits a terminal or
     /// a pipe that nobody may be reading. Otherwise the run waits for it. Asked once, before the run.
     fn is_expendable(&self) -> bool {
@@ -77,7 +82,11 @@ impl Report {
             Self::Checkpoint(summary) => {
                 size_of::<Summary>() + summary.gpus.len() * 4 * size_of::<GpuSummary>()
             }
-            Self::Actions(records) => records.capacity() * size_of::<ActionRecord>(),
+            Self::Actions(records) => {
+                let requests = records.iter().filter(|it| it.request.is_some()).count();
+                records.capacity() * size_of::<ActionRecord>()
+                    + requests * size_of::<RequestRecord>()
+            }
             _ => 0,
         }
     }
@@ -102,4 +111,5 @@ impl Report {
 pub(crate) struct Wanted {
     pub intervals: bool,
     pub actions: bool,
+    pub requests: bool,
 }

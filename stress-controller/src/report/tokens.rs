@@ -32,6 +32,34 @@ pub struct Tokens {
     pub itl_ns: Option<Distribution>,
     /// For each answer: from its first token to its last, over one fewer than its tokens.
     pub tpot_ns: Option<Distribution>,
+    /// For the whole of a run of conversations: each of their first 64 turns.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turns: Vec<Turn>,
+}
+
+/// The answers that had one place in their conversations, and were asked in the measured period.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Turn {
+    /// From 1.
+    pub turn: u32,
+    /// How many there were.
+    pub answers: u64,
+    /// Their prompts' tokens, earlier turns included.
+    pub input: Option<u64>,
+    /// Those that the server says came from its cache.
+    pub cached: Option<u64>,
+    /// From when a request was due until its first token.
+    pub ttft_ns: Option<Distribution>,
+}
+
+impl Turn {
+    /// The tokens of a prompt, and the share of them that came from the cache.
+    pub fn mean_prompt(&self) -> (Option<f64>, Option<f64>) {
+        let input = self.input.filter(|&it| it > 0).map(|it| it as f64);
+        let share = self.cached.zip(input).map(|(cached, input)| cached as f64 / input);
+        (input.map(|input| input / self.answers as f64), share)
+    }
 }
 
 impl Tokens {

@@ -36,6 +36,7 @@ pub(crate) fn wanted_by(observers: &[SharedObserver]) -> Wanted {
     Wanted {
         intervals: !observers.is_empty(),
         actions: observers.iter().any(|observer| observer.lock().wants_actions()),
+        requests: observers.iter().any(|observer| observer.lock().wants_requests()),
     }
 }
 

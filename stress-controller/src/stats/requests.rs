@@ -20,6 +20,7 @@ pub(crate) struct RequestSums {
     /// Announced and not yet recorded; `None` for a policy that announces none.
     backlog: Option<u64>,
     backlog_when_taken: u64,
+    pub is_closed_loop: bool,
 }
 
 impl RequestSums {
@@ -32,6 +33,7 @@ impl RequestSums {
     /// "Within" is within the measured period.
     pub fn record(&mut self, request: Request, now: Time, was_due_within: bool, ends_within: bool) {
         self.backlog = self.backlog.map(|count| count.saturating_sub(1));
+        self.is_closed_loop = request.is_in_closed_loop;
         let is_served = matches!(request.fate, Fate::Met | Fate::Late);
         self.tally.served_within += u64::from(ends_within && is_served);
         self.tally.met_within += u64::from(ends_within && request.fate == Fate::Met);
@@ -44,9 +46,12 @@ impl RequestSums {
     }
 
     pub(super) fn take(&mut self) -> Self {
-        let Self { backlog, .. } = *self;
+        let Self { backlog, is_closed_loop, .. } = *self;
         let backlog_when_taken = backlog.unwrap_or(0);
-        std::mem::replace(self, Self { tally: Default::default(), backlog, backlog_when_taken })
+        std::mem::replace(
+            self,
+            Self { tally: Default::default(), backlog, backlog_when_taken, is_closed_loop },
+        )
     }
 }
 
@@ -62,7 +67,10 @@ pub(crate) struct RequestCounter {
 }
 
 impl RequestCounter {
-    pub fn add(&mut self, RequestSums { tally: new, backlog, backlog_when_taken }: &RequestSums) {
+    pub fn add(
+        &mut self,
+        RequestSums { tally: new, backlog, backlog_when_taken, .. }: &RequestSums,
+    ) {
         if let Some(backlog) = backlog {
             self.backlog = Some(self.backlog.unwrap_or(0) + backlog - backlog_when_taken);
         }

@@ -3,10 +3,11 @@
 mod caveats;
 mod export;
 mod pressure;
+mod turns;
 
 use std::ops::RangeInclusive;
 
-use self::{caveats::Fidelity, pressure::PressureRecord};
+use self::{caveats::Fidelity, pressure::PressureRecord, turns::Turns};
 use super::{
     sketch::Sketch,
     tally::{Percentiles, Spread},
@@ -146,6 +147,7 @@ impl<Q: Quantiles> TokenTally<Q> {
             ttft_ns,
             itl_ns,
             tpot_ns,
+            turns: Vec::new(),
         }
     }
 }
@@ -169,6 +171,7 @@ pub(crate) struct TokenRecorder {
     prompts: Fidelity,
     outputs: Fidelity,
     cached: u64,
+    turns: Turns,
 }
 
 impl TokenRecorder {
@@ -206,13 +209,16 @@ impl TokenRecorder {
             let whole = Belonging { is_counted: true, has_input: true, output_share: 1.0, ..part };
             self.interval.add(answer, whole);
         }
+        if part.has_ttft {
+            self.turns.add(answer);
+        }
         let (held, kept) = &mut self.held[entry as usize];
         *held += u64::from(answer.is_held);
         *kept += u64::from(answer.is_held && !answer.is_short);
         if part.is_counted {
             self.prompts.add(answer.asked.prompt, answer.counted.prompt, PROMPT_SLACK);
             self.outputs.add(answer.asked.output, answer.counted.output, 0.0);
-            self.cached += u64::from(answer.cached);
+            self.cached += u64::from(answer.cached.unwrap_or(0));
         }
     }
 
@@ -248,7 +254,7 @@ impl TokenRecorder {
     }
 
     pub fn of_fleet(&self, measured_ns: u64) -> Tokens {
-        self.fleet.report(measured_ns)
+        Tokens { turns: self.turns.report(), ..self.fleet.report(measured_ns) }
     }
 
     pub fn of_model(&self, entry: usize, measured_ns: u64) -> Tokens {

@@ -108,13 +108,20 @@ impl Action {
     /// For an Infer on an LLM server: about how long its prompt is, from 1 to
     /// [`MAX_TOKENS`](crate::MAX_TOKENS), in place of the run's length.
     pub fn prompt_tokens(mut self, count: u32) -> Self {
-        self.ask.get_or_insert_default().lengths.prompt = Some(count.clamp(1, MAX_TOKENS));
+        self.ask.get_or_insert_default().content.lengths.prompt = Some(count.clamp(1, MAX_TOKENS));
         self
     }
 
     /// The same for its answer.
     pub fn output_tokens(mut self, count: u32) -> Self {
-        self.ask.get_or_insert_default().lengths.output = Some(count.clamp(1, MAX_TOKENS));
+        self.ask.get_or_insert_default().content.lengths.output = Some(count.clamp(1, MAX_TOKENS));
+        self
+    }
+
+    /// For an Infer on an LLM server: which of the trace's prompts it has, as with
+    /// [`Arrival::prompt`](crate::policies::Arrival::prompt).
+    pub fn trace_prompt(mut self, number: u32) -> Self {
+        self.ask.get_or_insert_default().content.prompt = Some(number);
         self
     }
 

@@ -19,6 +19,8 @@ use super::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
     pub can_load: bool,
+    /// How many models a server holds before it unloads one by itself, if it says.
+    pub room: Option<u32>,
     pub kind: WorkerKind,
     /// Words an error's status.
     pub status_name: fn(Status) -> String,
@@ -27,11 +29,13 @@ pub(crate) struct Capabilities {
 impl Capabilities {
     pub const WORKER: Self = Self {
         can_load: true,
+        room: None,
         kind: WorkerKind::Clockwork,
         status_name: |status| status.to_string(),
     };
     pub const SERVER: Self = Self {
         can_load: true,
+        room: None,
         kind: WorkerKind::InferenceServer,
         // Lower numbers are the link's own, for requests that got no response.
         status_name: |Status(code)| match code {
@@ -176,6 +180,8 @@ pub(crate) enum Ending {
     Failed(Status, String),
     /// It was turned away for want of room, by a worker that is otherwise well.
     Shed(Status, String),
+    /// The link gave up waiting while it was in the queue of a server that was at work.
+    StillQueued,
     /// How the response breaks the protocol.
     Malformed(String),
     /// The link gave up waiting. For a load or an unload, the text says which.
@@ -213,6 +219,8 @@ pub(crate) struct Extras {
     pub takes_no_infers: bool,
     pub notes: Vec<String>,
     pub tokens: Option<Arc<Answered>>,
+    /// For an Infer in a conversation, however it ended.
+    pub turn: Option<u16>,
 }
 
 /// An output of typed tensors, for an input that the link chose.

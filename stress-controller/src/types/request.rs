@@ -24,11 +24,12 @@ pub struct Request {
     pub(crate) lag: Option<Duration>,
     /// The model, if it gave a short answer.
     pub(crate) cut_by: Option<ModelId>,
+    pub(crate) is_in_closed_loop: bool,
 }
 
 impl Request {
     fn new(due: Time, fate: Fate) -> Self {
-        Self { due, fate, cold_start: false, lag: None, cut_by: None }
+        Self { due, fate, cold_start: false, lag: None, cut_by: None, is_in_closed_loop: false }
     }
 
     /// It was served in time.
@@ -68,6 +69,12 @@ impl Request {
     pub fn served_by(mut self, done: &Completion) -> Self {
         let is_cut = done.tokens.as_ref().is_some_and(|answer| answer.is_short && answer.is_held);
         self.cut_by = is_cut.then_some(done.model);
+        self
+    }
+
+    /// It was sent because another ended, so its GPU is still judged as one that is kept busy.
+    pub fn in_closed_loop(mut self) -> Self {
+        self.is_in_closed_loop = true;
         self
     }
 

@@ -20,7 +20,32 @@ pub(crate) struct Lengths {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ask {
     pub due: Option<Time>,
+    pub content: Content,
+}
+
+/// What a request is to hold, in place of what the run's usually do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Content {
     pub lengths: Lengths,
+    /// Its number among a trace's prompts.
+    pub prompt: Option<u32>,
+}
+
+/// What a trace says that one request's prompt was.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TracePrompt {
+    /// What the user said.
+    Text(String),
+    /// A JSON list of chat messages.
+    Messages(String),
+    /// Blocks of seeded words, which are the same wherever their id is.
+    Blocks {
+        /// In the prompt's order.
+        ids: Vec<u64>,
+        /// How long each is.
+        tokens: u32,
+    },
 }
 
 /// The time between two chunks, in microseconds above one bit for [`Gap::is_beside_move`]. Every
@@ -54,7 +79,10 @@ pub(crate) struct Answered {
     /// As the server counted them.
     pub counted: Lengths,
     /// The prompt's tokens that the server says came from its cache.
-    pub cached: u32,
+    pub cached: Option<u32>,
+    /// From 1, in a run of conversations.
+    pub turn: Option<u16>,
+    pub finish_reason: Option<&'static str>,
     /// An embedding has none.
     pub stream: Option<Stream>,
     /// It ended before the length that was asked.
@@ -73,8 +101,8 @@ pub(crate) struct Stream {
     pub gaps: Vec<Gap>,
     /// The longest that it waited while the server gave nobody a token.
     pub silence: Duration,
-    /// The tokens that came with or before the first, beyond that one.
-    pub early_tokens: u32,
+    /// The tokens that came with or before the first, beyond that one, and those of other choices.
+    pub untimed_tokens: u32,
     /// Its chunks came together, so their times are not the server's.
     pub is_unmeasured: bool,
 }
@@ -93,7 +121,8 @@ impl Answered {
     /// TPOT, which takes the server's count and two tokens.
     pub fn time_per_token(&self) -> Option<Duration> {
         let stream = self.stream.as_ref().filter(|stream| !stream.is_unmeasured)?;
-        let later_tokens = self.counted.output?.checked_sub(1 + stream.early_tokens)?;
+        let later_tokens =
+            self.counted.output?.checked_sub(1)?.checked_sub(stream.untimed_tokens)?;
         (stream.last - stream.first).checked_div(later_tokens)
     }
 
@@ -137,5 +166,7 @@ pub(crate) struct QueueReading {
 pub(crate) enum Notice {
     Probed(Probed),
     QueueReading(QueueReading),
+    /// So their times mean nothing.
+    UnloadsFreeNothing,
     Note(String),
 }

@@ -182,7 +182,8 @@ impl Comparison {
     }
 
     fn add_figures(&mut self, sides: &[Side; 2], parts: Option<&[Period; 2]>, tolerance: f64) {
-        let is_open_loop = sides.iter().any(|side| side.totals.requests.is_some());
+        let mut requests = sides.iter().flat_map(|side| &side.totals.requests);
+        let is_open_loop = requests.any(|it| it.lag_ns.is_some() || it.backlog.is_some());
         for (index, figure) in FIGURES.iter().enumerate() {
             let read = [0, 1].map(|side| sides[side].value(index, parts.map(|parts| &parts[side])));
             let (values, variation) = (read.map(|it| it.0), read.map(|it| it.1));

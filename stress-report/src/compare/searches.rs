@@ -19,7 +19,7 @@ fn is_lower(low: &SearchResults, high: &SearchResults, tolerance: f64) -> bool {
     let is_refused = low.probes.iter().any(|probe| match probe.outcome {
         Decision::Pass => false,
         Decision::Fail => probe.rate <= passed,
-        Decision::Undecided => probe.rate < allowed,
+        Decision::Undecided => probe.rate < allowed && !probe.brief,
     });
     low.rate < Some(allowed) && (is_refused || (low.rate.is_none() && low.verdict == Verdict::Fail))
 }

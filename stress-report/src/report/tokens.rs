@@ -3,17 +3,16 @@
 use maud::{Markup, html};
 use stress_controller::{
     print::Count,
-    report::{Distribution, Summary, Tokens},
+    report::{Distribution, Summary, Tokens, Turn},
 };
 
-use super::page::{rate, text, time};
-use crate::stored::timeline::p99;
+use super::page::{figure, rate, text, time};
+use crate::{
+    chart::{Axis, Series, line_chart},
+    stored::timeline::{mean, p50, p99},
+};
 
 const LISTED_SERVERS: usize = 64;
-
-fn p50(times: &Option<Distribution>) -> Option<f64> {
-    Some(times.as_ref()?.p50? as f64)
-}
 
 pub(super) fn key_figures(tokens: &Tokens) -> Vec<(&'static str, String)> {
     let mut figures = vec![
@@ -28,6 +27,36 @@ pub(super) fn key_figures(tokens: &Tokens) -> Vec<(&'static str, String)> {
         figures.extend(count.filter(|&count| count > 0).map(|it| (name, Count(it).to_string())));
     }
     figures
+}
+
+pub(super) fn turns(turns: &[Turn]) -> Markup {
+    let series = |name, ns: fn(&Option<Distribution>) -> Option<f64>| {
+        let point = |it: &Turn| Some((it.turn.into(), ns(&it.ttft_ns)? / 1e6));
+        Series::new(name, turns.iter().filter_map(point))
+    };
+    let series = [series("mean", mean), series("p50", p50), series("p99", p99)];
+    let ticks = turns.iter().step_by(turns.len() / 16 + 1);
+    let x = Axis::new("turn").ticks(ticks.map(|it| (it.turn.into(), it.turn.to_string())));
+    html! {
+        h2 { "Conversations" }
+        div.pair {
+            (figure(line_chart("Time to first token, by turn", &x, &Axis::new("ms"), &series)))
+            table {
+                tr { @for title in ["turn", "answers", "prompt tokens", "cached", "TTFT p50", "TTFT p99"] { th { (title) } } }
+                @for turn in turns {
+                    @let (prompt, cached) = turn.mean_prompt();
+                    tr {
+                        td { (turn.turn) }
+                        td { (Count(turn.answers)) }
+                        td { (prompt.map_or("-".into(), |tokens| format!("{tokens:.0}"))) }
+                        td { (cached.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share))) }
+                        td { (time(p50(&turn.ttft_ns))) }
+                        td { (time(p99(&turn.ttft_ns))) }
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// In place of the cards, of which a server tells nothing.

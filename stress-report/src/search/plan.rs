@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    binomial::BinomialTest,
+    binomial::{BinomialTest, Decision},
     rates::{Rates, rounded},
 };
 use crate::Error;
@@ -15,6 +15,8 @@ const TTFTS_IN_A_PROBE: u32 = 20;
 /// With only an SLO on TPOT, this many tokens stand for a request.
 const TOKENS_IN_A_REQUEST: u32 = 10;
 const ANSWERS_TO_SETTLE: u32 = 5;
+/// Requests that meet at a server delay each other for about this many times what one takes.
+const REQUESTS_IN_A_BURST: u32 = 3;
 const USUAL_CAP: Duration = Duration::from_secs(10);
 const LOWEST_RATE: f64 = 1e-3;
 const HIGHEST_RATE: f64 = 1e7;
@@ -41,6 +43,15 @@ pub struct SearchSettings {
     pub slo_ttft: Option<Duration>,
     /// The same for the time for each later token.
     pub slo_tpot: Option<Duration>,
+    /// What one request takes on an idle server. The search then starts no higher than half of what
+    /// `servers` could do one request at a time, and climbs in brief probes.
+    pub lone_request: Option<Duration>,
+    /// How many there are: 1.
+    pub servers: usize,
+    /// When to end with the bounds that have been found: never.
+    pub time_limit: Option<Duration>,
+    /// If the probes replay a trace: its requests, all of which a pass takes, and its own rate.
+    pub trace: Option<(u64, f64)>,
 }
 
 impl Default for SearchSettings {
@@ -55,6 +66,10 @@ impl Default for SearchSettings {
             probe_cap: None,
             slo_ttft: None,
             slo_tpot: None,
+            lone_request: None,
+            servers: 1,
+            time_limit: None,
+            trace: None,
         }
     }
 }
@@ -71,6 +86,9 @@ pub struct Plan {
     pub rates: Rates,
     /// No probe is shorter.
     pub shortest: Duration,
+    pub lone_request: Option<Duration>,
+    pub time_limit: Option<Duration>,
+    pub trace: Option<(u64, f64)>,
     cap: Option<Duration>,
 }
 
@@ -104,6 +122,8 @@ impl Plan {
             return refuse(setting.map_or("slo", |it| it.1), "must be over 0");
         } else if precision.is_nan() || precision < 0.001 {
             return refuse("precision", "must be at least 0.1%");
+        } else if settings.time_limit == Some(Duration::ZERO) {
+            return refuse("time-limit", "must be over 0");
         } else if settings.probe_cap.is_some_and(|cap| cap < shortest) {
             let least = humantime::format_duration(shortest);
             return refuse(
@@ -113,7 +133,10 @@ impl Plan {
         }
 
         let in_each_slo = |count: f64| rounded(count / slo.as_secs_f64());
-        let start = settings.start_rate.unwrap_or(in_each_slo(50.0).min(250.0).clamp(lowest, max));
+        let usual = settings.trace.map_or(in_each_slo(50.0).min(250.0), |(_, rate)| rate);
+        let gentle = |time: Duration| rounded(0.5 * settings.servers as f64 / time.as_secs_f64());
+        let usual = settings.lone_request.map(gentle).map_or(usual, |rate| rate.min(usual));
+        let start = settings.start_rate.unwrap_or(usual.clamp(lowest, max));
         // So slow that requests hardly ever meet, and a miss is no fault of the rate.
         let min = settings.min_rate.unwrap_or(in_each_slo(0.2).min(start / 4.0).max(LOWEST_RATE));
         let test = BinomialTest::new(percentile / 100.0, confidence / 100.0);
@@ -127,6 +150,9 @@ impl Plan {
             test,
             rates,
             shortest,
+            lone_request: settings.lone_request,
+            time_limit: settings.time_limit,
+            trace: settings.trace,
             cap: settings.probe_cap,
         })
     }
@@ -139,10 +165,44 @@ impl Plan {
             || self.cap.is_some_and(|cap| elapsed >= cap)
     }
 
+    fn trace_requests(&self) -> u64 {
+        self.trace.map_or(0, |(requests, _)| requests)
+    }
+
+    pub fn fewest_to_pass(&self) -> u64 {
+        self.test.fewest_to_pass().max(self.trace_requests())
+    }
+
+    /// A part of a trace cannot pass, and fails only with more misses than the whole may have.
+    pub fn decide(&self, requests: u64, misses: u64) -> Decision {
+        match self.test.decide(requests.max(self.trace_requests()), misses) {
+            Decision::Pass if requests < self.trace_requests() => Decision::Undecided,
+            decision => decision,
+        }
+    }
+
+    /// For how long misses may have one cause, where a request was seen to take `latency`.
+    pub fn burst(&self, latency: Duration) -> Duration {
+        latency.max(self.lone_request.unwrap_or_default()).saturating_mul(REQUESTS_IN_A_BURST)
+    }
+
+    /// Whether a pass at this rate takes so long that it is worth a brief look first.
+    pub fn is_slow(&self, rate: f64) -> bool {
+        let seconds = self.fewest_to_pass() as f64 / rate;
+        self.lone_request.is_some() && seconds > USUAL_CAP.max(self.shortest).as_secs_f64()
+    }
+
     /// By default long enough to pass with one miss, however low the rate.
     pub fn cap(&self, rate: f64) -> Duration {
-        let enough =
-            Duration::from_secs_f64((1.6 * self.test.fewest_to_pass() as f64 / rate).ceil());
+        let requests =
+            (1.6 * self.test.fewest_to_pass() as f64).max(1.1 * self.trace_requests() as f64);
+        let enough = Duration::from_secs_f64((requests / rate).ceil());
         self.cap.unwrap_or(USUAL_CAP.max(self.shortest.saturating_mul(3) / 2).max(enough))
+    }
+
+    /// The same for a server's probe that only one burst keeps from passing.
+    pub fn cap_after_a_burst(&self, rate: f64) -> Duration {
+        let is_raised = self.lone_request.is_some() && self.cap.is_none();
+        self.cap(rate).saturating_mul(if is_raised { 3 } else { 1 })
     }
 }

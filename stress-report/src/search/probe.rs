@@ -8,43 +8,79 @@ use stress_controller::{
     report::{Interval, Summary},
 };
 
-use super::{binomial::Decision, plan::Plan, probe_result::ProbeResult};
+use super::{
+    binomial::Decision,
+    plan::Plan,
+    probe_result::{Course, ProbeResult},
+};
 
 /// In the shortest probe, so that the backlog's trend shows.
 const INTERVALS: u32 = 20;
 /// Each look is a chance to be wrong, so they are few: each this much later than the last.
 const LOOK_AGAIN_AFTER: f64 = 1.5;
+const REQUESTS_IN_A_BRIEF_PROBE: u64 = 10;
 
 /// What a probe's intervals show that its summary does not.
 #[derive(Debug, Default)]
 struct IntervalCounts {
     requests: u64,
     misses: u64,
-    most_misses_in_an_interval: u64,
+    misses_by_interval: Vec<u64>,
     backlogs: Vec<u64>,
     /// The mean of the last interval in which a request was served.
     latency: Duration,
+    /// The least of those means.
+    least_latency: Option<Duration>,
 }
 
 impl IntervalCounts {
     /// The backlog all through the last quarter is above any in the first, and twice as large.
-    fn backlog_grows(&self) -> bool {
+    fn backlog_grows(&self, plan: &Plan) -> bool {
         let quarter = self.backlogs.len() / 4;
+        // A server's open requests are in the backlog, which swings for as long as a burst lasts.
+        if plan.lone_request.is_some() && quarter < self.intervals_in_a_burst(plan) {
+            return false;
+        }
         let (first, last) =
             (&self.backlogs[..quarter], &self.backlogs[self.backlogs.len() - quarter..]);
         last.iter().min().copied() > first.iter().max().map(|most| most + 2)
             && last.iter().sum::<u64>() > 2 * first.iter().sum::<u64>()
     }
 
+    fn intervals_in_a_burst(&self, plan: &Plan) -> usize {
+        let burst = plan.burst(self.least_latency.unwrap_or_default());
+        (burst.div_duration_f64(plan.shortest / INTERVALS).ceil() as usize).max(1)
+    }
+
+    /// The most misses that came together.
+    fn worst_burst(&self, plan: &Plan) -> u64 {
+        let (all, width) = (&self.misses_by_interval, self.intervals_in_a_burst(plan));
+        let sums = all.iter().enumerate().scan(0, |sum, (index, misses)| {
+            *sum = *sum + misses - index.checked_sub(width).map_or(0, |gone| all[gone]);
+            Some(*sum)
+        });
+        sums.max().unwrap_or(0)
+    }
+
+    /// A single burst is no reason to give up early: a longer probe may outweigh it.
+    fn without_worst_burst(&self, plan: &Plan) -> Decision {
+        plan.decide(self.requests, self.misses - self.worst_burst(plan))
+    }
+
     fn is_decided(&self, plan: &Plan, is_settled: bool) -> bool {
         // Requests that are still under way may add a few misses.
         let to_come = if self.misses > 0 { 1 + self.misses / 20 } else { 0 };
-        // A single stall is no reason to give up early: a longer probe may outweigh it.
-        let spread_misses = self.misses - self.most_misses_in_an_interval;
-        self.backlog_grows()
-            || (is_settled
-                && plan.test.decide(self.requests, self.misses + to_come) == Decision::Pass)
-            || plan.test.decide(self.requests, spread_misses) == Decision::Fail
+        self.backlog_grows(plan)
+            || (is_settled && plan.decide(self.requests, self.misses + to_come) == Decision::Pass)
+            || self.without_worst_burst(plan) == Decision::Fail
+    }
+
+    /// It has had at most one burst of misses, and that is over.
+    fn is_promising(&self, plan: &Plan) -> bool {
+        let mut lately = self.misses_by_interval.iter().rev().take(self.intervals_in_a_burst(plan));
+        self.requests >= REQUESTS_IN_A_BRIEF_PROBE
+            && lately.all(|&misses| misses == 0)
+            && self.misses == self.worst_burst(plan)
     }
 }
 
@@ -58,6 +94,11 @@ pub struct Probe(Arc<Mutex<ProbeState>>);
 struct ProbeState {
     plan: Plan,
     rate: f64,
+    /// It may end as soon as it looks good.
+    may_be_brief: bool,
+    time_left: Duration,
+    /// Why it was ended before it could be decided, if it was.
+    ended_early: Option<&'static str>,
     /// `None` once the probe has been told to stop.
     next_look: Option<Duration>,
     counts: IntervalCounts,
@@ -65,9 +106,22 @@ struct ProbeState {
 }
 
 impl Probe {
-    pub(super) fn new(plan: Plan, rate: f64) -> Self {
-        let (next_look, counts) = (Some(plan.shortest), IntervalCounts::default());
-        Self(Arc::new(Mutex::new(ProbeState { plan, rate, next_look, counts, stopper: None })))
+    pub(super) fn new(plan: Plan, rate: f64, may_be_brief: bool, time_left: Duration) -> Self {
+        Self(Arc::new(Mutex::new(ProbeState {
+            plan,
+            rate,
+            may_be_brief,
+            time_left,
+            ended_early: None,
+            next_look: Some(plan.shortest),
+            counts: IntervalCounts::default(),
+            stopper: None,
+        })))
+    }
+
+    /// The fewest requests with which it can pass.
+    pub fn fewest_to_pass(&self) -> u64 {
+        self.0.lock().plan.fewest_to_pass()
     }
 
     /// The requests a second to offer.
@@ -88,8 +142,9 @@ impl Probe {
     }
 
     pub(super) fn judge(self, summary: &Summary) -> ProbeResult {
-        let ProbeState { plan, rate, counts, .. } = &*self.0.lock();
-        ProbeResult::judge(*rate, plan, summary, counts.backlog_grows())
+        let &ProbeState { ref plan, rate, ref counts, ended_early, .. } = &*self.0.lock();
+        let (backlog_grows, worst_burst) = (counts.backlog_grows(plan), counts.worst_burst(plan));
+        ProbeResult::judge(rate, plan, summary, Course { backlog_grows, worst_burst, ended_early })
     }
 }
 
@@ -97,23 +152,48 @@ struct ProbeObserver(Arc<Mutex<ProbeState>>);
 
 impl Observer for ProbeObserver {
     fn interval(&mut self, interval: &Interval) {
-        let ProbeState { plan, rate, next_look, counts, stopper } = &mut *self.0.lock();
+        let ProbeState {
+            plan,
+            rate,
+            may_be_brief,
+            time_left,
+            ended_early,
+            next_look,
+            counts,
+            stopper,
+        } = &mut *self.0.lock();
         let Some(look) = *next_look else { return };
         if let Some(requests) = &interval.requests {
             let misses = requests.offered - requests.met;
             counts.requests += requests.offered;
             counts.misses += misses;
-            counts.most_misses_in_an_interval = counts.most_misses_in_an_interval.max(misses);
-            // Open streams are in the backlog, and a queue shows in TTFT.
-            counts.backlogs.extend(requests.backlog.filter(|_| plan.ttft.is_none()));
+            counts.misses_by_interval.push(misses);
+            // A queue shows in TTFT, and a trace has busy times of its own.
+            counts
+                .backlogs
+                .extend(requests.backlog.filter(|_| plan.ttft.is_none() && plan.trace.is_none()));
             if let Some(latency) = &requests.latency_ns {
                 counts.latency = Duration::from_nanos(latency.mean as u64);
+                let least = counts.least_latency.get_or_insert(counts.latency);
+                *least = counts.latency.min(*least);
             }
         }
         let elapsed = Duration::from_nanos(interval.end_ns);
         let is_settled = plan.is_settled(elapsed, counts.latency);
-        let is_capped = is_settled && elapsed >= plan.cap(*rate);
-        if is_capped || (elapsed >= look && counts.is_decided(plan, is_settled)) {
+        let is_capped = is_settled
+            && elapsed >= plan.cap(*rate)
+            && (elapsed >= plan.cap_after_a_burst(*rate)
+                || counts.without_worst_burst(plan) != Decision::Pass);
+        // With no miss there is nothing to be wrong about, and the next look may be minutes away.
+        let is_look = elapsed >= look
+            || (plan.lone_request.is_some() && elapsed >= plan.shortest && counts.misses == 0);
+        let is_done = is_capped || (is_look && counts.is_decided(plan, is_settled));
+        if !is_done && elapsed >= *time_left {
+            *ended_early = Some("the time limit came");
+        } else if !is_done && *may_be_brief && is_look && is_settled && counts.is_promising(plan) {
+            *ended_early = Some("a brief look on the way up");
+        }
+        if is_done || ended_early.is_some() {
             *next_look = None;
             stopper.iter().for_each(Stopper::stop);
         } else if elapsed >= look {
@@ -131,7 +211,7 @@ mod tests {
     /// When a probe with an SLO of 15 ms is stopped, given each 100 ms's misses and backlog.
     fn seconds_until_stopped(rate: u64, each: impl Fn(u64) -> (u64, u64)) -> f64 {
         let plan = Plan::new(Duration::from_millis(15), &Default::default()).unwrap();
-        let mut observer = ProbeObserver(Probe::new(plan, rate as f64).0);
+        let mut observer = ProbeObserver(Probe::new(plan, rate as f64, false, Duration::MAX).0);
         let is_last = |&tenth: &u64| {
             let (mut interval, mut requests) = (Interval::default(), Requests::default());
             let (misses, backlog) = each(tenth);

@@ -17,11 +17,22 @@ use crate::report::page::{rate, share, text, time};
 const OVERLOAD_SHARE: f64 = 0.02;
 const KEPT_FINDINGS: usize = 100;
 
+/// What a probe's intervals showed.
+pub struct Course {
+    pub backlog_grows: bool,
+    /// The most misses that came together.
+    pub worst_burst: u64,
+    pub ended_early: Option<&'static str>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProbeResult {
     pub rate: f64,
     pub outcome: Decision,
     pub reason: String,
+    /// It was ended before it could be decided, so it is no bound either way.
+    #[serde(default)]
+    pub brief: bool,
     /// Why this probe may say more of the controller than of the fleet.
     pub controller_bound: Option<String>,
     pub measured_ns: u64,
@@ -35,15 +46,18 @@ pub struct ProbeResult {
 }
 
 impl ProbeResult {
-    pub fn judge(rate: f64, plan: &Plan, summary: &Summary, backlog_grows: bool) -> Self {
+    pub fn judge(rate: f64, plan: &Plan, summary: &Summary, course: Course) -> Self {
         let requests = summary.requests.clone().unwrap_or_default();
         let unmet = summary.findings.iter().find(|finding| {
             finding.kind == Kind::Requirement && finding.severity == Severity::Failure
         });
-        let (cap, needed) = (plan.cap(rate), plan.test.fewest_to_pass());
+        let (cap, needed) = (plan.cap(rate), plan.fewest_to_pass());
         let misses = requests.offered - requests.met;
-        let (outcome, reason) = match plan.test.decide(requests.offered, misses) {
-            _ if backlog_grows => (Fail, "the backlog grew".into()),
+        let is_one_burst = plan.lone_request.is_some()
+            && plan.decide(requests.offered, misses.saturating_sub(course.worst_burst)) != Fail;
+        let (outcome, reason) = match plan.decide(requests.offered, misses) {
+            _ if course.backlog_grows => (Fail, "the backlog grew".into()),
+            Fail if is_one_burst => (Undecided, "most of its misses came in one burst".into()),
             Fail if summary.actions.shed > 0 => (
                 Fail,
                 format!("too many missed, and the server shed {}", Count(summary.actions.shed)),
@@ -60,10 +74,12 @@ impl ProbeResult {
             }
             Undecided => (Undecided, format!("too close to call (cap {cap:?})")),
         };
+        let ended_early = course.ended_early.filter(|_| outcome == Undecided);
         Self {
             rate,
             outcome,
-            reason,
+            reason: ended_early.map_or(reason, Into::into),
+            brief: ended_early.is_some(),
             controller_bound: controller_bound(plan, summary, &requests),
             measured_ns: summary.measured_ns,
             cap_ns: cap.as_nanos().try_into().unwrap_or(u64::MAX),

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use stress_controller::{
     findings::{Finding, Kind, Severity},
-    print::Nanos,
+    print::{Count, Nanos},
     report::Verdict,
 };
 
-use super::{binomial::Decision, plan::Plan, probe_result::ProbeResult};
+use super::{binomial::Decision, plan::Plan, probe_result::ProbeResult, rates::rounded};
 use crate::report::{
     findings::describe,
     page::{counted, rate, text},
@@ -23,6 +23,7 @@ pub enum Limit {
     Fleet,
     Controller,
     MaxRate,
+    Time,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,12 +31,15 @@ pub struct SearchResults {
     pub verdict: Verdict,
     /// The highest that passed.
     pub rate: Option<f64>,
+    /// That rate over a trace's own.
+    pub speed: Option<f64>,
     /// `None` until the search has ended.
     limit: Option<Limit>,
     pub slo_ns: Option<u64>,
     pub slo_ttft_ns: Option<u64>,
     pub slo_tpot_ns: Option<u64>,
     pub percentile: f64,
+    pub requests_to_pass: Option<u64>,
     pub settings: Value,
     pub probes: Vec<ProbeResult>,
 }
@@ -47,29 +51,40 @@ impl SearchResults {
         Self {
             verdict: Verdict::Incomplete,
             rate: None,
+            speed: None,
             limit: None,
             slo_ns,
             slo_ttft_ns,
             slo_tpot_ns,
             percentile: plan.percentile,
+            requests_to_pass: Some(plan.fewest_to_pass()),
             settings: Value::Null,
             probes: Vec::new(),
         }
     }
 
-    pub fn conclude(&mut self) {
+    pub fn conclude(&mut self, is_out_of_time: bool) {
         self.limit = Some(match self.lowest_not_passed() {
+            _ if is_out_of_time => Limit::Time,
             None => Limit::MaxRate,
             Some(probe) if probe.controller_bound.is_some() => Limit::Controller,
             Some(_) => Limit::Fleet,
         });
         let has_failure = self.faults().iter().any(|finding| finding.severity == Severity::Failure);
-        self.verdict =
-            if self.rate.is_none() || has_failure { Verdict::Fail } else { Verdict::Pass };
+        self.verdict = match self.rate {
+            _ if has_failure => Verdict::Fail,
+            Some(_) => Verdict::Pass,
+            None if is_out_of_time => Verdict::Incomplete,
+            None => Verdict::Fail,
+        };
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.limit.is_some()
     }
 
     pub fn lowest_not_passed(&self) -> Option<&ProbeResult> {
-        let not_passed = self.probes.iter().filter(|probe| probe.outcome != Decision::Pass);
+        let not_passed = self.probes.iter().filter(|it| it.outcome != Decision::Pass && !it.brief);
         not_passed.min_by(|a, b| a.rate.total_cmp(&b.rate))
     }
 
@@ -82,9 +97,14 @@ impl SearchResults {
             served.any(|probe| !probe.findings.iter().any(lacks_it))
         };
         let mut first = BTreeMap::new();
-        for finding in self.probes.iter().flat_map(|probe| &probe.findings) {
+        let found =
+            self.probes.iter().flat_map(|it| it.findings.iter().map(move |found| (it, found)));
+        for (probe, finding) in found {
+            // A queue that grows makes each first token later than the last.
+            let is_queueing = probe.tokens.is_some() && probe.outcome != Decision::Pass;
             let is_of_the_rate = matches!(finding.kind, Kind::ControllerBound | Kind::Requirement)
                 || (finding.kind == Kind::NoProgress && finding.worker.is_none())
+                || (finding.kind == Kind::Drift && is_queueing)
                 || finding.evidence.get("check").is_some_and(is_made_elsewhere);
             if !is_of_the_rate {
                 let key = (Reverse(finding.severity), finding.kind, &finding.worker, finding.gpu);
@@ -122,12 +142,22 @@ impl SearchResults {
     }
 
     pub fn headline(&self) -> String {
-        let (goal, found) = (self.goal(), rate(self.rate));
+        let speed = self.speed.map(|speed| format!(" (--speed {})", rounded(speed)));
+        let (goal, found) = (self.goal(), rate(self.rate) + &speed.unwrap_or_default());
         let lowest = rate(self.lowest_not_passed().map(|probe| probe.rate));
         match (self.rate, self.limit) {
             (None, None) => "the search was cut short before any rate passed".into(),
             (Some(_), None) => {
                 format!("the search was cut short; so far {found} passed, with {goal}")
+            }
+            (None, Some(Limit::Time)) => {
+                format!(
+                    "the time limit came before any rate was shown to keep {goal}{}",
+                    self.bounds()
+                )
+            }
+            (Some(_), Some(Limit::Time)) => {
+                format!("{found} keeps {goal}, and then the time limit came{}", self.bounds())
             }
             (None, Some(_)) => {
                 format!("no rate passes: none down to {lowest} was shown to keep {goal}")
@@ -139,6 +169,30 @@ impl SearchResults {
                 format!("{found} is the highest rate shown to keep {goal}; {lowest} did not pass")
             }
         }
+    }
+
+    /// What else is known of a search that ran out of time, and what would finish it.
+    fn bounds(&self) -> String {
+        let too_high = self.lowest_not_passed().map(|probe| probe.rate);
+        let is_promising = |it: &&ProbeResult| {
+            (1..=it.requests.met).contains(&it.requests.offered)
+                && Some(it.rate) > self.rate
+                && too_high.is_none_or(|rate| it.rate < rate)
+        };
+        let promising =
+            self.probes.iter().filter(is_promising).max_by(|a, b| a.rate.total_cmp(&b.rate));
+        let promising = promising.map(|it| {
+            let requests = counted(it.requests.offered as usize, "request");
+            format!("; {} had no miss in {requests}", rate(Some(it.rate)))
+        });
+        let too_high = too_high.map(|it| format!("; {} did not pass", rate(Some(it))));
+        let advice = self.requests_to_pass.map(|count| {
+            format!(
+                ". A pass takes {} requests: raise --time-limit, or lower --percentile",
+                Count(count)
+            )
+        });
+        [promising, too_high, advice].into_iter().flatten().collect()
     }
 
     pub fn caveat(&self) -> Option<String> {

@@ -61,6 +61,10 @@ pub fn mean(times: &Option<Distribution>) -> Option<f64> {
     Some(times.as_ref()?.mean)
 }
 
+pub fn p50(times: &Option<Distribution>) -> Option<f64> {
+    Some(times.as_ref()?.p50? as f64)
+}
+
 pub fn p99(times: &Option<Distribution>) -> Option<f64> {
     Some(times.as_ref()?.p99? as f64)
 }

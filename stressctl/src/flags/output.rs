@@ -16,6 +16,9 @@ pub struct OutputFlags {
     /// Write a tab-separated line for every action
     #[arg(long, value_name = "FILE")]
     pub log_actions: Option<PathBuf>,
+    /// Write a JSON line for every Infer, with its times, token counts and finish reason
+    #[arg(long, value_name = "FILE")]
+    pub log_requests: Option<PathBuf>,
     /// Replace an earlier run's results
     #[arg(long)]
     pub overwrite: bool,

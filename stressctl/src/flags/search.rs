@@ -9,8 +9,8 @@ use stress_report::{Search, SearchSettings};
 
 use super::{
     FleetFlags, LoadFlags, VerdictFlags,
-    traffic::TrafficFlags,
-    values::{Share, Span},
+    traffic::{ColumnFlags, TrafficFlags},
+    values::{RunLength, Share, Span},
 };
 
 #[derive(Args, Clone, Debug, Serialize)]
@@ -26,7 +26,8 @@ pub struct SearchFlags {
     /// Stop when a rate that passed and one that did not are this close
     #[arg(long, value_name = "SHARE", default_value = "5%")]
     pub precision: Share,
-    /// The first rate to try [default: 250, or 50 in each SLO if that is less]
+    /// The first rate to try [default: 250, or 50 in each SLO if that is less; a trace's own rate; on
+    /// servers at most half of what they do one request at a time]
     #[arg(long, value_name = "N")]
     pub start_rate: Option<f64>,
     /// Try no rate under this [default: one in 5 SLOs]
@@ -39,6 +40,13 @@ pub struct SearchFlags {
     /// SLO or a low rate needs it]
     #[arg(long, value_name = "T")]
     pub probe_cap: Option<Span>,
+    /// End after this long with the bounds found so far, or `forever` [default: 15m on servers, and
+    /// otherwise forever]
+    #[arg(long, value_name = "T")]
+    pub time_limit: Option<RunLength>,
+    /// Replay this trace in each probe, and find the highest speed at which it meets the SLO
+    #[arg(long, value_name = "FILE", conflicts_with = "arrivals")]
+    pub trace: Option<String>,
     /// Discard this much of each probe
     #[arg(long, value_name = "T", default_value = "500ms")]
     pub warmup: Span,
@@ -59,6 +67,9 @@ pub struct SearchFlags {
     pub traffic: TrafficFlags,
     #[command(flatten)]
     #[serde(flatten)]
+    pub columns: ColumnFlags,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub fleet: FleetFlags,
     #[command(flatten)]
     #[serde(flatten)]
@@ -69,21 +80,19 @@ pub struct SearchFlags {
 }
 
 /// `99`, `99%` or `p99`.
-fn percentage(text: &str) -> Result<f64, &'static str> {
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().trim_start_matches(['p', 'P']).trim_end_matches('%');
     number.parse().map_err(|_| "expected a percentage from 50 to 99.999, such as 99 or 99.9")
 }
 
 impl SearchFlags {
-    pub fn search(&self) -> Result<Search, Failure> {
-        let [slo, ttft, tpot] = [self.traffic.slo, self.traffic.slo_ttft, self.traffic.slo_tpot]
-            .map(|slo| slo.map(|span| span.0));
-        if slo.or(ttft).or(tpot).is_none() {
+    pub fn settings(&self) -> Result<SearchSettings, Failure> {
+        let [_, ttft, tpot] = self.traffic.slos.limits();
+        if !self.traffic.slos.are_given() {
             return Err(Failure::bad_input(
                 "a search needs an --slo over 0, such as --slo 15ms, or --slo-ttft or --slo-tpot",
             ));
         }
-        self.traffic.check(self.fleet.timeout)?;
         if self.load.no_infer {
             return Err(Failure::bad_input("--no-infer: a search's requests are Infers"));
         }
@@ -93,7 +102,12 @@ impl SearchFlags {
         (settings.start_rate, settings.precision) = (self.start_rate, self.precision.0);
         settings.probe_cap = self.probe_cap.map(|cap| cap.0);
         (settings.slo_ttft, settings.slo_tpot) = (ttft, tpot);
-        Search::new(slo.unwrap_or_default(), &settings)
+        settings.time_limit = self.time_limit.and_then(|limit| limit.0);
+        self.search(&settings).map(|_| settings)
+    }
+
+    pub fn search(&self, settings: &SearchSettings) -> Result<Search, Failure> {
+        Search::new(self.traffic.slos.limits()[0].unwrap_or_default(), settings)
             .map_err(|error| Failure::bad_input(format!("--{error}")))
     }
 }

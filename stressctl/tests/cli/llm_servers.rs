@@ -1,8 +1,11 @@
 //! LLM servers: what is sent, which answers count, and churn.
 
+mod churn;
 mod gateways;
+mod mixes;
 mod mock;
 mod real;
+mod sweep;
 
 use std::{collections::HashSet, fs};
 
@@ -20,6 +23,8 @@ struct Ran {
     summary: Value,
     report: String,
     printed: String,
+    /// The lines of `--log-requests log`.
+    log: Vec<Value>,
 }
 
 impl Ran {
@@ -52,10 +57,12 @@ fn run(url: &str, files: &[(&str, &str)], flags: &str, code: i32) -> Ran {
         .expect(code);
     let (printed, out) = (ran.stdout + &ran.stderr, folder.path().join("out"));
     let summary = if code < 2 { read_json(out.join("summary.json")) } else { Value::Null };
+    let log = fs::read_to_string(folder.path().join("log")).unwrap_or_default();
     Ran {
         summary,
         report: fs::read_to_string(out.join("report.html")).unwrap_or_default(),
         printed,
+        log: log.lines().map(|line| serde_json::from_str(line).unwrap()).collect(),
     }
 }
 
@@ -364,7 +371,15 @@ fn flags_that_cannot_apply_are_refused() {
     for (flags, code, cause) in [
         ("--prompt-tokens 5", 2, "--prompt-tokens is for inference servers"),
         ("--rate 5 --slo-ttft 1s", 2, "--slo-ttft is for LLM servers"),
-        ("SERVER --slo-tpot 1s", 2, "add --rate or --trace"),
+        ("SERVER --slo-tpot 0s", 2, "more than 0"),
+        ("SERVER --output-tokens 9..3", 2, "begin with its least"),
+        ("SERVER --prompt-tokens 9..", 2, "such as 100..2000"),
+        ("SERVER --turns 0", 2, "from 1 to 1000"),
+        ("SERVER --turns 65535", 2, "from 1 to 1000"),
+        ("SERVER --turns all --prompts p", 2, "conversations of several turns"),
+        ("SERVER --turns 2 --endpoint embeddings", 2, "no answers"),
+        ("SERVER --extra-body {\"n\":0}", 2, "from 1 to 128"),
+        ("sweep concurrency SERVER --max-infers 4", 2, "--counts says"),
         ("SERVER --rate 5 --slo-ttft 1s --endpoint embeddings", 2, "chat and completions"),
         ("SERVER --api open-inference --abandon 1%", 2, "--abandon is for LLM servers"),
         ("SERVER --output-tokens 0", 2, "from 1 to 4194304"),

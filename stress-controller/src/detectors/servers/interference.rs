@@ -10,7 +10,7 @@ use crate::{
     },
     report::Summary,
     settings::Thresholds,
-    types::{Nanos, Stream, printable},
+    types::{Nanos, printable},
 };
 
 /// On each side of the comparison.

@@ -92,6 +92,8 @@ impl Checker for MemoryGrowth {
     fn obstacle(&self, standard: &Standard, capabilities: &Capabilities) -> Option<&'static str> {
         if !capabilities.is_server() {
             Some("it is for inference servers")
+        } else if !standard.watches_memory && capabilities.kind.is_llm() {
+            Some("an LLM server's metrics page does not show its engine's memory: add --pid")
         } else if !standard.watches_memory {
             Some("there is no source of memory figures: add --metrics or --pid")
         } else {
@@ -140,7 +142,12 @@ impl Checker for MemoryGrowth {
             return Conclusion::NotApplicable;
         }
         let (mut findings, mut is_tested) = (Vec::<Finding>::new(), false);
-        let mut why_not = "it takes at least 5 cycles of each model: raise --cycles";
+        let mut why_not = match run.capabilities.kind.is_llm() {
+            true => {
+                "it takes at least 5 cycles of each model, after vLLM's cache of adapters is known to be full: raise --cycles"
+            }
+            false => "it takes at least 5 cycles of each model: raise --cycles",
+        };
         for (&gauge, history) in self.0.get(gpu.index).iter().flat_map(|watch| &watch.gauges) {
             if gauge == Gauge::Machine {
                 why_not = "the whole machine's memory needs 10 cycles of each model and a quiet machine; --pid needs neither";

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod chunks;
+mod conversation;
 mod embeddings;
 mod events;
 mod metrics;
@@ -9,6 +10,7 @@ mod options;
 mod plan;
 mod prompts;
 mod request;
+mod sequence;
 mod server;
 mod timing;
 mod words;
@@ -53,7 +55,7 @@ pub(crate) async fn open_servers(
         |worker: &Endpoint| Client::new(&connecting, &worker.before_v1(), options.all_headers());
     let catalogs: Vec<_> = workers.iter().map(|it| Catalog::new(client(it), settings)).collect();
 
-    let (deadline, mut notes) = (Instant::now() + settings.connect_timeout, Vec::new());
+    let (deadline, mut notes) = (Instant::now() + settings.connect_timeout, options.llm().notes());
     if settings.models.is_empty() {
         let mut asking = Vec::new();
         for catalog in &catalogs {
@@ -74,8 +76,8 @@ pub(crate) async fn open_servers(
     for server in &servers {
         preparing.push(server.prepare(deadline));
     }
-    let watches = reached(workers, join_all(preparing).await, settings)?;
-    settings.watches_memory = !options.pids.is_empty() || watches.contains(&true);
+    reached(workers, join_all(preparing).await, settings)?;
+    settings.watches_memory = !options.pids.is_empty();
     Ok((servers, notes))
 }
 

@@ -125,12 +125,14 @@ impl ServerLink {
     fn open_stream(&mut self, order: Order, (least, most): (u32, u32), now: Time) {
         let Task::Run(job) = &order.task else { return };
         let ask = job.ask.as_deref().copied().unwrap_or_default();
-        let prompt = ask.lengths.prompt.unwrap_or(100);
-        let output = ask.lengths.output.or_else(|| Some(self.random.random_range(least..=most)));
-        let (server, is_held) = (&self.server, ask.lengths.output.is_some());
+        let prompt = ask.content.lengths.prompt.unwrap_or(100);
+        let output =
+            ask.content.lengths.output.or_else(|| Some(self.random.random_range(least..=most)));
+        let (server, is_held) = (&self.server, ask.content.lengths.output.is_some());
         let is_short = server.cut_share > 0.0 && self.random.random_bool(server.cut_share);
         let counted = Lengths { prompt: Some(prompt), output: is_short.then_some(3).or(output) };
-        let (due, asked, token_time) = (ask.due, ask.lengths, self.infer_time(job.model, now));
+        let (due, asked, token_time) =
+            (ask.due, ask.content.lengths, self.infer_time(job.model, now));
         let answer = Answered { due, asked, counted, is_short, is_held, ..Default::default() };
         let growth = (now - Time::ZERO).mul_f64(server.first_token_growth);
         let to_first = prompt * server.prompt_token_time + token_time + growth;

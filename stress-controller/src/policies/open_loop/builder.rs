@@ -5,16 +5,14 @@ use super::{
     shared::SharedSchedule,
     traffic::{Arrivals, Popularity, Source, Traffic},
 };
-use crate::types::{Completion, ConfigError};
+use crate::{policies::slos::Slos, types::ConfigError};
 
 const MAX_WINDOW: u32 = 1 << 16;
 const MAX_BACKLOG: u32 = 10_000_000;
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
-    pub slo: Option<Duration>,
-    pub slo_ttft: Option<Duration>,
-    pub slo_tpot: Option<Duration>,
+    pub slos: Slos,
     pub max_resident: u32,
     pub max_loads: u32,
     pub max_infers: u32,
@@ -23,20 +21,6 @@ pub(super) struct Options {
     pub batch: u32,
     pub preloads: bool,
     pub evicts: bool,
-}
-
-impl Options {
-    /// Whether a successful Infer serves in time a request that has waited `latency` for it.
-    #[inline]
-    pub fn is_met(&self, latency: Duration, done: &Completion) -> bool {
-        let keeps_pace = |slo| match done.time_per_output_token() {
-            Some(time) => time <= slo,
-            None => done.output_tokens() == Some(1),
-        };
-        self.slo.is_none_or(|slo| latency <= slo)
-            && self.slo_ttft.is_none_or(|slo| done.time_to_first_token().unwrap_or(latency) <= slo)
-            && self.slo_tpot.is_none_or(keeps_pace)
-    }
 }
 
 /// Builds an [`OpenLoop`], from [`OpenLoop::at_rate`] or [`OpenLoop::replaying`].
@@ -58,9 +42,7 @@ impl OpenLoopBuilder {
             popularity: Popularity::default(),
             model_names: Vec::new(),
             options: Options {
-                slo: None,
-                slo_ttft: None,
-                slo_tpot: None,
+                slos: Slos::default(),
                 max_resident: u32::MAX,
                 max_loads: 2,
                 max_infers: 2,
@@ -95,21 +77,21 @@ impl OpenLoopBuilder {
     /// A request is met if it is served this soon after it was due, and shed once it cannot be.
     /// With or without it, one that has waited for the controller's timeout is shed.
     pub fn slo(mut self, latency: Duration) -> Self {
-        self.options.slo = Some(latency);
+        self.options.slos.whole = Some(latency);
         self
     }
 
     /// A request is met only if its first token comes this soon after it was due. An answer that is
     /// not streamed counts as its own first token.
     pub fn slo_ttft(mut self, time: Duration) -> Self {
-        self.options.slo_ttft = Some(time);
+        self.options.slos.ttft = Some(time);
         self
     }
 
     /// A request is met only if its later tokens take at most this long each, on average. One whose
     /// tokens the server does not count, or that come all together, is missed.
     pub fn slo_tpot(mut self, time: Duration) -> Self {
-        self.options.slo_tpot = Some(time);
+        self.options.slos.tpot = Some(time);
         self
     }
 
@@ -175,13 +157,7 @@ impl OpenLoopBuilder {
             let problem = "a GPU must hold at least one model to serve requests";
             return Err(ConfigError::new("max-resident", problem));
         }
-        for (setting, slo) in
-            [("slo", options.slo), ("slo-ttft", options.slo_ttft), ("slo-tpot", options.slo_tpot)]
-        {
-            if slo == Some(Duration::ZERO) {
-                return Err(ConfigError::new(setting, "the SLO must be more than 0"));
-            }
-        }
+        options.slos.check()?;
         let traffic = Traffic::new(self.source, self.arrivals, self.popularity, self.model_names)?;
         Ok(OpenLoop::new(SharedSchedule::new(traffic), options))
     }

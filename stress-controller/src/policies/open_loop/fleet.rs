@@ -11,7 +11,7 @@ use std::{
 use slab::Slab;
 
 use super::{Cx, builder::Options};
-use crate::types::{GpuId, Lengths, MAX_OUTSTANDING, ModelId, Refused, Request, Residency, Time};
+use crate::types::{Content, GpuId, MAX_OUTSTANDING, ModelId, Refused, Request, Residency, Time};
 
 /// How many of the longest-waiting models a review considers loading.
 const REVIEWED_MODELS: usize = 64;
@@ -23,7 +23,7 @@ pub(super) struct Waiting {
     pub due: Time,
     pub lag: Duration,
     pub is_cold: bool,
-    pub lengths: Lengths,
+    pub content: Content,
 }
 
 impl Waiting {
@@ -140,7 +140,8 @@ impl Placement {
             }
         }
         let exec = |model| Some((cx.gpu(gpu).profile(model).exec_time(1)?, model));
-        if let Some((slo, (exec, model))) = self.options.slo.zip(cx.models().filter_map(exec).max())
+        if let Some((slo, (exec, model))) =
+            self.options.slos.whole.zip(cx.models().filter_map(exec).max())
             && exec > slo
         {
             let path = cx.model_path(model);
@@ -187,12 +188,12 @@ impl Placement {
         cx: Cx,
         due: Time,
         model: ModelId,
-        lengths: Lengths,
+        content: Content,
     ) -> Result<(), Refused> {
         cx.announce_request(due);
         let state = &mut self.models[model.index()];
         let request =
-            Waiting { due, lag: cx.now() - due, is_cold: state.holders.is_empty(), lengths };
+            Waiting { due, lag: cx.now() - due, is_cold: state.holders.is_empty(), content };
         if self.backlog >= self.options.max_backlog {
             request.end(cx, Request::dropped);
             return Ok(());
@@ -228,7 +229,7 @@ impl Placement {
 
     /// Sheds what has waited too long, and tries again for loads that found no place.
     pub fn review(&mut self, cx: Cx) -> Result<(), Refused> {
-        let slos = self.options.slo.into_iter().chain(self.options.slo_ttft);
+        let slos = self.options.slos.whole.into_iter().chain(self.options.slos.ttft);
         let time_limit = slos.fold(cx.timeout(), Duration::min);
         self.shed_older_than(cx, cx.now() - time_limit);
         let oldest: Vec<_> =

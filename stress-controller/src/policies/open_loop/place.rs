@@ -37,7 +37,8 @@ impl Placement {
                 let (view, must_evict) = (cx.gpu(gpu), !self.has_room(cx, gpu, model, 0, 0));
                 // A short queue is chance, and not worth another model's place.
                 let load_time = view.profile(model).load_time().unwrap_or(USUAL_LOAD_TIME);
-                let time_limit = self.options.slo.map_or(load_time, |slo| load_time.min(slo / 4));
+                let time_limit =
+                    self.options.slos.whole.map_or(load_time, |slo| load_time.min(slo / 4));
                 let would_help = view.infers_outstanding() < self.options.max_infers
                     && (!must_evict || waited >= time_limit);
                 let load = view.infers_outstanding() + view.loads_outstanding();
@@ -100,6 +101,7 @@ impl Placement {
         // An empty cache is always tried, since it may have more room than it last did.
         held == 0
             || (held < self.options.max_resident as usize
+                && view.most_models().is_none_or(|most| held < most as usize)
                 && view.free_pages().is_none_or(|free| needed <= free.saturating_add(pages)))
     }
 

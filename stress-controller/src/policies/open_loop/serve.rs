@@ -67,13 +67,14 @@ impl Placement {
 
         let exec = cx.gpu(gpu).profile(model).exec_time(size as u32).unwrap_or_default();
         let action = Action::infer(model).batch(size as u32).tag(self.flights.vacant_key() as u64);
-        let mut action = match self.options.slo {
+        let mut action = match self.options.slos.whole {
             Some(slo) => action.latest(first.due + slo - exec).may_be_late(),
             None => action,
         };
         if cx.gpu(gpu).is_llm() {
-            action = first.lengths.prompt.into_iter().fold(action, Action::prompt_tokens);
-            action = first.lengths.output.into_iter().fold(action, Action::output_tokens);
+            action = first.content.lengths.prompt.into_iter().fold(action, Action::prompt_tokens);
+            action = first.content.lengths.output.into_iter().fold(action, Action::output_tokens);
+            action = first.content.prompt.into_iter().fold(action, Action::trace_prompt);
             action = action.due(first.due);
         }
         cx.submit(gpu, action)?;
@@ -93,7 +94,7 @@ impl Placement {
         let (state, view) = (&self.models[model.index()], cx.gpu(gpu));
         let (queue, profile) = (&state.queue, view.profile(model));
         let largest = self.options.batch.min(profile.batch_sizes().last().unwrap_or(1)) as usize;
-        let Some(slo) = self.options.slo else { return (0, queue.len().min(largest)) };
+        let Some(slo) = self.options.slos.whole else { return (0, queue.len().min(largest)) };
         let exec = |size: usize| profile.exec_time(size as u32).unwrap_or_default();
 
         for first in 0..queue.len() {
@@ -131,13 +132,7 @@ impl Placement {
             *overhead = (now - expected).clamp(overhead.saturating_sub(step), *overhead + step);
         }
         for request in requests.drain(..) {
-            let fate = match done.is_ok() {
-                true if self.options.is_met(now - request.due, done) => Request::met,
-                true => Request::late,
-                false if done.was_abandoned() => Request::abandoned,
-                false => Request::shed,
-            };
-            request.end(cx, |due| fate(due).served_by(done));
+            request.end(cx, |due| self.options.slos.judge(due, done));
         }
         self.spare_batches.push(requests);
     }

@@ -12,7 +12,7 @@ use super::{
     Cx,
     traffic::{Due, Traffic},
 };
-use crate::types::{Lengths, ModelId, Time};
+use crate::types::{Content, ModelId, Time};
 
 const REQUESTS_PER_PIECE: usize = 1024;
 /// 2⁶⁴ over the golden ratio, whose multiples fall evenly into any ranges.
@@ -72,8 +72,8 @@ impl SharedSchedule {
     }
 
     #[inline]
-    pub fn peek(&self) -> Option<(Time, ModelId, Lengths)> {
-        self.next.map(|(offset, model, lengths)| (self.start + offset, model, lengths))
+    pub fn peek(&self) -> Option<(Time, ModelId, Content)> {
+        self.next.map(|(offset, model, content)| (self.start + offset, model, content))
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Gamma, Zipf};
 
 use super::Cx;
-use crate::types::{ConfigError, Lengths, ModelId};
+use crate::types::{ConfigError, Content, ModelId};
 
 const RATES: std::ops::RangeInclusive<f64> = 1e-3..=1e7;
 const VARIATIONS: std::ops::RangeInclusive<f64> = 0.01..=100.0;
@@ -116,13 +116,13 @@ impl fmt::Display for Popularity {
 pub struct Arrival {
     offset: Duration,
     model: Option<u32>,
-    lengths: Lengths,
+    content: Content,
 }
 
 impl Arrival {
     /// A request that is due this long after the schedule starts.
     pub fn after(offset: Duration) -> Self {
-        Self { offset, model: None, lengths: Lengths::default() }
+        Self { offset, model: None, content: Content::default() }
     }
 
     /// The trace's own number for its model. Numbers are dealt out over the model copies in turn.
@@ -132,13 +132,20 @@ impl Arrival {
 
     /// About how long its prompt is, on an LLM server.
     pub fn prompt_tokens(mut self, count: u32) -> Self {
-        self.lengths.prompt = Some(count);
+        self.content.lengths.prompt = Some(count);
         self
     }
 
     /// How long an answer it asks for, on an LLM server.
     pub fn output_tokens(mut self, count: u32) -> Self {
-        self.lengths.output = Some(count);
+        self.content.lengths.output = Some(count);
+        self
+    }
+
+    /// Which of the prompts that the servers' `trace_prompts` was given it has, from 0. Past the
+    /// last they come round again, with new words in their blocks.
+    pub fn prompt(mut self, number: u32) -> Self {
+        self.content.prompt = Some(number);
         self
     }
 }
@@ -164,7 +171,7 @@ impl fmt::Debug for Source {
 }
 
 /// A request, and how long after the start of the schedule it is due.
-pub(super) type Due = (Duration, ModelId, Lengths);
+pub(super) type Due = (Duration, ModelId, Content);
 
 #[derive(Debug)]
 pub(super) struct Traffic {
@@ -275,6 +282,6 @@ impl Iterator for Traffic {
                 Arrival::after(offset)
             }
         };
-        Some((arrival.offset, self.pick(arrival.model), arrival.lengths))
+        Some((arrival.offset, self.pick(arrival.model), arrival.content))
     }
 }

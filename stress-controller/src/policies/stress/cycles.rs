@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Stress;
 use crate::{
     engine::Context,
-    types::{ActionKind, Completion, GpuId, Outcome, Refused, Time},
+    types::{ActionKind, Completion, GpuId, ModelId, Outcome, Refused, Time},
 };
 
 /// How long a run measures if none of its workers loads and evicts.
@@ -18,6 +18,7 @@ struct CycleCount {
     /// For each model: its cycles, and whether it is in one that began after the warm-up.
     models: Vec<(u32, bool)>,
     unfinished: usize,
+    given_up: Vec<ModelId>,
     /// From then on the run does not wait for it, since it is gone or cannot load.
     excused_from: Time,
 }
@@ -40,6 +41,7 @@ impl Cycles {
         let progress = self.gpus[gpu.index()].get_or_insert_with(|| CycleCount {
             models: cx.models().map(had).collect(),
             unfinished: cx.models().filter(|&model| !is_fixed(model)).count(),
+            given_up: Vec::new(),
             excused_from: Time::MAX,
         });
         progress.excused_from = Time::MAX;
@@ -78,14 +80,28 @@ impl Cycles {
         // One that will not unload is never loaded again, so each try counts.
         let has_failed = !done.is_ok() && done.outcome() != Outcome::Lost;
         if has_failed || (done.is_ok() && !is_load && *is_in_one) {
+            let was_unfinished = *cycles < self.wanted;
             (*cycles, *is_in_one) = (cycles.saturating_add(1), false);
-            if *cycles == self.wanted {
+            // Each further try on a server would take minutes.
+            if done.outcome() == Outcome::TimedOut && cx.gpu(done.gpu()).is_server() {
+                *cycles = self.wanted.max(*cycles);
+                progress.given_up.push(done.model());
+                let name = cx.model_path(done.model());
+                cx.note(format!(
+                    "{name:?} is given up, since a load or an unload of it did not end"
+                ));
+            }
+            if was_unfinished && *cycles >= self.wanted {
                 progress.unfinished -= 1;
             }
             if progress.unfinished == 0 {
                 self.check(cx);
             }
         }
+    }
+
+    pub fn given_up(&self, gpu: GpuId) -> &[ModelId] {
+        self.gpus.get(gpu.index()).and_then(Option::as_ref).map_or(&[], |it| &it.given_up)
     }
 
     pub fn check(&self, cx: Cx) {

@@ -28,6 +28,8 @@ pub(super) struct Rounds {
     absent: VecDeque<ModelId>,
     /// Their last load failed, so others must make up the churn.
     failing: BTreeSet<ModelId>,
+    /// They are among the failing, and are never filed again.
+    given_up: BTreeSet<ModelId>,
     /// For each model, the number of its last load. Age goes by that and not by which load ended
     /// first, so that the same sets of models come round again and their memory can be compared.
     load_numbers: Vec<u64>,
@@ -47,10 +49,16 @@ pub(super) struct Rounds {
 impl Rounds {
     pub fn new(cx: Cx, gpu: GpuId, options: &Options) -> Result<Self, Refused> {
         let (churns, models) = (options.churns && cx.gpu(gpu).can_load(), cx.models().len() as u32);
-        let wanted =
+        let mut wanted =
             options.max_resident.unwrap_or(if churns { USUAL_MAX_RESIDENT } else { models });
         if churns && options.max_resident >= Some(models) {
             cx.note(format!("max-resident is lowered from {wanted} to {}, one fewer than the models, so that one is left to load", models - 1));
+        }
+        let mut max_loads = options.max_loads;
+        if let Some(most) = cx.gpu(gpu).most_models().filter(|&most| most < models) {
+            cx.note(format!("a server has room for {most} of the {models} models, so it is given no more at a time"));
+            max_loads = max_loads.min(most);
+            wanted = wanted.min(if churns { most - max_loads } else { most });
         }
         let number = |model| if churns && !cx.gpu(gpu).can_move(model) { u64::MAX } else { 0 };
         let load_numbers: Vec<_> = cx.models().map(number).collect();
@@ -59,12 +67,13 @@ impl Rounds {
             resident: VecDeque::new(),
             absent: VecDeque::new(),
             failing: BTreeSet::new(),
+            given_up: BTreeSet::new(),
             fixed: load_numbers.iter().filter(|&&number| number > 0).count(),
             load_numbers,
             loads: 0,
             churns,
             wanted: wanted as usize,
-            max_loads: options.max_loads as usize,
+            max_loads: max_loads as usize,
             is_evicting: false,
             dwell_until: Time::ZERO,
             next_infer: 0,
@@ -86,6 +95,7 @@ impl Rounds {
 
     fn file(&mut self, cx: Cx, model: ModelId) {
         match cx.gpu(self.gpu).residency(model) {
+            _ if self.given_up.contains(&model) => {}
             Residency::Resident => {
                 self.failing.remove(&model);
                 let number = |model: ModelId| self.load_numbers[model.index()];
@@ -102,6 +112,12 @@ impl Rounds {
         self.resident.retain(|&(resident, _)| resident != model);
         self.absent.retain(|&absent| absent != model);
         self.file(cx, model);
+    }
+
+    pub fn give_up(&mut self, cx: Cx, model: ModelId) {
+        self.failing.insert(model);
+        self.given_up.insert(model);
+        self.refile(cx, model);
     }
 
     pub fn completed(

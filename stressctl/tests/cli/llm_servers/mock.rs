@@ -40,6 +40,8 @@ pub struct State {
     pub models: BTreeMap<String, Model>,
     pub loads: BTreeMap<String, u32>,
     pub is_asleep: bool,
+    /// What `/server_info` and `/props` say, in place of the usual.
+    pub about: Option<Value>,
     /// The bodies of the requests for answers, and of those to sleep.
     pub requests: Vec<Value>,
     pub sleeps: Vec<Value>,
@@ -149,9 +151,15 @@ fn stream_answer(
         if is_held { Ok(()) } else { { stream }.write_all(held.take().as_bytes()) }
     };
     let event = |json: Value| raw(&format!("data: {json}\n\n"));
+    let choices = body["n"].as_u64().filter(|_| model != "ignores-n").unwrap_or(1);
     let choice = |mut choice: Value, reason: Value| {
         choice["finish_reason"] = reason;
-        event(json!({"choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}))
+        (0..choices).try_for_each(|index| {
+            choice["index"] = index.into();
+            event(
+                json!({"choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}),
+            )
+        })
     };
     let token = || match body["prompt"].is_string() {
         true => choice(json!({"text": voice}), Value::Null),
@@ -205,11 +213,13 @@ fn stream_answer(
         },
         _ => finish(if tokens < asked { "stop" } else { "length" })?,
     }
-    let prompt = body["prompt"].as_str().or(body["messages"][0]["content"].as_str()).unwrap();
-    let seen = prompt.split(' ').count().min(if model == "brief" { 10 } else { usize::MAX });
+    let texts = body["messages"].as_array().into_iter().flatten().map(|it| &it["content"]);
+    let words =
+        texts.chain([&body["prompt"]]).filter_map(Value::as_str).flat_map(|it| it.split(' '));
+    let seen = words.count().min(if model == "brief" { 10 } else { usize::MAX });
     if model != "uncounted" {
         event(
-            json!({"choices": [], "usage": {"prompt_tokens": seen, "completion_tokens": tokens}}),
+            json!({"choices": [], "usage": {"prompt_tokens": seen, "completion_tokens": choices * tokens}}),
         )?;
     }
     drop(open);
@@ -246,6 +256,7 @@ impl State {
             (Like::Vllm | Like::VllmInDevelopment, "/version") => {
                 (200, json!({"version": "0.36.0"}))
             }
+            (_, "/server_info" | "/props") if let Some(about) = &self.about => (200, about.clone()),
             (Like::Sglang, "/server_info") => {
                 (200, json!({"version": "1.0.1", "enable_memory_saver": true}))
             }
@@ -287,6 +298,10 @@ impl State {
                 complaint(400, "model is already running")
             }
             (Like::Router, "/models/load") => {
+                let room = self.about.as_ref().and_then(|it| it["max_instances"].as_u64());
+                if room == Some(self.models.values().filter(|it| it.is_loaded).count() as u64) {
+                    self.abuses.push(format!("{name} was loaded with no room for it"));
+                }
                 self.stuck = (name == "damaged").then(|| name.into()).or(self.stuck.take());
                 self.models.get_mut(name).unwrap().is_loaded = name != "damaged";
                 self.models
@@ -377,6 +392,7 @@ impl State {
                 .zip(values)
                 .map(move |(name, value)| format!("{name}{{engine=\"{engine}\"}} {value}\n"))
         };
-        [(0, 0.25), (1, 0.75)].into_iter().flat_map(engine).collect()
+        let memory = "process_resident_memory_bytes 1e9\n".to_owned();
+        [(0, 0.25), (1, 0.75)].into_iter().flat_map(engine).chain([memory]).collect()
     }
 }

@@ -107,6 +107,13 @@ impl Servers {
         self
     }
 
+    /// The prompts that [`Arrival::prompt`](crate::policies::Arrival::prompt) numbers, for LLM
+    /// servers. Call it after [`with_llm`](Self::with_llm).
+    pub fn trace_prompts(mut self, prompts: Vec<crate::types::TracePrompt>) -> Self {
+        self.llm.set_trace_prompts(prompts);
+        self
+    }
+
     /// Lets the policy load and unload the run's models, which disrupts the servers' other clients.
     /// They are put back as they were found when the run ends, unless it is dropped. By default
     /// only Infers are sent, to models that are loaded.

@@ -52,6 +52,23 @@ pub(super) struct Identity {
     pub version: Option<String>,
     /// What to say to put its base model to sleep and to wake it, if that is safe.
     pub sleep: Option<Value>,
+    /// vLLM does not say whether its sleep frees anything.
+    pub is_sleep_in_doubt: bool,
+    /// How many models it holds before it unloads one by itself.
+    pub room: Option<u32>,
+    /// How many adapters vLLM keeps in memory, unloaded ones included.
+    pub cached_adapters: Option<u32>,
+}
+
+impl Identity {
+    const UNKNOWN: Self = Self {
+        flavour: Flavour::Other,
+        version: None,
+        sleep: None,
+        is_sleep_in_doubt: false,
+        room: None,
+        cached_adapters: None,
+    };
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -97,9 +114,8 @@ impl Catalog {
 
     /// Known once a survey has succeeded.
     pub fn identity(&self) -> &Identity {
-        const UNKNOWN: &Identity =
-            &Identity { flavour: Flavour::Other, version: None, sleep: None };
-        self.identity.get().unwrap_or(UNKNOWN)
+        static UNKNOWN: Identity = Identity::UNKNOWN;
+        self.identity.get().unwrap_or(&UNKNOWN)
     }
 
     /// Every model that it has, loaded or not.
@@ -158,25 +174,39 @@ impl Catalog {
             _ if self.get_if_there("/api/ps").await?["models"].is_array() => {
                 (Flavour::Ollama, "/api/version")
             }
-            _ => return Ok(Identity { flavour: Flavour::Other, version: None, sleep: None }),
+            _ => return Ok(Identity::UNKNOWN),
         };
         let mut about = self.get_if_there(about).await?;
         if about.is_null() && flavour == Flavour::Sglang {
             about = self.get_if_there("/server_info").await?;
         }
-        let sleep = match flavour {
-            Flavour::Vllm => {
-                self.get_if_there("/is_sleeping").await?.get("is_sleeping").map(|_| json!({}))
-            }
-            // Weights that SGLang releases without a backup come back as garbage.
-            Flavour::Sglang if about["enable_memory_saver"] == true => {
-                let has_backup = about["enable_weights_cpu_backup"] == true;
-                Some(if has_backup { json!({}) } else { json!({"tags": ["kv_cache"]}) })
-            }
-            _ => None,
-        };
         let version = about["version"].as_str().or(about["build_info"].as_str());
-        Ok(Identity { flavour, version: version.map(|it| self.client.fit_to_show(it)), sleep })
+        let version = version.map(|it| self.client.fit_to_show(it));
+        let mut identity = Identity { flavour, version, ..Identity::UNKNOWN };
+        let count = |value: &Value| u32::try_from(value.as_u64()?).ok().filter(|&it| it > 0);
+        match flavour {
+            Flavour::LlamaRouter => identity.room = count(&about["max_instances"]),
+            // Both routes come with its development mode, whether or not it has sleep mode.
+            Flavour::Vllm
+                if self.get_if_there("/is_sleeping").await?["is_sleeping"].is_boolean() =>
+            {
+                let info = self.get_if_there("/server_info?config_format=json").await?;
+                let config = &info["vllm_config"];
+                let has_sleep_mode = config["model_config"]["enable_sleep_mode"].as_bool();
+                identity.sleep = (has_sleep_mode != Some(false)).then(|| json!({}));
+                identity.is_sleep_in_doubt = has_sleep_mode.is_none();
+                identity.cached_adapters = count(&config["lora_config"]["max_cpu_loras"]);
+            }
+            // Before 1.0 it dies if it is told to sleep while busy, and any client can make it busy.
+            Flavour::Sglang if about["enable_memory_saver"] == true && major(&about) >= Some(1) => {
+                // Weights that it releases without a backup come back as garbage.
+                let has_backup = about["enable_weights_cpu_backup"] == true;
+                identity.sleep =
+                    Some(if has_backup { json!({}) } else { json!({"tags": ["kv_cache"]}) });
+            }
+            _ => {}
+        }
+        Ok(identity)
     }
 
     /// Null if the server, or a gateway before it, does not offer that route.
@@ -209,4 +239,8 @@ impl Catalog {
     async fn post(&self, path: &str, body: &Value) -> Result<(), HttpError> {
         self.client.send(self.client.uri(path)?, Some(Body::json(body.to_string()))).await.map(drop)
     }
+}
+
+fn major(about: &Value) -> Option<u32> {
+    about["version"].as_str()?.split('.').next()?.parse().ok()
 }

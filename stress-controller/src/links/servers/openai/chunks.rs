@@ -5,21 +5,11 @@ use std::borrow::Cow;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::events::{Event, MAX_EVENT_BYTES};
+use super::{
+    events::{Event, MAX_EVENT_BYTES},
+    sequence::{Choice, Sequence},
+};
 use crate::types::Lengths;
-
-/// Any other, such as `abort`, `error` or Ollama's `unload`, means that it was cut short.
-const PROPER_ENDS: [&str; 9] = [
-    "stop",
-    "length",
-    "tool_calls",
-    "function_call",
-    "content_filter",
-    "repetition",
-    "eos",
-    "eos_token",
-    "stop_sequence",
-];
 
 /// Why an answer with status 200 is no success. What it quotes has yet to be made fit to show.
 #[derive(Debug, PartialEq)]
@@ -45,25 +35,6 @@ struct Chunk<'a> {
     object: Option<&'a RawValue>,
 }
 
-#[derive(Deserialize)]
-struct Choice<'a> {
-    #[serde(borrow)]
-    delta: Option<Delta<'a>>,
-    text: Option<&'a RawValue>,
-    finish_reason: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-struct Delta<'a> {
-    #[serde(borrow)]
-    content: Option<&'a RawValue>,
-    reasoning: Option<&'a RawValue>,
-    reasoning_content: Option<&'a RawValue>,
-    refusal: Option<&'a RawValue>,
-    tool_calls: Option<Vec<IgnoredAny>>,
-    function_call: Option<IgnoredAny>,
-}
-
 #[derive(Clone, Copy, Default, Deserialize)]
 pub(super) struct Usage {
     prompt_tokens: Option<u32>,
@@ -86,30 +57,34 @@ impl Usage {
         Lengths { prompt, output }
     }
 
-    pub fn cached(self) -> u32 {
-        self.prompt_tokens_details.and_then(|details| details.cached_tokens).unwrap_or(0)
+    pub fn cached(self) -> Option<u32> {
+        self.prompt_tokens_details?.cached_tokens
+    }
+
+    pub fn reasoning(self) -> Option<u32> {
+        self.completion_tokens_details?.reasoning_tokens
     }
 }
 
 /// What an answer has said so far.
-#[derive(Default)]
 pub(super) struct Chunks {
-    /// Those that held tokens, from the first that had text.
-    pub count: u32,
-    /// The places among those of the chunks whose text was empty. A special token or a part of a
-    /// character looks so, and so does a gateway's keep-alive.
-    pub blanks: Vec<u32>,
-    /// Such chunks before the first text.
-    leading_blanks: u32,
-    has_reasoned: bool,
+    /// One for each of the `n` choices that were asked for.
+    pub sequences: Vec<Sequence>,
+    /// The last that came.
     pub usage: Usage,
-    /// Its text, as JSON spells it, if that is wanted.
-    pub text: Option<String>,
+    /// Which sequence the last chunk was of.
+    latest: usize,
     pub has_said_done: bool,
-    pub finish_reason: Option<&'static str>,
 }
 
 impl Chunks {
+    /// Only the first choice's text can be wanted.
+    pub fn new(choices: u32, wants_text: bool) -> Self {
+        let mut sequences = Vec::from_iter((0..choices).map(|_| Sequence::default()));
+        sequences[0].text = wants_text.then(String::new);
+        Self { sequences, usage: Usage::default(), latest: 0, has_said_done: false }
+    }
+
     pub fn read(&mut self, event: Event<'_>) -> Result<(), Flaw> {
         let error = |json: &[u8]| Flaw::Failed("the stream ended in an error", json.into());
         let json = match event {
@@ -136,77 +111,53 @@ impl Chunks {
         if chunk.error.is_some() || chunk.object.is_some_and(|kind| kind.get() == "\"error\"") {
             return Err(error(json));
         }
+        for choice in chunk.choices.into_iter().flatten() {
+            // Some servers number the chunks of a lone choice.
+            self.latest = choice.index.filter(|_| self.sequences.len() > 1).unwrap_or(0);
+            let unasked = || Flaw::malformed("a choice's index is beyond the n that was asked for");
+            self.sequences.get_mut(self.latest).ok_or_else(unasked)?.read(choice)?;
+        }
         if let Some(usage) = chunk.usage.filter(|usage| usage.lengths() != Lengths::default()) {
-            self.usage = usage;
-        }
-        chunk.choices.into_iter().flatten().try_for_each(|choice| self.read_choice(choice))
-    }
-
-    fn read_choice(
-        &mut self,
-        Choice { delta, text, finish_reason }: Choice<'_>,
-    ) -> Result<(), Flaw> {
-        let delta = delta.unwrap_or_default();
-        let mut has_token = delta.tool_calls.is_some_and(|calls| !calls.is_empty())
-            || delta.function_call.is_some();
-        let parts = [delta.reasoning, delta.reasoning_content, delta.content, delta.refusal, text];
-        self.has_reasoned |= parts[..2].iter().flatten().any(|part| part.get().len() > 2);
-        for part in parts.into_iter().flatten().map(RawValue::get).filter(|part| part.len() > 2) {
-            has_token = true;
-            self.text.iter_mut().for_each(|text| text.push_str(&part[1..part.len() - 1]));
-        }
-        let reason = finish_reason.filter(|reason| !reason.is_empty());
-        let is_open = reason.is_none() && self.finish_reason.is_none();
-        if has_token {
-            self.count += 1;
-        } else if is_open && parts.iter().flatten().any(|part| part.get() == "\"\"") {
-            match self.count {
-                0 => self.leading_blanks += 1,
-                place => {
-                    self.blanks.push(place);
-                    self.count += 1;
-                }
-            }
-        }
-        if let Some(reason) = reason {
-            let proper = PROPER_ENDS.into_iter().find(|&end| end == reason);
-            self.finish_reason =
-                Some(proper.ok_or_else(|| Flaw::Failed("its finish_reason was", reason.into()))?);
+            (self.usage, self.sequences[self.latest].counted) = (usage, usage.lengths().output);
         }
         Ok(())
     }
 
-    /// Those that had text or a tool call.
-    pub fn filled(&self) -> u32 {
-        self.count - self.blanks.len() as u32
+    pub fn total(&self, of: impl Fn(&Sequence) -> u32) -> u32 {
+        self.sequences.iter().map(of).fold(0, u32::saturating_add)
     }
 
-    /// The tokens that may have been made before the first text: reasoning that was not shown, or
-    /// the blank chunks after the one that gives the role.
-    pub fn hidden_at_the_start(&self) -> u32 {
-        let reasoning = self.usage.completion_tokens_details.and_then(|it| it.reasoning_tokens);
-        let unshown = reasoning.filter(|_| !self.has_reasoned).unwrap_or(0);
-        unshown.max(self.leading_blanks.saturating_sub(1))
+    /// Over all choices. llama.cpp gives a usage for each, and other servers one for all.
+    pub fn counted(&self) -> Lengths {
+        let last = self.usage.lengths();
+        if self.sequences.len() == 1 || last.output >= Some(self.total(Sequence::filled)) {
+            return last;
+        }
+        let output = self.sequences.iter().try_fold(0u32, |all, it| all.checked_add(it.counted?));
+        Lengths { output, ..last }
     }
 
-    /// Whether it ended before `asked` tokens.
+    /// Whether its choices together ended before `asked` tokens.
     pub fn falls_short_of(&self, asked: u32) -> bool {
-        let has_hit_limit = self.finish_reason == Some("length");
-        match self.usage.lengths().output {
+        let has_hit_limit = self.sequences.iter().all(|it| it.finish_reason == Some("length"));
+        match self.counted().output {
             // A gateway may count the text again, with another tokenizer.
             Some(counted) if has_hit_limit => counted < asked - asked / 10,
             Some(counted) => counted < asked,
-            None => !has_hit_limit && self.count < asked,
+            None => !has_hit_limit && self.total(|it| it.count) < asked,
         }
     }
 
     /// Once the stream has ended.
     pub fn judge(&self) -> Result<(), Flaw> {
-        match (self.finish_reason.is_some(), self.count) {
-            (false, _) => Err(Flaw::Failed("the stream ended with no finish_reason", Vec::new())),
-            (true, 0) => Err(Flaw::Failed("the answer had no tokens", Vec::new())),
-            _ => Ok(()),
-        }
+        let finished = self.total(|it| it.finish_reason.is_some().into()) as usize;
+        let problem = match finished {
+            0 => "the stream ended with no finish_reason",
+            _ if finished < self.sequences.len() => "the stream ended with fewer choices than n",
+            _ if self.total(|it| it.count) == 0 => "the answer had no tokens",
+            _ => return Ok(()),
+        };
+        Err(Flaw::Failed(problem, Vec::new()))
     }
 }
 
@@ -214,9 +165,19 @@ impl Chunks {
 mod tests {
     use super::*;
 
+    fn read(choices: u32, events: &[String]) -> Result<Chunks, Flaw> {
+        let mut chunks = Chunks::new(choices, true);
+        events.iter().try_for_each(|json| chunks.read(Event::Data(json.as_bytes())))?;
+        Ok(chunks)
+    }
+
+    fn delta(json: &str) -> String {
+        format!(r#"{{"choices": [{{"delta": {json}}}]}}"#)
+    }
+
     #[test]
     fn text_reasoning_and_tool_calls_are_tokens_and_a_role_is_not() {
-        for (delta, count) in [
+        for (json, count) in [
             (r#"{"role": "assistant", "content": null}"#, 0),
             (r#"{"content": "", "reasoning_content": null, "tool_calls": [ ]}"#, 0),
             (r#"{"content": " "}"#, 1),
@@ -225,13 +186,33 @@ mod tests {
             (r#"{"reasoning_content": "hm", "content": "so"}"#, 1),
             (r#"{"tool_calls": [{"function": {"name": "f"}}]}"#, 1),
         ] {
-            let (mut chunks, json) =
-                (Chunks::default(), format!(r#"{{"choices": [{{"delta": {delta}}}]}}"#));
-            assert_eq!(
-                (chunks.read(Event::Data(json.as_bytes())), chunks.count),
-                (Ok(()), count),
-                "{delta}"
-            );
+            assert_eq!(read(1, &[delta(json)]).unwrap().total(|it| it.count), count, "{json}");
         }
+    }
+
+    #[test]
+    fn a_reply_is_its_text_without_its_reasoning() {
+        let parts =
+            [r#"{"reasoning": "hm"}"#, r#"{"content": "a\n\ud83d"}"#, r#"{"content": "\ude00"}"#];
+        assert_eq!(read(1, &parts.map(delta)).unwrap().sequences[0].reply(), "a\n😀");
+    }
+
+    #[test]
+    fn choices_are_counted_together_whether_the_server_counts_each_or_all() {
+        let last = |index| {
+            format!(
+                r#"{{"choices": [{{"index": {index}, "text": "a", "finish_reason": "length"}}]}}"#
+            )
+        };
+        let usage = |count| format!(r#"{{"usage": {{"completion_tokens": {count}}}}}"#);
+        for (events, output) in [
+            (vec![last(1), last(0), usage(2)], Some(2)),
+            (vec![last(1), usage(1), last(0), usage(1)], Some(2)),
+            (vec![last(1), last(0), usage(1)], None),
+        ] {
+            let chunks = read(2, &events).unwrap();
+            assert_eq!((chunks.judge(), chunks.counted().output), (Ok(()), output));
+        }
+        assert!(read(2, &[last(0)]).unwrap().judge().is_err() && read(2, &[last(2)]).is_err());
     }
 }

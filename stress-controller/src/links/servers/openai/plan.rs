@@ -97,7 +97,11 @@ impl Plan {
             return Err(LinkFailure::Refused("is asleep, so its adapters cannot serve".into()));
         }
         let note = |why| format!("a server gets Infers only, with no load or unload: {why}");
-        Ok(Self { targets, base, found, notes: refusal.map(note).into_iter().collect() })
+        let mut notes = Vec::from_iter(refusal.map(note));
+        if identity.is_sleep_in_doubt && targets.iter().any(|it| it.mover == Some(Mover::Sleep)) {
+            notes.push("a vLLM does not say whether it has --enable-sleep-mode; without that, its sleep frees nothing and the times of its loads mean nothing".into());
+        }
+        Ok(Self { targets, base, found, notes })
     }
 
     pub fn can_load(&self) -> bool {
@@ -124,7 +128,7 @@ fn why_fixed(flavour: Flavour, has_adapters: bool) -> &'static str {
             "name an adapter, or for sleep and wake one model of a vLLM that has --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1"
         }
         Flavour::Sglang => {
-            "name an adapter, or for sleep and wake the model of an SGLang that has --enable-memory-saver"
+            "name an adapter, or for sleep and wake the model of an SGLang 1.0 or later that has --enable-memory-saver"
         }
         _ => "it is none of llama.cpp's router, Ollama, vLLM and SGLang",
     }

@@ -1,6 +1,6 @@
 //! Reads the user's own prompts: plain lines, OpenAI's JSONL, or ShareGPT.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use serde_json::{Deserializer, Map, Value, json, value::RawValue};
 
@@ -8,13 +8,22 @@ use crate::types::{ConfigError, MAX_TOKENS};
 
 const TITLE_LINES: usize = 3;
 /// These are ours to set.
-const REPLACED: [&str; 5] = ["model", "stream", "stream_options", "n", "best_of"];
+const REPLACED: [&str; 4] = ["model", "stream", "stream_options", "best_of"];
+const TURNS: [&str; 3] = ["messages", "conversations", "conversation"];
+/// The most that an answer may have.
+const LIMITS: [&str; 3] = ["max_completion_tokens", "max_tokens", "max_new_tokens"];
+/// What an answer is to have, as other load testers' files spell it.
+const LENGTHS: [&str; 5] =
+    ["output_tokens", "output_length", "output_len", "output_tokens_count", "completion_tokens"];
+const MAX_CHOICES: u32 = 128;
+const MAX_UNUSED_KEYS: usize = 10;
 /// What a request may carry beside its text. Data sets have other keys, which servers may refuse.
-const KEPT: [&str; 14] = [
+const KEPT: [&str; 15] = [
     "chat_template_kwargs",
     "dimensions",
     "frequency_penalty",
     "logit_bias",
+    "n",
     "parallel_tool_calls",
     "presence_penalty",
     "reasoning_effort",
@@ -31,8 +40,19 @@ const KEPT: [&str; 14] = [
 #[derive(Clone, PartialEq)]
 pub(super) struct Prompt {
     pub messages: Vec<Value>,
+    /// For one of ShareGPT's conversations, what the user says after the first answer.
+    pub later_turns: Option<Vec<Value>>,
     pub max_tokens: Option<u32>,
+    /// The answer is to have all of those.
+    pub is_exact: bool,
     pub settings: Map<String, Value>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct PromptFile {
+    pub prompts: Vec<Prompt>,
+    /// The keys that look like lengths, and that nothing reads.
+    pub unused_lengths: BTreeSet<String>,
 }
 
 /// There may be a great many, and they may be private.
@@ -44,8 +64,14 @@ impl fmt::Debug for Prompt {
 
 impl Prompt {
     pub fn plain(text: &str) -> Self {
-        let messages = vec![json!({"role": "user", "content": text})];
-        Self { messages, max_tokens: None, settings: Map::new() }
+        let messages = vec![message("user", text)];
+        Self {
+            messages,
+            later_turns: None,
+            max_tokens: None,
+            is_exact: false,
+            settings: Map::new(),
+        }
     }
 
     /// For the routes that take no messages.
@@ -59,88 +85,115 @@ impl Prompt {
 
     /// `None` if it holds nothing that a user said, as some of ShareGPT's do.
     pub fn from_json(json: &str) -> Result<Option<Self>, String> {
+        Self::read(json, &mut BTreeSet::new())
+    }
+
+    fn read(json: &str, unused_lengths: &mut BTreeSet<String>) -> Result<Option<Self>, String> {
         let record: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
         // A batch file wraps each request.
         let wrapped = record.get("body").filter(|body| body.is_object());
         let request = wrapped.unwrap_or(&record);
         let mut texts =
             ["prompt", "input", "text"].iter().map(|key| &request[key]).chain([request]);
-        let turns = ["messages", "conversations", "conversation"];
-        let mut prompt = match turns.iter().find_map(|key| request[key].as_array()) {
-            Some(turns) => Self { messages: messages(turns)?, ..Self::plain("") },
+        let mut prompt = match TURNS.iter().find_map(|key| request[key].as_array()) {
+            Some(turns) => Self::of_turns(turns)?,
             None => Self::plain(texts.find_map(Value::as_str).ok_or(
                 "it has no list of \"messages\" or \"conversations\", and no \"prompt\", \"input\" or \"text\" that is a string",
             )?),
         };
-        let limits = ["max_completion_tokens", "max_tokens"].map(|key| &request[key]);
-        if let Some(limit) = limits.into_iter().find(|limit| !limit.is_null()) {
-            let is_fit =
-                |count: &f64| count.fract() == 0.0 && (1.0..=MAX_TOKENS.into()).contains(count);
-            let count = limit.as_f64().filter(is_fit);
-            let problem = || format!("its max_tokens is no whole number from 1 to {MAX_TOKENS}");
-            prompt.max_tokens = Some(count.ok_or_else(problem)? as u32);
+        let is_given = |key: &&str| !request[key].is_null();
+        let length_key = LENGTHS.into_iter().chain(LIMITS).find(is_given);
+        if let Some(key) = length_key {
+            prompt.max_tokens = Some(whole_number(key, &request[key], MAX_TOKENS)?);
+            prompt.is_exact = LENGTHS.contains(&key);
         }
         let is_whole_request = wrapped.is_some();
         for (key, value) in request.as_object().into_iter().flatten() {
-            let is_ours = REPLACED.iter().chain(&turns).any(|known| known == key)
-                || ["prompt", "input", "max_tokens", "max_completion_tokens"].contains(&&**key);
+            let mut ours =
+                [&REPLACED[..], &TURNS, &LIMITS, &LENGTHS, &["prompt", "input"]].into_iter();
+            let is_ours = ours.any(|keys| keys.contains(&&**key));
+            let is_length =
+                || ["token", "len"].iter().any(|word| key.to_lowercase().contains(word));
             if KEPT.contains(&&**key) || (is_whole_request && !is_ours) {
                 prompt.settings.insert(key.clone(), value.clone());
+            } else if value.is_number() && is_length() && length_key != Some(key) {
+                unused_lengths
+                    .extend((unused_lengths.len() < MAX_UNUSED_KEYS).then(|| key.clone()));
             }
         }
+        choices(&prompt.settings)?;
         let is_blank =
             |message: &Value| message["content"].as_str().is_some_and(|it| it.trim().is_empty());
         Ok((!prompt.messages.iter().all(is_blank)).then_some(prompt))
     }
-}
 
-/// Without the assistant's last answer. Of ShareGPT's, only as far as the user's first turn, since
-/// whole ones outgrow most contexts.
-fn messages(turns: &[Value]) -> Result<Vec<Value>, String> {
-    let mut messages = Vec::new();
-    for turn in turns {
-        match (turn["role"].as_str(), turn["from"].as_str(), turn["value"].as_str()) {
-            (Some(_), ..) => messages.push(turn.clone()),
-            (_, Some("system"), Some(text)) => {
-                messages.push(json!({"role": "system", "content": text}))
+    /// Without the assistant's last answer. Of ShareGPT's, the user's later turns are kept apart.
+    fn of_turns(turns: &[Value]) -> Result<Self, String> {
+        let (mut messages, mut later_turns) = (Vec::new(), None::<Vec<_>>);
+        for turn in turns {
+            match (turn["role"].as_str(), turn["from"].as_str(), turn["value"].as_str()) {
+                (Some(_), ..) => messages.push(turn.clone()),
+                (_, Some("system"), Some(text)) if later_turns.is_none() => {
+                    messages.push(message("system", text))
+                }
+                (_, Some("human" | "user"), Some(text)) => match &mut later_turns {
+                    Some(later) => {
+                        later.extend((!text.trim().is_empty()).then(|| message("user", text)))
+                    }
+                    None => {
+                        messages.push(message("user", text));
+                        later_turns = Some(Vec::new());
+                    }
+                },
+                (_, Some(_), Some(_)) => {}
+                _ => return Err("a turn has no \"role\", nor a \"from\" with a \"value\"".into()),
             }
-            (_, Some("human" | "user"), Some(text)) => {
-                messages.push(json!({"role": "user", "content": text}));
-                break;
-            }
-            (_, Some(_), Some(_)) => {}
-            _ => return Err("a turn has no \"role\", nor a \"from\" with a \"value\"".into()),
         }
+        let is_answer =
+            |message: &mut Value| message["role"] == "assistant" || message["role"] == "system";
+        while messages.pop_if(is_answer).is_some() {}
+        Ok(Self { messages, later_turns, ..Self::plain("") })
     }
-    let is_answer =
-        |message: &mut Value| message["role"] == "assistant" || message["role"] == "system";
-    while messages.pop_if(is_answer).is_some() {}
-    Ok(messages)
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<Prompt>, ConfigError> {
+pub(super) fn message(role: &str, text: &str) -> Value {
+    json!({"role": role, "content": text})
+}
+
+/// How many answers a request with these keys asks for.
+pub(super) fn choices(keys: &Map<String, Value>) -> Result<u32, String> {
+    keys.get("n").filter(|n| !n.is_null()).map_or(Ok(1), |n| whole_number("n", n, MAX_CHOICES))
+}
+
+fn whole_number(key: &str, value: &Value, most: u32) -> Result<u32, String> {
+    let is_fit = |count: &f64| count.fract() == 0.0 && (1.0..=most.into()).contains(count);
+    let count = value.as_f64().filter(is_fit).map(|count| count as u32);
+    count.ok_or_else(|| format!("its {key} is no whole number from 1 to {most}"))
+}
+
+pub(super) fn parse(text: &str) -> Result<PromptFile, ConfigError> {
     // Files that were joined end to end repeat their byte-order mark.
     let without_marks = text.contains('\u{feff}').then(|| text.replace('\u{feff}', ""));
     let text = without_marks.as_deref().unwrap_or(text);
     let inside = text.trim_start().strip_prefix(['{', '[']).unwrap_or_default();
     // JSON under a title is refused, and not sent as if its lines were prompts.
     let has_record = text.lines().take(TITLE_LINES + 1).any(|line| line.starts_with("{\""));
-    let prompts = if has_record || inside.trim_start().starts_with(['"', '{', ']']) {
+    let file = if has_record || inside.trim_start().starts_with(['"', '{', ']']) {
         from_json(text).map_err(|problem| ConfigError::new("prompts", problem))?
     } else {
         let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
-        lines.map(Prompt::plain).collect()
+        PromptFile { prompts: lines.map(Prompt::plain).collect(), ..Default::default() }
     };
-    if prompts.is_empty() {
+    if file.prompts.is_empty() {
         Err(ConfigError::new("prompts", "it holds no prompt"))
     } else {
-        Ok(prompts)
+        Ok(file)
     }
 }
 
 /// Records one after another, or in lists. They are parsed singly, since ShareGPT's file is large.
-fn from_json(text: &str) -> Result<Vec<Prompt>, String> {
-    let mut prompts = Vec::new();
+fn from_json(text: &str) -> Result<PromptFile, String> {
+    let mut file = PromptFile::default();
     for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
         let value = value.map_err(|error| format!("it holds JSON, but: {error}"))?;
         for record in serde_json::from_str(value.get()).unwrap_or_else(|_| vec![value]) {
@@ -148,10 +201,11 @@ fn from_json(text: &str) -> Result<Vec<Prompt>, String> {
                 let start = record.get().as_ptr().addr() - text.as_ptr().addr();
                 format!("line {}: {problem}", 1 + text[..start].matches('\n').count())
             };
-            prompts.extend(Prompt::from_json(record.get()).map_err(located)?);
+            file.prompts
+                .extend(Prompt::read(record.get(), &mut file.unused_lengths).map_err(located)?);
         }
     }
-    Ok(prompts)
+    Ok(file)
 }
 
 #[cfg(test)]
@@ -171,7 +225,10 @@ mod tests {
                                    {"from": "gpt", "value": "x"}, {"from": "human", "value": "x"}]},
                 {"conversations": []}, {"conversations": [{"from": "human", "value": "two"}]}]"#,
         ] {
-            assert_eq!(parse(text).unwrap(), ["[one] é", "two"].map(Prompt::plain), "{text}");
+            let first_turns = parse(text).unwrap().prompts.into_iter();
+            let first_turns =
+                Vec::from_iter(first_turns.map(|it| Prompt { later_turns: None, ..it }));
+            assert_eq!(first_turns, ["[one] é", "two"].map(Prompt::plain), "{text}");
         }
     }
 
@@ -179,8 +236,8 @@ mod tests {
     fn a_request_keeps_its_length_and_its_tools() {
         let line =
             r#"{"prompt": "a", "max_completion_tokens": 7, "tools": [], "n": 3, "label": 1}"#;
-        let Prompt { max_tokens, settings, .. } = parse(line).unwrap().remove(0);
-        assert_eq!((max_tokens, settings.into()), (Some(7), json!({"tools": []})));
+        let Prompt { max_tokens, settings, .. } = parse(line).unwrap().prompts.remove(0);
+        assert_eq!((max_tokens, settings.into()), (Some(7), json!({"tools": [], "n": 3})));
     }
 
     #[test]
@@ -193,6 +250,7 @@ mod tests {
             ("{\"prompt\": \"a\"}\n\n{\"question\": \"b\"}", "line 3: it has no list"),
             ("[{\"prompt\": \"a\"},\n{\"messages\": [3]}]", "line 2: a turn has no"),
             ("{\"prompt\": \"a\", \"max_tokens\": 0}", "max_tokens"),
+            ("{\"prompt\": \"a\", \"n\": 129}", "its n is no whole number from 1 to 128"),
         ] {
             let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{text}: {error}");

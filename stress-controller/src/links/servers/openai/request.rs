@@ -2,6 +2,7 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    ops::RangeInclusive,
     sync::{LazyLock, atomic::Ordering::Relaxed},
 };
 
@@ -11,13 +12,14 @@ use serde_json::{Map, Value, json};
 
 use super::{
     catalog::Flavour,
+    conversation::Conversation,
     options::{Llm, RequestKind, USUAL_OUTPUT_TOKENS, USUAL_PROMPT_TOKENS},
-    prompts::Prompt,
+    prompts::{self, Prompt},
     words,
 };
 use crate::{
     links::servers::http::client::HttpError,
-    types::{FIXED_PROMPTS, Job, Lengths, MAX_TOKENS},
+    types::{FIXED_PROMPTS, Job, Lengths, MAX_TOKENS, TracePrompt},
 };
 
 /// Open-ended, so that models that differ at all answer differently.
@@ -41,37 +43,65 @@ pub(super) struct Request {
     pub asked: Lengths,
     /// Nothing in it lets the answer end sooner.
     pub is_held: bool,
+    /// Over all its choices.
     pub max_tokens: u32,
+    pub choices: u32,
     pub inputs: usize,
     /// It is dropped after this many chunks.
     pub abandon_after: Option<u32>,
     /// Its prompt is one of the user's that has been sent before.
     pub is_repeat: bool,
+    /// With this request as its last turn, in a run of conversations.
+    pub conversation: Option<Box<Conversation>>,
+}
+
+#[derive(PartialEq)]
+enum Origin {
+    Seeded,
+    Users,
+    /// One of the user's that has been sent before.
+    Repeated,
 }
 
 impl Llm {
-    pub(super) fn request(&self, model: &str, job: &Job, seed: u64) -> Result<Request, HttpError> {
-        let given = job.ask.as_ref().map(|ask| ask.lengths).unwrap_or_default();
-        let tokens = given.prompt.or(self.lengths.prompt).unwrap_or(USUAL_PROMPT_TOKENS);
-        let first = self.sent.fetch_add(job.batch.into(), Relaxed);
-        let offset =
-            if seed == 0 { *FRESH } else { twox_hash::XxHash3_64::oneshot(&seed.to_le_bytes()) };
-        let is_seeded = job.input.is_none() && self.prompts.is_empty();
-        let prompt = |turn: u64| match self.prompts.len() as u64 {
-            _ if let Some(input) = &job.input => own_prompt(input),
-            0 => {
-                let number = turn.wrapping_add(offset) as u32;
-                Ok(Prompt::plain(&words::prompt(seed, number, tokens, self.prefix_tokens)))
-            }
-            count => Ok(self.prompts[(turn % count) as usize].clone()),
+    /// The next turn of the `earlier` conversation, if there is one.
+    pub(super) fn request(
+        &self,
+        model: &str,
+        job: &Job,
+        seed: u64,
+        earlier: Option<Conversation>,
+    ) -> Result<Request, HttpError> {
+        let given = job.ask.as_ref().map(|ask| ask.content).unwrap_or_default();
+        let number = self.requests_sent.fetch_add(job.batch.into(), Relaxed);
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed ^ number);
+        let [drawn_prompt, drawn_output] = [&self.prompt_tokens, &self.output_tokens]
+            .map(|range| Some(draw(range.clone()?, &mut random)));
+        let tokens = given.lengths.prompt.or(drawn_prompt).unwrap_or(USUAL_PROMPT_TOKENS);
+        let is_first = earlier.is_none();
+        let (mut is_seeded, mut is_repeat) = (false, false);
+        let mut next = || {
+            let (prompt, origin) = self.next_prompt(job, given.prompt, seed, tokens, is_first)?;
+            is_seeded = origin == Origin::Seeded;
+            is_repeat |= origin == Origin::Repeated;
+            Ok(prompt)
         };
-        let prompts =
-            (first..first + u64::from(job.batch)).map(prompt).collect::<Result<Vec<_>, _>>()?;
+        let conversation = match earlier {
+            Some(earlier) => Some(earlier.go_on(&mut next)?),
+            None if self.most_turns() > 1 => Some(Conversation::begin(next()?)),
+            None => None,
+        };
+        let prompts = match &conversation {
+            Some(conversation) => vec![conversation.so_far.clone()],
+            None => (0..job.batch).map(|_| next()).collect::<Result<_, HttpError>>()?,
+        };
 
         // The user's own prompts get answers of their natural length, unless one is asked for.
-        let exact =
-            given.output.or(self.lengths.output).or(is_seeded.then_some(USUAL_OUTPUT_TOKENS));
-        let max_tokens = exact.or(prompts[0].max_tokens).unwrap_or(USUAL_OUTPUT_TOKENS);
+        let own = prompts[0].max_tokens;
+        let exact = (given.lengths.output.or(drawn_output))
+            .or(own.filter(|_| prompts[0].is_exact))
+            .or(is_seeded.then_some(USUAL_OUTPUT_TOKENS));
+        let max_tokens = exact.or(own).unwrap_or(USUAL_OUTPUT_TOKENS);
         let (inputs, mut body) = (prompts.len(), self.body(model, prompts, max_tokens));
         if exact.is_some() && self.streams() {
             body.entry("ignore_eos").or_insert(true.into());
@@ -82,20 +112,60 @@ impl Llm {
         // `--extra-body` may have changed it.
         let limit = LIMIT_KEYS.iter().find_map(|&key| body.get(key)?.as_u64());
         let limit = limit.map(|count| count.clamp(1, MAX_TOKENS.into()) as u32);
-        let (exact, max_tokens) = (exact.and(limit), limit.unwrap_or(max_tokens));
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed ^ first);
+        let choices = prompts::choices(&body).map_err(HttpError::Unfit)?;
+        let (exact, max_tokens) = (exact.and(limit), limit.unwrap_or(max_tokens) * choices);
         let is_abandoned = max_tokens > 1 && random.random_bool(self.abandoned_share);
         Ok(Request {
             body: encode(body),
             asked: Lengths {
-                prompt: is_seeded.then(|| tokens.saturating_mul(job.batch)),
-                output: exact.filter(|_| self.streams()),
+                prompt: (is_seeded && is_first).then(|| tokens.saturating_mul(job.batch)),
+                output: exact.map(|_| max_tokens).filter(|_| self.streams()),
             },
             is_held: is_held && exact.is_some(),
             max_tokens,
+            choices,
             inputs,
             abandon_after: is_abandoned.then(|| random.random_range(1..max_tokens)),
-            is_repeat: job.input.is_none() && (1..=first).contains(&(self.prompts.len() as u64)),
+            is_repeat,
+            conversation: conversation.map(Box::new),
+        })
+    }
+
+    /// A seeded one has `tokens`, and the shared prefix if it `is_first` in its conversation.
+    fn next_prompt(
+        &self,
+        job: &Job,
+        in_trace: Option<u32>,
+        seed: u64,
+        tokens: u32,
+        is_first: bool,
+    ) -> Result<(Prompt, Origin), HttpError> {
+        if let Some(input) = &job.input {
+            return Ok((own_prompt(&String::from_utf8_lossy(input))?, Origin::Users));
+        }
+        let taken = self.prompts_taken.fetch_add(1, Relaxed);
+        let offset =
+            if seed == 0 { *FRESH } else { twox_hash::XxHash3_64::oneshot(&seed.to_le_bytes()) };
+        let number = taken.wrapping_add(offset) as u32;
+        let seeded = |text: String| (Prompt::plain(&text), Origin::Seeded);
+        let users = |prompt, lap| (prompt, if lap > 0 { Origin::Repeated } else { Origin::Users });
+        Ok(match in_trace.and_then(|number| in_laps(&self.trace_prompts, number.into())) {
+            Some((TracePrompt::Text(text), lap)) => users(Prompt::plain(text), lap),
+            Some((TracePrompt::Messages(list), lap)) => {
+                users(own_prompt(&format!(r#"{{"messages": {list}}}"#))?, lap)
+            }
+            Some((&TracePrompt::Blocks { ref ids, tokens: each }, lap)) => {
+                seeded(words::blocks(offset.wrapping_add(lap), number, tokens, ids, each))
+            }
+            None if let Some((prompt, lap)) = in_laps(&self.file.prompts, taken) => {
+                users(prompt.clone(), lap)
+            }
+            None => seeded(words::prompt(
+                seed,
+                number,
+                tokens,
+                if is_first { self.prefix_tokens } else { 0 },
+            )),
         })
     }
 
@@ -105,6 +175,7 @@ impl Llm {
         let mut greedy = vec![("temperature", json!(0)), ("seed", json!(1))];
         // What llama.cpp has cached changes its rounding.
         greedy.extend(flavour.is_llama_cpp().then_some(("cache_prompt", json!(false))));
+        body.remove("n");
         if self.streams() {
             body.extend(greedy.into_iter().map(|(key, value)| (key.into(), value)));
         }
@@ -113,9 +184,11 @@ impl Llm {
             asked: Lengths::default(),
             is_held: false,
             max_tokens: FIXED_OUTPUT_TOKENS,
+            choices: 1,
             inputs: 1,
             abandon_after: None,
             is_repeat: false,
+            conversation: None,
         }
     }
 
@@ -144,8 +217,19 @@ fn encode(mut body: Map<String, Value>) -> Bytes {
     Value::from(body).to_string().into()
 }
 
-fn own_prompt(json: &[u8]) -> Result<Prompt, HttpError> {
-    let prompt = Prompt::from_json(&String::from_utf8_lossy(json));
+/// A single length draws nothing, so that it leaves a seed's other choices as they are.
+fn draw(range: RangeInclusive<u32>, random: &mut Xoshiro256PlusPlus) -> u32 {
+    if range.start() == range.end() { *range.start() } else { random.random_range(range) }
+}
+
+/// The one with that number if they come round again and again, and how often they have.
+fn in_laps<T>(all: &[T], number: u64) -> Option<(&T, u64)> {
+    let count = all.len() as u64;
+    Some((&all[number.checked_rem(count)? as usize], number / count))
+}
+
+fn own_prompt(json: &str) -> Result<Prompt, HttpError> {
+    let prompt = Prompt::from_json(json);
     (prompt.and_then(|prompt| prompt.ok_or("it is empty".into())))
         .map_err(|problem| HttpError::Unfit(format!("its input is no request: {problem}")))
 }

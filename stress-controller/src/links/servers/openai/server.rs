@@ -9,7 +9,7 @@ mod watch;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicU32},
     time::Duration,
 };
 
@@ -24,6 +24,7 @@ use tokio::{
 use self::{activity::Activity, probe::Quizzed, watch::Watch};
 use super::{
     catalog::{Catalog, Listed, Mover, State},
+    conversation::Waiting,
     link_failure,
     plan::{Plan, Target},
 };
@@ -60,11 +61,14 @@ pub(super) struct Server {
     quiet: RwLock<()>,
     quizzed: Mutex<Quizzed>,
     activity: Mutex<Activity>,
+    conversations: Mutex<Waiting>,
     refusals: Refusals,
     /// The models that must be put back.
     touched: Mutex<BTreeMap<String, Mover>>,
     /// Those that we last told to go.
     dismissed: Mutex<BTreeSet<String>>,
+    /// How many adapters vLLM has been told to unload.
+    unloaded_adapters: AtomicU32,
     /// It is emptied several times a second.
     notices: Mutex<Vec<Notice>>,
     noted: Mutex<BTreeSet<String>>,
@@ -91,19 +95,20 @@ impl Server {
             quiet: RwLock::default(),
             quizzed: Mutex::default(),
             activity: Mutex::default(),
+            conversations: Mutex::default(),
             refusals: Refusals::default(),
             touched: Mutex::default(),
             dismissed: Mutex::default(),
+            unloaded_adapters: 0.into(),
             notices: Mutex::default(),
             noted: Mutex::default(),
         }
     }
 
-    /// Does what takes too long for a handshake. Returns whether its metrics page can show a leak.
-    pub async fn prepare(&self, deadline: Instant) -> Result<bool, LinkFailure> {
-        let can_load = patiently(deadline, || self.connect()).await?.capabilities.can_load;
-        self.probe_all().await.map_err(|error| link_failure(&error))?;
-        Ok(can_load && self.watch.has_memory_on_page())
+    /// Does what takes too long for a handshake.
+    pub async fn prepare(&self, deadline: Instant) -> Result<(), LinkFailure> {
+        patiently(deadline, || self.connect()).await?;
+        self.probe_all().await.map_err(|error| link_failure(&error))
     }
 
     fn settings(&self) -> &Settings {
@@ -215,6 +220,7 @@ impl Backend for Server {
         let (can_load, streams) = (plan.can_load(), self.options().llm().streams());
         let capabilities = Capabilities {
             can_load,
+            room: self.catalog.identity().room,
             kind: gpu_health::WorkerKind::LlmServer { streams },
             ..Capabilities::SERVER
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::chunks::Chunks;
+use super::{chunks::Chunks, sequence::Sequence};
 use crate::types::{Gap, Stream, Time};
 
 /// Chunks that are closer than this came together, since no model makes tokens so fast.
@@ -12,15 +12,28 @@ const BUFFERED_TOKENS: u32 = 8;
 /// Chunks of many tokens each can be timed once there are this many.
 const LEAST_ARRIVALS: u32 = 4;
 
-/// Once the stream has ended. `finished` is when its `finish_reason` came.
-pub(super) fn settle(stream: &mut Stream, chunks: &Chunks, finished: Time) {
-    let tokens = chunks.usage.lengths().output.unwrap_or(chunks.filled());
-    let keep_alives = (chunks.count.saturating_sub(tokens) as usize).min(chunks.blanks.len());
-    leave_out(stream, &chunks.blanks[chunks.blanks.len() - keep_alives..]);
+/// Once the stream has ended. Of several choices, the one whose tokens ended last is timed.
+pub(super) fn take_stream(chunks: &mut Chunks) -> Option<Stream> {
+    let filled = chunks.total(Sequence::filled);
+    let tokens = chunks.counted().output.unwrap_or(filled);
+    let reasoning = chunks.usage.reasoning().unwrap_or(0) / chunks.sequences.len() as u32;
+    let last = chunks.sequences.iter_mut().max_by_key(|it| Some(it.stream.as_ref()?.last))?;
+    let mut stream = last.stream.take()?;
+    let own = (u64::from(tokens) * u64::from(last.filled()) / u64::from(filled)) as u32;
+    let (hidden, finished) = (last.hidden_at_the_start(reasoning), last.finished?);
+    let keep_alives = (last.count.saturating_sub(own) as usize).min(last.blanks.len());
+    leave_out(&mut stream, &last.blanks[last.blanks.len() - keep_alives..]);
+    settle(&mut stream, own, hidden, finished);
+    stream.untimed_tokens = stream.untimed_tokens.saturating_add(tokens - own);
+    Some(stream)
+}
 
+/// Up to `hidden` of its `tokens` were made before its first chunk, and its `finish_reason` came at
+/// `finished`.
+fn settle(stream: &mut Stream, tokens: u32, hidden: u32, finished: Time) {
     let seen = stream.gaps.len() as u32 + 1;
     let unseen = tokens.saturating_sub(seen);
-    let hidden = chunks.hidden_at_the_start().min(unseen);
+    let hidden = hidden.min(unseen);
     // Some servers send no chunk for a token without text, and then only the finish shows its time.
     let (tail, usual) = (finished - stream.last, (stream.last - stream.first) / (seen - 1).max(1));
     if unseen > hidden && tail > 2 * usual {
@@ -32,7 +45,7 @@ pub(super) fn settle(stream: &mut Stream, chunks: &Chunks, finished: Time) {
     let with_first = stream.gaps.iter().take_while(is_together).count() as u32;
     let arrivals = 1 + stream.gaps.iter().filter(|gap| !is_together(gap)).count() as u32;
     let shown = tokens - hidden;
-    stream.early_tokens = hidden + with_first;
+    stream.untimed_tokens = hidden + with_first;
     stream.is_unmeasured = (stream.last - stream.first)
         < Duration::from_nanos(TOGETHER_NS) * shown.saturating_sub(1)
         || seen / arrivals >= BUFFERED_TOKENS
@@ -63,12 +76,13 @@ mod tests {
     /// TPOT and the longest gap in ms, for runs of chunks given as a count, a text and the µs before
     /// each. The finish comes `tail_ms` after the last.
     fn timed(runs: &[(usize, &str, u64)], tail_ms: u64, usage: &str) -> Option<(f64, u64)> {
-        let (mut chunks, mut stream, mut now) = (Chunks::default(), Stream::default(), Time::ZERO);
+        let (mut chunks, mut stream, mut now) =
+            (Chunks::new(1, false), Stream::default(), Time::ZERO);
         for (text, micros) in runs.iter().flat_map(|&(count, text, us)| vec![(text, us); count]) {
-            now = now + Duration::from_micros(micros);
+            now += Duration::from_micros(micros);
             let json = format!(r#"{{"choices": [{{"delta": {{"content": "{text}"}}}}]}}"#);
             chunks.read(Event::Data(json.as_bytes())).unwrap();
-            match chunks.count {
+            match chunks.sequences[0].count {
                 0 | 1 => stream.first = now,
                 _ => stream.gaps.push(Gap::new(now - stream.last, false)),
             }
@@ -76,7 +90,9 @@ mod tests {
         }
         let json = format!(r#"{{"usage": {{"completion_tokens": {usage}}}}}"#);
         chunks.read(Event::Data(json.as_bytes())).unwrap();
-        settle(&mut stream, &chunks, now + Duration::from_millis(tail_ms));
+        chunks.sequences[0].stream = Some(stream);
+        chunks.sequences[0].finished = Some(now + Duration::from_millis(tail_ms));
+        let stream = take_stream(&mut chunks).unwrap();
         let longest = stream.measured_gaps().map(|(_, gap)| gap.ns() / 1_000_000).max();
         let answer = Answered {
             counted: chunks.usage.lengths(),

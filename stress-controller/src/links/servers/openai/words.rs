@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+use twox_hash::XxHash3_64;
 
 const WORDS: &str = "\
     time year people way day man thing woman life child world school state family student group \
@@ -32,15 +33,24 @@ static WORD: LazyLock<Vec<&str>> = LazyLock::new(|| WORDS.split(' ').collect());
 /// `shared` words that follow from the seed alone, then words that spell `number`, then others.
 pub(super) fn prompt(seed: u64, number: u32, tokens: u32, shared: u32) -> String {
     let (tokens, shared) = (tokens as usize, shared.min(tokens - 1) as usize);
-    let random = |seed| {
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-        std::iter::repeat_with(move || random.random::<u8>())
-    };
     let own = number.to_le_bytes().into_iter().chain(random(!seed ^ u64::from(number)));
     let has_room = tokens >= shared + NUMBER_WORDS + REQUEST.len();
     let request = if has_room { &REQUEST[..] } else { &[] };
     let words = random(seed).take(shared).chain(own).map(|byte| WORD[usize::from(byte)]);
     words.take(tokens - request.len()).chain(request.iter().copied()).collect::<Vec<_>>().join(" ")
+}
+
+/// `each` words for every id, which follow from that id and the seed. `number` gives any others.
+pub(super) fn blocks(seed: u64, number: u32, tokens: u32, ids: &[u64], each: u32) -> String {
+    let block = |id: &u64| random(XxHash3_64::oneshot_with_seed(seed, &id.to_le_bytes()));
+    let shared = ids.iter().flat_map(|id| block(id).take(each as usize));
+    let words = shared.chain(random(!seed ^ u64::from(number))).map(|byte| WORD[usize::from(byte)]);
+    words.take(tokens as usize).collect::<Vec<_>>().join(" ")
+}
+
+fn random(seed: u64) -> impl Iterator<Item = u8> {
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+    std::iter::repeat_with(move || random.random())
 }
 
 #[cfg(test)]

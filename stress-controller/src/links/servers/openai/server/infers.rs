@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use clockwork_proto::Status;
-
 use super::{
     Server,
     stream::{NoReply, Reply},
@@ -38,19 +36,35 @@ impl Server {
         }
         let _connection = self.streams.acquire().await;
 
-        let request = self.options().llm().request(&target.asked_as, job, self.settings().seed)?;
+        let (llm, earlier) = (self.options().llm(), self.conversations.lock().take(job.model));
+        let mut request = llm.request(&target.asked_as, job, self.settings().seed, earlier)?;
+        let turn = request.conversation.as_ref().map(|conversation| conversation.turn);
+        extras.turn = turn;
+        // An answer that fails or is dropped ends its conversation.
+        let going_on = request.conversation.take().filter(|it| it.has_more(llm.most_turns()));
         if request.is_repeat {
             self.note("the prompts came round again, so a prefix cache may shorten TTFT");
         }
         let is_held = request.is_held && self.catalog.identity().flavour != Flavour::Ollama;
         let (asked, sent) = (request.asked, self.now());
-        match self.ask(request, [due.unwrap_or(began), sent], false).await {
+        match self.ask(request, [due.unwrap_or(began), sent], going_on.is_some()).await {
             Ok(Reply { chunks, stream }) => {
                 self.refusals.served();
-                let (counted, cached) = (chunks.usage.lengths(), chunks.usage.cached());
-                let is_short = asked.output.is_some_and(|count| chunks.falls_short_of(count));
-                let answer = Answered { due, asked, counted, cached, stream, is_short, is_held };
-                extras.tokens = Some(Arc::new(answer));
+                let first = &chunks.sequences[0];
+                if let Some(conversation) = going_on {
+                    self.conversations.lock().add(job.model, *conversation, &first.reply());
+                }
+                extras.tokens = Some(Arc::new(Answered {
+                    due,
+                    asked,
+                    counted: chunks.counted(),
+                    cached: chunks.usage.cached(),
+                    turn,
+                    finish_reason: first.finish_reason,
+                    stream,
+                    is_short: asked.output.is_some_and(|count| chunks.falls_short_of(count)),
+                    is_held,
+                }));
                 Ok(Ending::Done(Observation::default()))
             }
             Err(NoReply::Error(error)) => Err(error),
@@ -60,7 +74,8 @@ impl Server {
                     !has_begun && self.activity.lock().is_queued(sent, self.now() - sent);
                 // An open loop may offer more than a sound server can take.
                 if is_queued && due.is_some() {
-                    return Ok(Ending::Shed(Status::EXEC_TOO_LATE, "it was still queued".into()));
+                    self.note("requests were still in a busy server's queue at --timeout; they are missed, and are no errors");
+                    return Ok(Ending::StillQueued);
                 }
                 if is_queued {
                     self.note("requests timed out in a server's queue: lower --max-infers, or raise --timeout");

@@ -1,6 +1,6 @@
 //! Loads and unloads the run's models, and puts back all that this disturbed.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use clockwork_proto::ActionKind;
 use tokio::time::timeout;
@@ -9,9 +9,9 @@ use super::Server;
 use crate::{
     links::servers::{
         http::client::HttpError,
-        openai::catalog::{Listed, Listing, Mover},
+        openai::catalog::{Flavour, Listed, Listing, Mover},
     },
-    types::{Ending, Extras, Observation, printable},
+    types::{Ending, Extras, Notice, Observation, printable},
 };
 
 impl Server {
@@ -31,7 +31,8 @@ impl Server {
         if !is_load && self.quizzed.lock().count(entry) < 2 {
             self.probe(entry).await;
         }
-        let memory_before = if is_load { None } else { self.read_memory().await };
+        let shows_leaks = !is_load && self.begin_unload(mover);
+        let memory_before = if shows_leaks { self.read_memory().await } else { None };
         let may_push_out = is_load && matches!(mover, Mover::Router | Mover::Ollama { .. });
         let held_before = if may_push_out { self.catalog.states().await? } else { Listing::new() };
         self.touched.lock().insert(name.clone(), mover.clone());
@@ -68,13 +69,35 @@ impl Server {
         Ok(Ending::Done(Observation::default()))
     }
 
+    /// Returns whether memory that grows from now on is a leak. vLLM only strikes an adapter from
+    /// its list, and its engine keeps a copy for each load until its cache of them is full.
+    fn begin_unload(&self, mover: &Mover) -> bool {
+        let identity = self.catalog.identity();
+        if identity.flavour != Flavour::Vllm || !matches!(mover, Mover::Adapter { .. }) {
+            return true;
+        }
+        let unloaded = self.unloaded_adapters.fetch_add(1, Relaxed);
+        if unloaded == 0 {
+            self.notices.lock().push(Notice::UnloadsFreeNothing);
+            let memory = match identity.cached_adapters {
+                _ if self.options().pids.is_empty() => String::new(),
+                Some(count) => format!(", and memory is judged only once {count} have filled its cache"),
+                None => ", and memory is not judged, since it tells the size of its cache only with VLLM_SERVER_DEV_MODE=1".into(),
+            };
+            self.note(format!(
+                "vLLM frees nothing when it unloads an adapter, so unloads are not timed{memory}"
+            ));
+        }
+        identity.cached_adapters.is_some_and(|count| unloaded >= count)
+    }
+
     /// A server that is short of room unloads other models by itself.
     async fn find_pushed_out(&self, loaded: &str, mover: &Mover, mut before: Listing) {
         let Ok(after) = self.catalog.states().await else { return };
         before.retain(|name, it| it.is_loaded() && !after.get(name).is_some_and(Listed::is_loaded));
         for name in before.into_keys().filter(|name| !self.dismissed.lock().contains(name)) {
             self.note(format!(
-                "the server unloaded {name:?} while {loaded:?} loaded; if that was for room, lower --max-resident and --max-loads"
+                "the server unloaded {name:?} while {loaded:?} loaded; if that was for room, pass --max-loads 1 and a lower --max-resident, which in a closed loop is one fewer than the server can hold, and may be 0"
             ));
             if self.plan().found.get(&name).is_some_and(Listed::is_loaded) {
                 self.touched.lock().insert(name, mover.clone());

@@ -82,7 +82,11 @@ impl Server {
         let request =
             self.options().llm().fixed_request(model, which, self.catalog.identity().flavour);
         let problem = match self.ask(request, [self.now(); 2], true).await {
-            Ok(reply) => return reply.chunks.text.map(|it| XxHash3_64::oneshot(it.as_bytes())),
+            Ok(reply) => {
+                return Some(XxHash3_64::oneshot(
+                    reply.chunks.sequences[0].text.as_ref()?.as_bytes(),
+                ));
+            }
             Err(NoReply::Error(error)) => error.to_string(),
             Err(_) => "it timed out".into(),
         };

@@ -18,6 +18,7 @@ use crate::{
             embeddings,
             events::{Event, Events},
             request::Request,
+            sequence::Sequence,
             timing,
         },
     },
@@ -48,11 +49,9 @@ pub(super) enum NoReply {
 struct Reading {
     events: Events,
     chunks: Chunks,
-    stream: Option<Stream>,
     /// When it was due, and when it was sent.
     times: [Time; 2],
-    /// When its `finish_reason` came.
-    finished: Option<Time>,
+    /// Over all its choices.
     max_tokens: u32,
     abandon_after: Option<u32>,
     bytes: usize,
@@ -68,9 +67,9 @@ impl Server {
         wants_text: bool,
     ) -> Result<Reply, NoReply> {
         let (uri, time_limit) = (self.route().map_err(NoReply::Error)?, self.settings().timeout);
-        let Request { body, max_tokens, abandon_after, inputs, .. } = request;
+        let Request { body, max_tokens, abandon_after, inputs, choices, .. } = request;
         let silent = |_| NoReply::Silent { has_begun: false };
-        let mut chunks = Chunks::default();
+        let mut chunks = Chunks::new(choices, wants_text);
         if !self.options().llm().streams() {
             let sending =
                 Box::pin(timeout(time_limit, self.answers.send(uri, Some(Body::json(body)))));
@@ -78,31 +77,18 @@ impl Server {
             let (usage, vector) =
                 embeddings::read(&json, inputs).map_err(|flaw| self.word(flaw))?;
             self.activity.lock().token(&mut None, times, self.now());
-            (chunks.usage, chunks.text) = (usage, wants_text.then(|| vector.into()));
+            (chunks.usage, chunks.sequences[0].text) = (usage, wants_text.then(|| vector.into()));
             return Ok(Reply { chunks, stream: None });
         }
         let beginning = Box::pin(timeout(time_limit, self.answers.begin(uri, Body::json(body))));
         let arriving = beginning.await.map_err(silent)?.map_err(NoReply::Error)?;
-        chunks.text = wants_text.then(String::new);
         let (events, deadline) = (Events::default(), sent + time_limit);
-        let mut reading = Reading {
-            events,
-            chunks,
-            stream: None,
-            times,
-            finished: None,
-            max_tokens,
-            abandon_after,
-            bytes: 0,
-            deadline,
-        };
+        let mut reading =
+            Reading { events, chunks, times, max_tokens, abandon_after, bytes: 0, deadline };
         self.follow(arriving, &mut reading).await?;
-        let Reading { chunks, mut stream, finished, .. } = reading;
+        let mut chunks = reading.chunks;
         chunks.judge().map_err(|flaw| self.word(flaw))?;
-        if let Some((stream, finished)) = stream.as_mut().zip(finished) {
-            timing::settle(stream, &chunks, finished);
-        }
-        Ok(Reply { chunks, stream })
+        Ok(Reply { stream: timing::take_stream(&mut chunks), chunks })
     }
 
     fn route(&self) -> Result<Uri, HttpError> {
@@ -151,11 +137,12 @@ impl Server {
 
     /// `None` is the end of the body.
     fn read(&self, reading: &mut Reading, bytes: Option<&[u8]>) -> Result<(), NoReply> {
-        let Reading { events, chunks, stream, deadline, max_tokens, .. } = reading;
-        let (now, before) = (self.now(), chunks.count);
+        let Reading { events, chunks, deadline, max_tokens, .. } = reading;
+        let now = self.now();
         // Each has its own limit, so that keep-alives use up none of the tokens' time.
         let progress = |chunks: &Chunks| {
-            chunks.filled().min(*max_tokens) + (chunks.blanks.len() as u32).min(*max_tokens)
+            let blanks = chunks.total(|it| it.blanks.len() as u32);
+            chunks.total(Sequence::filled).min(*max_tokens) + blanks.min(*max_tokens)
         };
         let progress_before = progress(chunks);
         let mut each = |event: Event<'_>| chunks.read(event);
@@ -164,13 +151,15 @@ impl Server {
             None => events.finish(&mut each),
         };
         outcome.map_err(|flaw| self.word(flaw))?;
-        for _ in before..chunks.count {
-            self.activity.lock().token(stream, reading.times, now);
+        for Sequence { count, stream, finish_reason, finished, .. } in &mut chunks.sequences {
+            for _ in stream.as_ref().map_or(0, |it| it.gaps.len() as u32 + 1)..*count {
+                self.activity.lock().token(stream, reading.times, now);
+            }
+            *finished = finished.or(finish_reason.map(|_| now));
         }
-        reading.finished = reading.finished.or(chunks.finish_reason.map(|_| now));
         if chunks.has_said_done {
             *deadline = (*deadline).min(now + LINGER);
-        } else if reading.abandon_after.is_some_and(|count| chunks.count >= count) {
+        } else if reading.abandon_after.is_some_and(|count| chunks.total(|it| it.count) >= count) {
             return Err(NoReply::Abandoned);
         } else if progress_before < progress(chunks) {
             *deadline = now + self.settings().timeout;
@@ -186,7 +175,7 @@ impl Server {
 
     #[cold]
     fn time_up(&self, Reading { chunks, max_tokens, .. }: &Reading) -> Result<(), NoReply> {
-        match chunks.filled() {
+        match chunks.total(Sequence::filled) {
             _ if chunks.has_said_done => Ok(()),
             count if count > *max_tokens => Err(self.word(Flaw::malformed(format!(
                 "the stream went on past the {max_tokens} tokens that were asked for, and the limit for that is the timeout of {:?}",

@@ -1,9 +1,6 @@
 //! Reads a server's memory around each unload, and its queue and KV cache all the while.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -13,11 +10,14 @@ use crate::{
     links::servers::{
         http::{
             client::Client,
-            gauges::{Gauges, read_page, values},
+            gauges::{Gauges, read_page},
         },
-        openai::{catalog::Flavour, metrics::queue_reading},
+        openai::{
+            catalog::Flavour,
+            metrics::{is_known, queue_reading},
+        },
     },
-    types::{Gauge, GaugeError, LinkFailure, Notice, QueueReading, Readings, Time},
+    types::{GaugeError, LinkFailure, Notice, QueueReading, Readings, Time},
 };
 
 /// vLLM writes its page on the thread that sends its tokens.
@@ -25,17 +25,12 @@ const READ_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) struct Watch {
     gauges: Gauges,
-    has_memory_on_page: AtomicBool,
     next_reading: Mutex<Time>,
 }
 
 impl Watch {
     pub fn new(gauges: Gauges) -> Self {
-        Self { gauges, has_memory_on_page: false.into(), next_reading: Mutex::default() }
-    }
-
-    pub fn has_memory_on_page(&self) -> bool {
-        self.has_memory_on_page.load(Relaxed)
+        Self { gauges, next_reading: Mutex::default() }
     }
 }
 
@@ -45,17 +40,16 @@ impl Server {
         let unwatched = |problem| LinkFailure::Refused(format!("cannot be watched: {problem}"));
         if let Some(page) = &self.watch.gauges.page {
             let text = self.metrics(page).await.map_err(unwatched)?;
-            let has_memory = values(&text, Gauge::Process.name()).next().is_some();
-            self.watch.has_memory_on_page.store(has_memory, Relaxed);
             let is_router = self.catalog.identity().flavour == Flavour::LlamaRouter;
             match queue_reading(&text) {
                 reading if reading != QueueReading::default() => {
                     self.notices.lock().push(Notice::QueueReading(reading))
                 }
-                _ if has_memory || is_router => {}
+                _ if is_router || is_known(&text) => {}
                 _ => {
                     return Err(unwatched(GaugeError::Page(
-                        "has no queue, KV cache or memory of vLLM, SGLang or llama.cpp".into(),
+                        "is none of vLLM's, SGLang's, llama.cpp's, TensorRT-LLM's and Dynamo's"
+                            .into(),
                     )));
                 }
             }
@@ -63,15 +57,10 @@ impl Server {
         self.read_memory().await.transpose().map(drop).map_err(unwatched)
     }
 
-    /// `None` if there is no source.
+    /// `None` without `--pid`. The memory on a metrics page is only that of the process in front.
     pub(super) async fn read_memory(&self) -> Option<Result<Readings, GaugeError>> {
-        match &self.watch.gauges {
-            gauges if self.watch.has_memory_on_page() => Some(gauges.read(false).await),
-            Gauges { tree: None, .. } => None,
-            Gauges { tree, .. } => {
-                Some(Gauges { page: None, tree: tree.clone() }.read(false).await)
-            }
-        }
+        let tree = Some(self.watch.gauges.tree.clone()?);
+        Some(Gauges { page: None, tree }.read(false).await)
     }
 
     pub(super) async fn read_queue(&self) {
