@@ -7,6 +7,7 @@ timing   TTFT and TPOT, beside what a mock says that it sent
 cpu      CPU for each token, beside aiperf's on the same mock
 streams  peak memory with 10,000 streams open
 llama    every figure beside aiperf's, on llama.cpp; run it under scripts/llm/with-servers.sh
+curve    `sweep concurrency` beside aiperf at each point, on llama.cpp likewise
 
 The first three are the default. aiperf is installed under target/, unless $AIPERF names it.
 """
@@ -186,8 +187,35 @@ def llama(program: str, is_brief: bool) -> None:
     row("output tokens a second", *rates)
 
 
+def curve(program: str, is_brief: bool) -> None:
+    """Medians over rounds in which the tools take turns, since the server's speed varies."""
+    url, tokens, waves = os.environ["LLAMA_URL"], 32, 4 if is_brief else 8
+
+    def mine(count: int, seconds: float) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = f"--workers {url} --counts {count} --duration {seconds:.0f}s --out {folder}"
+            flags += f" --prompt-tokens 32 --output-tokens {tokens} --timeout 60s"
+            run([program, "sweep", "concurrency", *flags.split()])
+            point = json.loads(Path(folder, "concurrency.json").read_text())["points"][0]
+        times = [point[key]["mean"] / 1e6 for key in ["ttft_ns", "tpot_ns"]]
+        return [point["output_per_second"], point["output_per_second_per_user"], *times]
+
+    def both(count: int) -> list[list[float]]:
+        flags = f"--concurrency {count} --request-count {waves * count} --isl 32 --osl {tokens}"
+        other = theirs(url, "a", flags)
+        keys = ["output_token_throughput", "output_token_throughput_per_user"]
+        keys += ["time_to_first_token", "inter_token_latency"]
+        return [mine(count, other["benchmark_duration"]["avg"]), [other[key]["avg"] for key in keys]]
+
+    for count in [1, 2, 4]:
+        rounds = [both(count) for _ in range(1 if is_brief else 3)]
+        heading(f"concurrency {count}", "aiperf")
+        for place, name in enumerate(["tokens a second", "for each user", "TTFT, ms", "TPOT, ms"]):
+            row(name, *(statistics.median(it[tool][place] for it in rounds) for tool in [0, 1]))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in [timing, cpu, streams, llama]}
+    parts = {part.__name__: part for part in [timing, cpu, streams, llama, curve]}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("program")
     parser.add_argument("--brief", action="store_true")

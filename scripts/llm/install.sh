@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs llama.cpp, Ollama and a small model for with-servers.sh, and prints where. It does
+# Installs llama.cpp, Ollama, nginx and a small model for with-servers.sh, and prints where. It does
 # nothing the second time, and a second copy waits for the first. Needs micromamba and Python 3.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -9,7 +9,7 @@ exec 9>"$tools/lock"
 flock 9
 
 # Apart, since Ollama crashes on finding llama.cpp's libraries beside its own.
-for package in 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'; do
+for package in 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*' nginx=1.31.1; do
     prefix=$tools/${package%%=*}
     [ -e "$prefix/installed" ] && continue
     rm -rf "$prefix"

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Starts llama.cpp and Ollama on 127.0.0.1, runs a command, and stops them.
+# Starts llama.cpp, Ollama and nginx on 127.0.0.1, runs a command, and stops them.
 #
 #     scripts/llm/with-servers.sh COMMAND...
 #
 # The command gets ROUTER_URL and ROUTER_PID, of llama.cpp's router with the models `a`, `b`,
 # `embedder` and `damaged`; LLAMA_URL, of llama.cpp alone with `a`; and OLLAMA_URL and OLLAMA_PID,
-# with `a` and `b`. Only llama.cpp alone has its model loaded.
+# with `a` and `b`. Only llama.cpp alone has its model loaded. NGINX_URL is nginx with its defaults
+# before Ollama, and UNBUFFERED_URL is the same with `proxy_buffering off`. SMALL_ROUTER_URL is a
+# router with room for one model.
 set -euo pipefail
 tools=$("$(dirname "$0")/install.sh")
 ollama=$tools/ollama/bin/ollama
@@ -33,9 +35,9 @@ wait_for() {
     return 1
 }
 
-read -r router_port llama_port ollama_port < <(python3 -c '
+read -r router_port llama_port ollama_port small_port nginx_port unbuffered_port < <(python3 -c '
 import socket
-sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(6)]
 print(*(each.getsockname()[1] for each in sockets))')
 head -c 3000000 "$tools/model.gguf" >"$work/damaged.gguf"
 cat >"$work/models.ini" <<INI
@@ -55,17 +57,42 @@ INI
 llama=("$tools/llama.cpp/bin/llama-server" --host 127.0.0.1 --offline --threads 1 --ctx-size 1024 --parallel 2
     --cache-ram 0 --metrics)
 start router "${llama[@]}" --port "$router_port" --models-preset "$work/models.ini"
+start small-router "${llama[@]}" --port "$small_port" --models-preset "$work/models.ini" --models-max 1
 start llama "${llama[@]}" --port "$llama_port" --model "$tools/model.gguf" --alias a
 export OLLAMA_HOST=127.0.0.1:$ollama_port
 start ollama env OLLAMA_NO_CLOUD=1 OLLAMA_MODELS="$work/ollama" OLLAMA_CONTEXT_LENGTH=256 \
     "$ollama" serve
+# One process, since under root its workers would be a user who cannot enter the folder.
+cat >"$work/nginx.conf" <<CONF
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log off;
+    $(for kind in client_body proxy fastcgi scgi uwsgi; do echo "${kind}_temp_path $kind;"; done)
+    server {
+        listen 127.0.0.1:$nginx_port;
+        location / { proxy_pass http://$OLLAMA_HOST; }
+    }
+    server {
+        listen 127.0.0.1:$unbuffered_port;
+        location / { proxy_pass http://$OLLAMA_HOST; proxy_buffering off; }
+    }
+}
+CONF
+start nginx "$tools/nginx/sbin/nginx" -p "$work" -c nginx.conf -e stderr
 
 export ROUTER_URL=http://127.0.0.1:$router_port ROUTER_PID=${servers[0]}
 export LLAMA_URL=http://127.0.0.1:$llama_port
-export OLLAMA_URL=http://$OLLAMA_HOST OLLAMA_PID=${servers[2]}
+export OLLAMA_URL=http://$OLLAMA_HOST OLLAMA_PID=${servers[3]}
+export SMALL_ROUTER_URL=http://127.0.0.1:$small_port
+export NGINX_URL=http://127.0.0.1:$nginx_port UNBUFFERED_URL=http://127.0.0.1:$unbuffered_port
+wait_for small-router "$SMALL_ROUTER_URL/models"
 wait_for router "$ROUTER_URL/models"
 wait_for llama "$LLAMA_URL/health"
 wait_for ollama "$OLLAMA_URL/api/version"
+wait_for nginx "$NGINX_URL/api/version"
 for name in a b; do
     # Ollama takes models with the same weights for one, so a byte past their end sets these apart.
     { cat "$tools/model.gguf"; printf %s "$name"; } >"$work/$name.gguf"

@@ -201,7 +201,7 @@ fn a_run_with_too_few_answers_for_drift_says_so() {
 #[test]
 fn short_answers_miss_only_where_the_server_otherwise_keeps_to_the_length() {
     for cut_share in [0.5, 1.0] {
-        let arrival = |at| Arrival::after(at * 10 * MILLISECOND).output_tokens(64);
+        let arrival = |at: u32| Arrival::after(at * 10 * MILLISECOND).output_tokens(64);
         let policy = OpenLoop::replaying((0..100).map(arrival)).slo_ttft(SECOND);
         let builder = Controller::builder().model("a", 1).warmup(Duration::ZERO);
         let server = SimulatedServer { cut_share, ..exact() };

@@ -1,4 +1,4 @@
-//! llama.cpp and Ollama, under `scripts/llm/with-servers.sh`.
+//! llama.cpp, Ollama and nginx, under `scripts/llm/with-servers.sh`.
 
 use std::{process::Command, thread, time::Duration};
 
@@ -144,4 +144,41 @@ fn ollama_churns_is_put_back_and_is_caught_cutting_prompts() {
         0,
     );
     assert!(ran.printed.contains("prompts were shorter than was asked"), "{}", ran.printed);
+}
+
+#[test]
+#[ignore = "needs Ollama and nginx"]
+fn tokens_that_nginx_holds_back_meet_no_slo() {
+    let two = [("two.csv", "timestamp\n0\n0.1\n")];
+    let flags =
+        format!("{SHORT} --model a --trace two.csv --preload --max-infers 1 --slo-tpot 10s");
+    let buffered = run(&given("NGINX_URL"), &two, &flags, 0);
+    let figures = |ran: &Ran| [ran.figure("tokens.unmeasured"), ran.figure("requests.met")];
+    assert_eq!(figures(&buffered), [2.0, 0.0], "{}", buffered.printed);
+    assert!(
+        buffered.summary["tokens"]["tpot_ns"].is_null() && buffered.printed.contains("buffered")
+    );
+    let streamed = run(&given("UNBUFFERED_URL"), &two, &flags, 0);
+    assert_eq!(figures(&streamed), [0.0, 2.0], "{}", streamed.printed);
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn a_router_with_room_for_one_model_has_two_in_turn() {
+    let url = given("SMALL_ROUTER_URL");
+    let ran = stress(&url, &format!("{SHORT} --model a --model b --cycles 1 --warmup 0s"), 0);
+    assert!(ran.figure("load.count") >= 2.0 && !ran.printed.contains("the server unloaded"));
+    assert_eq!(held(&url), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs llama.cpp"]
+fn llama_cpp_finds_earlier_turns_in_its_cache_and_gives_two_choices() {
+    let (url, two) = (given("LLAMA_URL"), [("two.csv", "timestamp\n0\n0.1\n")]);
+    let flags = format!("{SHORT} --trace two.csv --max-infers 1");
+    let ran = run(&url, &two, &format!("{flags} --turns 2"), 0);
+    let turns = &ran.summary["tokens"]["turns"];
+    assert!(turns[1]["cached"].as_u64().unwrap() >= turns[0]["input"].as_u64().unwrap(), "{turns}");
+    let ran = run(&url, &two, &format!(r#"{flags} --extra-body {{"n":2}}"#), 0);
+    assert_eq!([ran.figure("tokens.output"), ran.figure("tokens.short")], [32.0, 0.0]);
 }
