@@ -5,9 +5,8 @@
 #
 # The command gets ROUTER_URL and ROUTER_PID, of llama.cpp's router with the models `a`, `b`,
 # `embedder` and `damaged`; LLAMA_URL, of llama.cpp alone with `a`; and OLLAMA_URL and OLLAMA_PID,
-# with `a` and `b`. Only llama.cpp alone has its model loaded. NGINX_URL is nginx with its defaults
-# before Ollama, and UNBUFFERED_URL is the same with `proxy_buffering off`. SMALL_ROUTER_URL is a
-# router with room for one model.
+# with `a` and `b`. Only llama.cpp alone has its model loaded. SMALL_ROUTER_URL is a router with room
+# for one model. NGINX_URL is nginx before Ollama, and UNBUFFERED_URL is that without its buffering.
 set -euo pipefail
 tools=$("$(dirname "$0")/install.sh")
 ollama=$tools/ollama/bin/ollama
@@ -62,14 +61,17 @@ start llama "${llama[@]}" --port "$llama_port" --model "$tools/model.gguf" --ali
 export OLLAMA_HOST=127.0.0.1:$ollama_port
 start ollama env OLLAMA_NO_CLOUD=1 OLLAMA_MODELS="$work/ollama" OLLAMA_CONTEXT_LENGTH=256 \
     "$ollama" serve
-# One process, since under root its workers would be a user who cannot enter the folder.
+# Under root nginx would otherwise want a group that Debian lacks. It holds tokens back only over
+# HTTP/1.0, which is the default of the older versions that distributions ship.
 cat >"$work/nginx.conf" <<CONF
 daemon off;
 master_process off;
+user $(id -un) $(id -gn);
 pid nginx.pid;
 events {}
 http {
     access_log off;
+    proxy_http_version 1.0;
     $(for kind in client_body proxy fastcgi scgi uwsgi; do echo "${kind}_temp_path $kind;"; done)
     server {
         listen 127.0.0.1:$nginx_port;

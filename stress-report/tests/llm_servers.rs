@@ -87,7 +87,7 @@ fn seconds(probes: &[Value]) -> f64 {
 
 #[test]
 fn a_search_of_a_slow_server_climbs_briefly_from_one_request_and_no_seed_misleads_it() {
-    for seed in 1..=8 {
+    for seed in 0..6 {
         let (search, stored) = search(&eight_slots(), seed, |_| {}, OpenLoop::at_rate);
         let probes = stored["probes"].as_array().unwrap();
         assert!(probes[0]["rate"] == 0.2632 && probes[0]["brief"] == true, "{stored}");

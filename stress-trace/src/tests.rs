@@ -340,9 +340,9 @@ fn totals_are_left_out_and_functions_that_resemble_them_are_not() {
 
 #[test]
 fn a_key_that_first_comes_late_is_said_to_be_left_out() {
-    let early = format!("{{\"ts\":1,\"prompt\":\"{}\"}}\n", "x".repeat(2 << 20));
+    let early = format!("{{\"ts\":1,\"answer\":\"{}\"}}\n", "x".repeat(2 << 20));
     let trace = open(early + "{\"ts\":2,\"model\":\"a\"}\n", &layout("")).unwrap();
-    assert_eq!(trace.understood.last().unwrap(), "columns left out: \"prompt\", \"model\"");
+    assert_eq!(trace.understood.last().unwrap(), "columns left out: \"answer\", \"model\"");
 }
 
 #[test]

@@ -254,7 +254,8 @@ impl Engine {
         let is_request = self.journal.wanted.requests && action.kind == ActionKind::Infer;
         let request = work.zip(done).filter(|_| is_request).map(|(work, done)| {
             let due = done.tokens.as_ref().and_then(|answer| answer.due);
-            let is_measured = self.schedule.is_measured(due.unwrap_or(self.now));
+            let unanswered = (!done.is_ok()).then_some(action.submitted);
+            let is_measured = self.schedule.is_measured(due.or(unanswered).unwrap_or(self.now));
             Box::new(RequestRecord::new(done, work.turn, is_measured))
         });
         self.journal.log(ActionRecord {

@@ -10,7 +10,8 @@ use crate::types::{Completion, nanos};
 pub struct RequestRecord {
     /// Its place in its conversation, from 1.
     pub turn: u16,
-    /// It was due in the measured period or, if that time is not known, ended in it.
+    /// It was due in the measured period. Where that time is not known, a success ended in it, and
+    /// any other was sent in it.
     pub measured: bool,
     /// For an LLM's answer in an open loop: when it was due, on the run's clock.
     pub due_ns: Option<u64>,

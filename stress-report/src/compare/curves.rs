@@ -24,21 +24,21 @@ impl Comparison {
         let (mut worse, mut has_pair) = (Vec::new(), false);
         for count in counts {
             let points = curves.each_ref().map(|curve| curve.point(Some(count)));
+            let [a, b] = points.map(|point| point?.throughput(in_tokens));
             let mut judged = "not judged".to_owned();
             if points.iter().all(Option::is_some) {
                 // As runs, whose intervals tell how much of a change is noise.
-                let (mut runs, [a, b]) =
+                let (mut runs, folders) =
                     (Self::empty(), paths.map(|it| Curve::point_folder(folder_of(it), count)));
-                runs.add_runs([&a, &b], tolerance)?;
+                runs.add_runs([&folders[0], &folders[1]], tolerance)?;
                 has_pair = true;
-                judged = if runs.is_worse() {
-                    format!("WORSE: {}", runs.worse.join(", "))
-                } else {
-                    "no worse".into()
+                judged = match runs.is_worse() {
+                    true => format!("WORSE: {}", runs.worse.join(", ")),
+                    false if b < a.map(|rate| rate * (1.0 - tolerance)) => "within noise".into(),
+                    false => "no worse".into(),
                 };
                 worse.extend(runs.is_worse().then(|| format!("concurrency {count}")));
             }
-            let [a, b] = points.map(|point| point?.throughput(in_tokens));
             let change = a
                 .filter(|&a| a > 0.0)
                 .zip(b)

@@ -1,7 +1,7 @@
 //! The charts of one curve or of two, and their pages.
 
 use maud::{Markup, html};
-use stress_controller::report::Distribution;
+use stress_controller::report::{Distribution, Verdict};
 
 use super::{Curve, Point, table::word};
 use crate::{
@@ -115,7 +115,8 @@ fn table(curve: &Curve, has_links: bool) -> Markup {
             @for point in &curve.points {
                 tr {
                     @for (_, cell) in &columns { td { (cell(point)) } }
-                    td.words.tone.(page::tone(word(point.verdict))) {
+                    @let is_outside = point.verdict == Verdict::Pass && point.within_slo == Some(false);
+                    td.words.tone.(if is_outside { "warning" } else { page::tone(word(point.verdict)) }) {
                         (curve.remarks(point))
                         @if has_links { " " a href={ "concurrency-" (point.concurrency) "/report.html" } { "report" } }
                     }

@@ -67,7 +67,11 @@ impl Curve {
     /// Its verdict, and what sets it apart.
     pub(super) fn remarks(&self, point: &Point) -> String {
         let is = |mark| mark == Some(point.concurrency);
-        let marks = [(is(self.knee), ", the knee"), (is(self.best), ", the best within the SLO")];
+        let marks = [
+            (point.within_slo == Some(false), ", outside the SLO"),
+            (is(self.knee), ", the knee"),
+            (is(self.best), ", the best within the SLO"),
+        ];
         let marks = marks.into_iter().filter(|it| it.0).map(|it| it.1);
         [word(point.verdict)].into_iter().chain(marks).collect()
     }

@@ -198,6 +198,7 @@ pub fn run(mut flags: Flags) -> Result<Status, Failure> {
     };
 
     let (mut given, mut notes) = (flags.counts.iter().copied(), BTreeSet::new());
+    let mut notice = None;
     let mut last = (1, lone.takes.unwrap_or_default());
     let ended = loop {
         let next = if flags.counts.is_empty() { curve.next_concurrency() } else { given.next() };
@@ -214,6 +215,7 @@ pub fn run(mut flags: Flags) -> Result<Status, Failure> {
         last = (count, mean.unwrap_or(latency));
         curve.record(count, &summary);
         save(&curve);
+        notice = notice.or(summary.simulation_notice());
         // Most differ from point to point only in their figures.
         let is_new =
             |note: &&String| notes.insert(note.replace(|it: char| !it.is_alphabetic(), ""));
@@ -223,6 +225,7 @@ pub fn run(mut flags: Flags) -> Result<Status, Failure> {
     if !curve.is_empty() {
         save(&curve);
         terminal::print(format!("\n{curve}"));
+        notice.into_iter().for_each(|line| terminal::print(line.to_owned()));
     }
     ended.and(run::status(curve.verdict(), errors))
 }

@@ -3,7 +3,7 @@
 mod churn;
 mod gateways;
 mod mixes;
-mod mock;
+pub mod mock;
 mod real;
 mod sweep;
 
@@ -239,6 +239,15 @@ fn a_server_that_hangs_up_a_kept_connection_or_sheds_load_has_no_errors() {
     assert_eq!(six_requests("hangs-up", "", 0).0.figure("requests.met"), 6.0);
     let (ran, _) = six_requests("full", "", 0);
     assert_eq!((ran.figure("requests.missed"), ran.figure("actions.shed")), (3.0, 3.0));
+}
+
+#[test]
+fn a_request_that_we_give_up_in_a_busy_servers_queue_is_missed_and_not_shed() {
+    let mock = Mock::start(Like::Gateway, &["one-slot"]);
+    let trace = ("t.csv", "timestamp,output_tokens\n0,100\n0,100\n");
+    let ran = run(&mock.url, &[trace], "--trace t.csv --timeout 3s", 0);
+    let figures = ["requests.missed", "actions.timed_out", "actions.shed"].map(|it| ran.figure(it));
+    assert_eq!(figures, [1.0, 1.0, 0.0]);
 }
 
 #[test]

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
+    llm_servers::mock::{Like, Mock},
     support::{PATIENCE, read_json, send, stressctl, worker},
     trial_support::{PROGRAM, assert_has, wait_for},
 };
@@ -86,6 +87,23 @@ fn get(address: &str, path: &str, headers: &str) -> String {
 fn sample(page: &str, series: &str) -> f64 {
     let value = page.lines().find_map(|line| line.strip_prefix(&format!("stressctl_{series} ")));
     value.unwrap_or_else(|| panic!("no {series} in:\n{page}")).parse().unwrap()
+}
+
+#[test]
+fn an_llm_servers_tokens_and_queue_are_on_the_page() {
+    let mock = Mock::start(Like::Vllm, &["slow"]);
+    let load = format!("--workers {0} --metrics {0}/metrics --output-tokens 3", mock.url);
+    let run = Running::stressctl(&format!("{load} --duration forever --prometheus 0"));
+    let address = run.word_after("metrics are at http://");
+    let page = || get(&address, "/metrics", "");
+    let has_tokens = |page: String| {
+        page.contains("stressctl_server_queue_requests ")
+            && sample(&page, "tpot_seconds_count") > 0.0
+    };
+    wait_for("tokens", || has_tokens(page()));
+    let page = page();
+    assert_eq!(sample(&page, "output_tokens_total"), 3.0 * sample(&page, "answers_total"));
+    assert_eq!(sample(&page, "server_queue_requests"), 6.0);
 }
 
 /// The run waits for its worker, which is thawed only once the first scrape is done.

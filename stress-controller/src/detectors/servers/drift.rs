@@ -139,6 +139,8 @@ impl Checker for ServerDrift {
 
     fn on_event(&mut self, event: &Event<'_>, run: &mut Records) {
         match *event {
+            // A conversation's later turns are longer, and so rightly slower.
+            Event::Served(Served { tokens: Some(answer), .. }) if answer.turn > Some(1) => {}
             Event::Served(served @ Served { sample, .. }) if served.is_measured_infer() => {
                 let Histories { speed, first_token } = self.0.of(sample.gpu, sample.entry);
                 speed_ns(served).into_iter().for_each(|ns| speed.add(ns));

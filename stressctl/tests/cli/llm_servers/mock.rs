@@ -144,6 +144,8 @@ fn stream_answer(
 ) -> io::Result<()> {
     let (open, model) = (Open(state), body["model"].as_str().unwrap());
     stream.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")?;
+    static SLOT: Mutex<()> = Mutex::new(());
+    let _slot = (model == "one-slot").then(|| SLOT.lock());
     let held = RefCell::new(String::new());
     let raw = |text: &str| {
         *held.borrow_mut() += &format!("{:x}\r\n{text}\r\n", text.len());
@@ -182,7 +184,10 @@ fn stream_answer(
     };
     choice(json!({"delta": {"role": "assistant", "content": ""}}), Value::Null)?;
     for chunk in 0..chunks {
-        pause(u32::from(matches!(model, "timed" | "slow" | "buffered" | "blank" | "cut")));
+        pause(u32::from(matches!(
+            model,
+            "timed" | "slow" | "buffered" | "blank" | "cut" | "one-slot"
+        )));
         match model {
             "blank" if chunk >= 2 => choice(json!({"delta": {"content": ""}}), Value::Null)?,
             _ => token()?,
