@@ -225,7 +225,7 @@ pub fn run(mut flags: Flags) -> Result<Status, Failure> {
     if !curve.is_empty() {
         save(&curve);
         terminal::print(format!("\n{curve}"));
-        notice.into_iter().for_each(|line| terminal::print(line.to_owned()));
+        notice.into_iter().for_each(terminal::print);
     }
     ended.and(run::status(curve.verdict(), errors))
 }
