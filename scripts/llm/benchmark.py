@@ -151,11 +151,16 @@ def streams(program: str, is_brief: bool) -> None:
     print(f"\n{sent['most_open']} streams open at once: {peak_mib:.0f} MiB at most", flush=True)
 
 
+def llama_figures(url: str) -> dict[str, float]:
+    with OPENER.open(f"{url}/metrics") as response:
+        lines = [line.split() for line in response.read().decode().splitlines()]
+    return {words[0]: float(words[1]) for words in lines if words[0] != "#"}
+
+
 def llama_seconds(url: str) -> list[float]:
     """What llama.cpp says that it has spent on prompts, and on the tokens after each first one."""
-    with OPENER.open(f"{url}/metrics") as response:
-        figures = dict(line.split()[:2] for line in response.read().decode().splitlines())
-    return [float(figures[f"llamacpp:{it}_seconds_total"]) for it in ["prompt", "tokens_predicted"]]
+    figures = llama_figures(url)
+    return [figures[f"llamacpp:{it}_seconds_total"] for it in ["prompt", "tokens_predicted"]]
 
 
 def llama(program: str, is_brief: bool) -> None:
@@ -189,7 +194,7 @@ def llama(program: str, is_brief: bool) -> None:
 
 def curve(program: str, is_brief: bool) -> None:
     """Medians over rounds in which the tools take turns, since the server's speed varies."""
-    url, tokens, waves = os.environ["LLAMA_URL"], 32, 4 if is_brief else 8
+    url, tokens, waves = os.environ["LLAMA_URL"], 32, 4 if is_brief else 24
 
     def mine(count: int, seconds: float) -> list[float]:
         with tempfile.TemporaryDirectory() as folder:
@@ -200,17 +205,28 @@ def curve(program: str, is_brief: bool) -> None:
         times = [point[key]["mean"] / 1e6 for key in ["ttft_ns", "tpot_ns"]]
         return [point["output_per_second"], point["output_per_second_per_user"], *times]
 
+    def clock() -> tuple[float, float]:
+        """The server's own seconds on later tokens, and how many tokens it has made."""
+        return llama_seconds(url)[1], llama_figures(url)["llamacpp:tokens_predicted_total"]
+
     def both(count: int) -> list[list[float]]:
         flags = f"--concurrency {count} --request-count {waves * count} --isl 32 --osl {tokens}"
-        other = theirs(url, "a", flags)
+        before, other, between = clock(), theirs(url, "a", flags), clock()
+        own, after = mine(count, other["benchmark_duration"]["avg"]), clock()
         keys = ["output_token_throughput", "output_token_throughput_per_user"]
         keys += ["time_to_first_token", "inter_token_latency"]
-        return [mine(count, other["benchmark_duration"]["avg"]), [other[key]["avg"] for key in keys]]
+        tools = [own, [other[key]["avg"] for key in keys]]
+        for figures, (start, end) in zip(tools, [(between, after), (before, between)]):
+            server_ms = 1e3 * (end[0] - start[0]) / ((end[1] - start[1]) * (tokens - 1) / tokens)
+            figures += [server_ms, figures[-1] / server_ms]
+        return tools
 
+    names = ["tokens a second", "for each user", "TTFT, ms", "TPOT, ms"]
+    names += ["the server's TPOT, ms", "TPOT over the server's"]
     for count in [1, 2, 4]:
         rounds = [both(count) for _ in range(1 if is_brief else 3)]
         heading(f"concurrency {count}", "aiperf")
-        for place, name in enumerate(["tokens a second", "for each user", "TTFT, ms", "TPOT, ms"]):
+        for place, name in enumerate(names):
             row(name, *(statistics.median(it[tool][place] for it in rounds) for tool in [0, 1]))
 
 

@@ -17,7 +17,7 @@ use crate::{
             metrics::{is_known, queue_reading},
         },
     },
-    types::{GaugeError, LinkFailure, Notice, QueueReading, Readings, Time},
+    types::{Gauge, GaugeError, LinkFailure, Notice, QueueReading, Readings, Time},
 };
 
 /// vLLM writes its page on the thread that sends its tokens.
@@ -46,6 +46,9 @@ impl Server {
                     self.notices.lock().push(Notice::QueueReading(reading))
                 }
                 _ if is_router || is_known(&text) => {}
+                _ if text.contains(Gauge::Process.name()) => self.note(
+                    "a metrics page has no queue or KV cache, and the memory of only one process, so it is not used",
+                ),
                 _ => {
                     return Err(unwatched(GaugeError::Page(
                         "is none of vLLM's, SGLang's, llama.cpp's, TensorRT-LLM's and Dynamo's"
