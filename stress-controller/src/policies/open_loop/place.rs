@@ -14,6 +14,13 @@ const USUAL_LOAD_TIME: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 
+/// A server runs a load beside an unload, so one with little room must finish the unload first.
+fn is_making_room(cx: View, gpu: GpuId) -> bool {
+    let view = cx.gpu(gpu);
+    view.most_models().is_some()
+        && cx.models().any(|model| view.residency(model) == Residency::Evicting)
+}
+
 impl Placement {
     /// Loads a model that has a queue, if no GPU holds it or another could help those that do.
     pub fn consider_loading(&mut self, cx: Cx, model: ModelId) -> Result<(), Refused> {
@@ -91,6 +98,7 @@ impl Placement {
             && view.residency(model) == Residency::Absent
             && view.loads_outstanding() < self.options.max_loads
             && cx.now() >= self.cards[gpu.index()].loads_from
+            && !is_making_room(cx, gpu)
     }
 
     /// Whether the model would fit after evicting so many models, of so many pages.
@@ -134,7 +142,8 @@ impl Placement {
             cx.submit(gpu, Action::evict(victim))?;
             self.refile(cx, gpu, victim);
         }
-        self.load(cx, gpu, model).map(|()| true)
+        // Then a review sends the load.
+        if is_making_room(cx, gpu) { Ok(true) } else { self.load(cx, gpu, model).map(|()| true) }
     }
 
     fn load(&mut self, cx: Cx, gpu: GpuId, model: ModelId) -> Result<(), Refused> {

@@ -29,6 +29,7 @@ fn a_router_is_given_no_more_models_than_it_has_room_for() {
         let mock = telling(json!({"max_instances": 1}), Like::Router, &["-a", "-b"]);
         let ran = churn(&mock, &format!("--model a --model b {flags}"), 0);
         assert!(ran.figure("tokens.answers") > 0.0, "{flags}");
+        assert_eq!(mock.state().loads.len(), if flags.contains("no-churn") { 1 } else { 2 });
     }
 }
 
