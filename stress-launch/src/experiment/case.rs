@@ -58,12 +58,13 @@ impl Case {
 
     /// The key that keeps several controllers from sharing it, and why.
     fn unshareable(&self) -> Option<(&'static str, &'static str)> {
-        let has_own_log = self.values("log-actions").any(|file| file.starts_with('/'));
+        let has_own_log = |key| self.values(key).any(|file| file.starts_with('/'));
         let obstacles = [
             (self.is_sweep(), "kind", "a sweep measures one controller"),
             (self.kind == "search", "kind", "a search picks each rate from the whole fleet's last"),
             (self.values("prometheus").count() > 0, "prometheus", "only one can serve an address"),
-            (has_own_log, "log-actions", "only one can write to an absolute path"),
+            (has_own_log("log-actions"), "log-actions", "only one can write to an absolute path"),
+            (has_own_log("log-requests"), "log-requests", "only one can write to an absolute path"),
         ];
         obstacles.into_iter().find(|&(is_there, ..)| is_there).map(|(_, key, why)| (key, why))
     }

@@ -70,9 +70,11 @@ impl Assignment {
         std::fs::create_dir_all(&results)?;
         let mut command = Command::new(&trial.plan.program);
         command.current_dir(&trial.plan.working_folder);
-        command.args(case.words().map(|flag| match flag.strip_prefix("--log-actions=") {
-            Some(file) => format!("--log-actions={}", results.join(file).display()),
-            None => flag.into(),
+        command.args(case.words().map(|flag| match flag.split_once('=') {
+            Some((log @ ("--log-actions" | "--log-requests"), file)) => {
+                format!("{log}={}", results.join(file).display())
+            }
+            _ => flag.into(),
         }));
         // One word each: a path may hold a comma, which `--workers=@FILE` would split at.
         for Live { address, alias, .. } in self.workers.iter().flatten() {
