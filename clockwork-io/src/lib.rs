@@ -5,6 +5,7 @@
 mod clock;
 mod listener;
 mod open_files;
+mod prefetch;
 #[cfg_attr(not(feature = "secret"), path = "no_secret.rs")]
 mod secret;
 mod socket;
@@ -14,6 +15,7 @@ mod timer;
 pub use clock::Clock;
 pub use listener::Listener;
 pub use open_files::reserve_open_files;
+pub use prefetch::prefetch;
 pub use secret::Secret;
 pub use socket::Socket;
 pub use timer::Timer;

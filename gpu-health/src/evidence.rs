@@ -229,7 +229,8 @@ impl Evidence {
 
     /// Its model. Like cards have the same one, and it is empty if the card gave none.
     pub fn model(&self) -> &str {
-        self.facts.name.last().map_or("", String::as_str)
+        // `""` points at no memory, which makes each comparison with it slow under AVX-512.
+        self.facts.name.last().map_or(&" "[..0], String::as_str)
     }
 
     /// What is known of its model.

@@ -16,6 +16,7 @@ mod handshake;
 mod inputs;
 mod journal;
 mod lifecycle;
+mod look_ahead;
 mod pending;
 mod policy;
 mod residency;
@@ -37,6 +38,7 @@ pub use self::{context::Context, gpu::Gpu, policy::Policy, timers::TimerId};
 pub(crate) use self::{
     coordinator::{Coordinator, Membership},
     journal::Reader,
+    look_ahead::LOOK_AHEAD,
     session::{Closure, Hooked, Mail, Session},
 };
 use self::{

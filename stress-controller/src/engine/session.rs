@@ -13,19 +13,22 @@ use super::{
     policy::Policy,
     timers::{Alarm, TimerId},
 };
-use crate::types::{Completion, Refused, Success};
+use crate::types::{Completion, GpuId, Refused, Success};
 
 type Callback<P> =
     Box<dyn FnOnce(&mut P, &mut Context<'_, P>, Completion) -> Result<(), Refused> + Send>;
 /// Runs like a hook.
 pub(crate) type Closure<P> =
     Box<dyn FnOnce(&mut P, &mut Context<'_, P>) -> Result<(), Refused> + Send>;
+/// Fetches what a policy keeps of these GPUs, whose actions are about to complete.
+pub(crate) type Prefetch<P> = fn(&P, &[GpuId]);
 /// Gives the messages that wait for a policy.
 pub(crate) type Mail<P> = Box<dyn FnMut() -> Vec<Closure<P>> + Send>;
 
 pub(crate) struct Callbacks<P> {
     pub(super) actions: Slab<Callback<P>>,
     pub(super) timers: HashMap<TimerId, Closure<P>>,
+    pub(super) prefetch: Prefetch<P>,
 }
 
 pub(crate) trait Hooks: Send {
@@ -34,6 +37,8 @@ pub(crate) trait Hooks: Send {
     fn on_event(&mut self, engine: &mut Engine, event: Event) -> Result<(), Refused>;
 
     fn read_mail(&mut self, engine: &mut Engine);
+
+    fn prefetch(&self, gpus: &[GpuId]);
 }
 
 pub(crate) struct Hooked<P> {
@@ -49,7 +54,8 @@ pub(crate) struct Session<H: ?Sized = dyn Hooks> {
 
 impl<P: Policy> Session<Hooked<P>> {
     pub fn new(engine: Engine, policy: P) -> Self {
-        let callbacks = Callbacks { actions: Slab::new(), timers: HashMap::new() };
+        let callbacks =
+            Callbacks { actions: Slab::new(), timers: HashMap::new(), prefetch: |_, _| {} };
         Self { engine, hooks: Hooked { policy, mail: None, callbacks } }
     }
 
@@ -95,6 +101,10 @@ impl<P: Policy> Hooks for Hooked<P> {
                 Ok(())
             }
         }
+    }
+
+    fn prefetch(&self, gpus: &[GpuId]) {
+        (self.callbacks.prefetch)(&self.policy, gpus);
     }
 
     fn read_mail(&mut self, engine: &mut Engine) {

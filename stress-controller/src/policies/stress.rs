@@ -84,6 +84,16 @@ impl Stress {
         Self { options, pause: Time::ZERO..Time::ZERO, gpus: Vec::new(), cycles }
     }
 
+    fn prefetch(&self, gpus: &[GpuId]) {
+        let churns = || gpus.iter().filter_map(|gpu| self.gpus.get(gpu.index()));
+        churns().for_each(clockwork_io::prefetch);
+        for churn in churns() {
+            if let Churn::InLanes(rotation) = churn {
+                rotation.prefetch();
+            }
+        }
+    }
+
     #[inline(never)]
     fn record(&self, cx: &mut Context<'_, Self>, done: &Completion) {
         let request = self.options.slos.judge(done.submitted_at(), done).in_closed_loop();
@@ -216,6 +226,7 @@ impl Policy for Stress {
     }
 
     fn started(&mut self, cx: &mut Context<'_, Self>) -> Result<(), Refused> {
+        cx.prefetch_with(Self::prefetch);
         // Half is left for evicts, and for workers that join late.
         let fleet = (cx.gpus().len() as f64 / (cx.share().end - cx.share().start)).round() as usize;
         let share = (MAX_OUTSTANDING / 4 / fleet.max(1)).max(1) as u32;

@@ -1,6 +1,7 @@
 //! An engine's share of the statistics. It records each success once, and is emptied into the
 //! run's [`Recorder`](super::Recorder) at every window and interval.
 
+use clockwork_io::prefetch;
 use clockwork_proto::ActionKind;
 
 use super::{
@@ -70,6 +71,18 @@ impl Accumulator {
 
     pub fn add_gpu(&mut self) {
         self.gpus.push(GpuSums::default());
+    }
+
+    #[inline]
+    pub fn prefetch_record(&self, gpu: GpuId) {
+        prefetch(&self.gpus[gpu.index()]);
+    }
+
+    #[inline]
+    pub fn prefetch_sums(&self, gpu: GpuId) {
+        let GpuSums { lanes, sketches } = &self.gpus[gpu.index()];
+        lanes.load.last().into_iter().chain(lanes.infer.last()).for_each(prefetch);
+        sketches.iter().filter_map(Sketch::last_count).for_each(prefetch);
     }
 
     #[inline(always)]

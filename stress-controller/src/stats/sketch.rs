@@ -40,6 +40,12 @@ impl<const BITS: u32, const DOUBLINGS: usize> Counts<BITS, DOUBLINGS> {
         }
     }
 
+    /// The next value is likely to be counted nearby.
+    #[inline]
+    pub fn last_count(&self) -> Option<&u32> {
+        self.counts.get(self.last_index)
+    }
+
     #[cold]
     fn record_with_room(&mut self, bucket: usize) {
         let index = self.widen(bucket);

@@ -13,7 +13,7 @@ use clockwork_proto::FrameQueue;
 
 use super::{wake::WakeSet, wire::Wire};
 use crate::{
-    engine::{Engine, Session},
+    engine::{Engine, LOOK_AHEAD, Session},
     links::{Links, sync_clock},
     types::{Capabilities, Endpoint, LinkCommand, LinkFailure},
 };
@@ -159,6 +159,9 @@ impl TcpLinks {
         let (mut taken, mut next_write) = (0u32, RESULTS_IN_FIRST_WRITE);
         loop {
             let (wire, frames) = (&mut outgoing.wires[link as usize], &mut socket.received);
+            if taken.is_multiple_of(LOOK_AHEAD) && session.gains_by_looking_ahead() {
+                Wire::look_ahead(link, frames, session);
+            }
             let mut results = 0;
             while results < RESULTS_PER_CLOCK_READ {
                 session.dispatch();

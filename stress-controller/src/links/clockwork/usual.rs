@@ -46,6 +46,15 @@ pub(super) fn read(bytes: &[u8]) -> Option<(Success, Stamp, usize)> {
     Some((Success { id, kind, seen }, stamp, length))
 }
 
+/// Takes the frame at the front, unchecked, for the id that it is likely to have.
+#[inline(always)]
+pub(super) fn skim(bytes: &mut &[u8]) -> Option<i32> {
+    let (preamble, mut rest) = bytes.split_first_chunk::<PREAMBLE_BYTES>()?;
+    let word = |index: usize| u64::from_le_bytes(preamble.as_chunks().0[index]);
+    *bytes = rest.get(word(0).wrapping_add(word(1)) as usize..)?;
+    varint(&mut rest, 1).map(|id| id as i32)
+}
+
 /// There must be eight bytes to read, and in these headers there always are.
 #[inline(always)]
 fn varint(fields: &mut &[u8], tag: u8) -> Option<u32> {

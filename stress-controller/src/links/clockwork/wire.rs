@@ -174,6 +174,12 @@ impl Wire {
         pushed.map_err(unsendable)
     }
 
+    /// Tells the session of the results that are to come.
+    #[inline(never)]
+    pub fn look_ahead(worker: u32, mut received: &[u8], session: &mut Session) {
+        session.look_ahead(worker, std::iter::from_fn(|| usual::skim(&mut received)));
+    }
+
     /// Gives the session up to `most` results by its short way, and returns how many. It stops at
     /// the first that must go through [`receive`](Self::receive).
     pub fn take_usual(

@@ -2,9 +2,11 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use clockwork_io::prefetch;
+
 use super::{
     Options, Stress,
-    plan::{Plan, Spread},
+    plan::{Plan, Spread, USUAL_MAX_RESIDENT},
 };
 use crate::{
     engine::Context,
@@ -106,6 +108,13 @@ impl Rotation {
         }
         let backoff = if is_infer { &mut self.infer_backoff } else { &mut self.load_backoff };
         backoff.after(cx, done)
+    }
+
+    pub fn prefetch(&self) {
+        let ((older, newer), most) = (self.resident.as_slices(), 2 * USUAL_MAX_RESIDENT as usize);
+        prefetch(&older[..older.len().min(most)]);
+        prefetch(&newer[..newer.len().min(most)]);
+        self.absent.front().into_iter().chain(self.absent.back()).for_each(prefetch);
     }
 
     /// Evicts come first, so that a model that has just fallen idle gets no further Infer.
